@@ -1,0 +1,1 @@
+"""Measurements beside a peer. Run each as `python -m benchmarks.NAME`."""

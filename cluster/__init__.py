@@ -1,0 +1,1 @@
+"""Where things run and live: the store, the task cache and Ray. Knows nothing of models."""

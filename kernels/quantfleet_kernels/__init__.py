@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: block formats, solvers and metrics."""
