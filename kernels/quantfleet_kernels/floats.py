@@ -1,0 +1,47 @@
+"""Narrowing float32 to F16 and BF16: to nearest even, saturating at the largest finite value."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantfleet_kernels.formats import Format
+from quantfleet_kernels.jit import kernel, read_only
+
+_INFINITY = 0x7F800000
+_F16_LARGEST = 0x477FE000  # These three are float32 bit patterns.
+_F16_SMALLEST_NORMAL = 0x38800000
+_BF16_LARGEST = 0x7F7F0000
+_F16_NAN = 0x7E00
+_BF16_NAN = 0x7FC0
+
+
+def encode_floats(weight: NDArray[np.float32], fmt: Format) -> NDArray[np.uint8]:
+    """Return weight [rows, columns] as new bytes [rows, row_bytes]. NaN stays NaN."""
+    if fmt.name == "F32":
+        return np.array(weight, order="C").view(np.uint8)
+    values = read_only(weight).reshape(-1)
+    halves = np.empty(weight.shape, np.uint16)
+    if fmt.name == "F16":
+        narrow_to_f16(values, values.view(np.uint32), halves.reshape(-1))
+    else:
+        narrow_to_bf16(values.view(np.uint32), halves.reshape(-1))
+    return halves.view(np.uint8)
+
+
+@kernel
+def narrow_to_f16(values: NDArray[np.float32], words: NDArray[np.uint32], out: NDArray[np.uint16]) -> None:
+    for index in range(len(words)):
+        unsigned = np.int32(words[index] & 0x7FFFFFFF)
+        size = min(unsigned, np.int32(_F16_LARGEST))
+        normal = np.int32(size + 0xFFF + ((size >> 13) & 1) - ((127 - 15) << 23)) >> 13
+        subnormal = np.int32(np.rint(min(np.float32(1), abs(values[index])) * np.float32(2**24)))
+        half = subnormal if size < _F16_SMALLEST_NORMAL else normal
+        out[index] = (_F16_NAN if unsigned > _INFINITY else half) | ((words[index] >> 16) & 0x8000)
+
+
+@kernel
+def narrow_to_bf16(words: NDArray[np.uint32], out: NDArray[np.uint16]) -> None:
+    for index in range(len(words)):
+        unsigned = np.int32(words[index] & 0x7FFFFFFF)
+        size = min(unsigned, np.int32(_BF16_LARGEST))
+        half = np.int32(size + 0x7FFF + ((size >> 16) & 1)) >> 16
+        out[index] = (_BF16_NAN if unsigned > _INFINITY else half) | ((words[index] >> 16) & 0x8000)

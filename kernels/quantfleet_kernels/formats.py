@@ -1,0 +1,117 @@
+"""Block formats as data. The planner imports this, so it needs neither numba nor torch.
+
+Every quantized format decodes as `step * code + offset`. A group of adjacent columns shares one step
+and one offset, and a block is the groups that are stored together.
+"""
+
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+KERNEL_REVISION = 1  # Raise this when the same arguments would give other bytes.
+
+
+class Grid(NamedTuple):
+    """The numbers that a field can hold, and their bit patterns: integers or a small float type."""
+
+    low: float
+    high: float
+    finest_spacing: float = 1.0
+    relative_spacing: float = 0.0  # 2 ** -mantissa_bits; zero for integers.
+    bias: float = 0.0  # An integer is stored as value + bias, in two's complement.
+    sign_bit: float = 0.0  # What a minus sign adds to a float's bit pattern.
+
+
+def integers(low: int, high: int, bias: int = 0) -> Grid:
+    return Grid(float(low), float(high), bias=float(bias))
+
+
+FP16 = Grid(-65504.0, 65504.0, 2.0**-24, 2.0**-10, sign_bit=2.0**15)
+E2M1 = Grid(-6.0, 6.0, 2.0**-1, 2.0**-1, sign_bit=2.0**3)
+UE4M3 = Grid(0.0, 448.0, 2.0**-9, 2.0**-3)
+UE4M3_SMALLEST_NORMAL = 2.0**-6
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a quantized format spells `step * code + offset`."""
+
+    group_size: int
+    codes: Grid
+    scales: Grid
+    offsets: Grid | None = None
+    # With block units, step = d * scale and offset = -dmin * stored offset; d and dmin are fp16.
+    has_block_units: bool = False
+
+
+@dataclass(frozen=True)
+class Format:
+    """A tensor type, under its ggml name."""
+
+    name: str
+    block_size: int
+    block_bytes: int
+    scheme: Scheme | None = None
+    uses_importance: bool = False
+    has_tensor_scale: bool = False
+
+    @property
+    def is_float(self) -> bool:
+        return self.scheme is None
+
+    def row_bytes(self, columns: int) -> int:
+        return columns // self.block_size * self.block_bytes
+
+
+_SIX_BITS = integers(0, 63)
+
+FORMATS: dict[str, Format] = {
+    fmt.name: fmt
+    for fmt in (
+        Format("F32", 1, 4),
+        Format("F16", 1, 2),
+        Format("BF16", 1, 2),
+        # -128 is left out: ggml's x86 dot products negate codes.
+        Format("Q8_0", 32, 34, Scheme(32, integers(-127, 127), FP16), uses_importance=True),
+        Format("Q5_0", 32, 22, Scheme(32, integers(-16, 15, bias=16), FP16), uses_importance=True),
+        Format("Q5_1", 32, 24, Scheme(32, integers(0, 31), FP16, FP16), uses_importance=True),
+        Format(
+            "Q4_K",
+            256,
+            144,
+            Scheme(32, integers(0, 15), _SIX_BITS, _SIX_BITS, has_block_units=True),
+            uses_importance=True,
+        ),
+        Format(
+            "Q5_K",
+            256,
+            176,
+            Scheme(32, integers(0, 31), _SIX_BITS, _SIX_BITS, has_block_units=True),
+            uses_importance=True,
+        ),
+        Format(
+            "Q6_K",
+            256,
+            210,
+            Scheme(16, integers(-32, 31, bias=32), integers(-128, 127), has_block_units=True),
+            uses_importance=True,
+        ),
+        Format("NVFP4", 64, 36, Scheme(16, E2M1, UE4M3), uses_importance=True, has_tensor_scale=True),
+    )
+}
+
+# Between these, a tensor scale, its reciprocal and every decoded weight are normal float32 numbers.
+TENSOR_SCALE_RANGE = (2.0**-100, 2.0**116)
+
+
+def tensor_scale(fmt: Format, amax: float) -> float:
+    """Return the float32 multiplier stored in `X.scale`, for a tensor whose largest magnitude is amax.
+
+    It is 1 for a format without a tensor scale, and positive and finite for any finite amax.
+    """
+    if not fmt.has_tensor_scale:
+        return 1.0
+    # The largest weight lands on code 4, not 6, which leaves its group room to try larger scales.
+    lowest, highest = TENSOR_SCALE_RANGE
+    scale = min(max(float(amax) / (4 * UE4M3.high), lowest), highest)
+    return float(struct.unpack("f", struct.pack("f", scale))[0])

@@ -1,0 +1,121 @@
+"""Where ggml keeps each bit of a block, as data, and the one kernel that puts it there."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantfleet_kernels.formats import Format
+from quantfleet_kernels.jit import kernel, read_only
+from quantfleet_kernels.simd import LANES, load, splat, store, to_ints, transpose
+from quantfleet_kernels.symbols import SymbolMap, symbol_map
+
+
+class Bits(NamedTuple):
+    """A run of bits of one symbol."""
+
+    symbol: int
+    first: int
+    width: int
+
+
+Byte = list[Bits]  # From the lowest bit up.
+
+
+def _plane(start: int, symbols: int, width: int, stride: int = 1, first_bit: int = 0) -> list[Byte]:
+    """Take `width` bits of each of so many symbols; those that share a byte are `stride` apart."""
+    per_byte = 8 // width
+    return [
+        [Bits(run + index + slot * stride, first_bit, width) for slot in range(per_byte)]
+        for run in range(start, start + symbols, stride * per_byte)
+        for index in range(stride)
+    ]
+
+
+def _fp16(symbol: int) -> list[Byte]:
+    return [[Bits(symbol, 0, 8)], [Bits(symbol, 8, 8)]]
+
+
+def _five_bit_codes(at: SymbolMap) -> list[Byte]:
+    return _plane(at.codes, 32, 1, first_bit=4) + _plane(at.codes, 32, 4, stride=16)
+
+
+def _six_bit_header(at: SymbolMap) -> list[Byte]:
+    """The units, then eight scales and eight offsets in twelve bytes."""
+    whole = [
+        [Bits(field + group, 0, 6), Bits(field + group + 4, 4, 2)]
+        for field in (at.scales, at.offsets)
+        for group in range(4)
+    ]
+    nibbles = [[Bits(at.scales + group, 0, 4), Bits(at.offsets + group, 0, 4)] for group in range(4, 8)]
+    return _fp16(at.scale_unit) + _fp16(at.offset_unit) + whole + nibbles
+
+
+LAYOUTS: dict[str, Callable[[SymbolMap], list[Byte]]] = {
+    "Q8_0": lambda at: _fp16(at.scales) + _plane(at.codes, 32, 8),
+    "Q5_0": lambda at: _fp16(at.scales) + _five_bit_codes(at),
+    "Q5_1": lambda at: _fp16(at.scales) + _fp16(at.offsets) + _five_bit_codes(at),
+    "Q4_K": lambda at: _six_bit_header(at) + _plane(at.codes, 256, 4, stride=32),
+    "Q5_K": lambda at: (
+        _six_bit_header(at)
+        + _plane(at.codes, 256, 1, stride=32, first_bit=4)
+        + _plane(at.codes, 256, 4, stride=32)
+    ),
+    "Q6_K": lambda at: (
+        _plane(at.codes, 256, 4, stride=64)
+        + _plane(at.codes, 256, 2, stride=32, first_bit=4)
+        + _plane(at.scales, 16, 8)
+        + _fp16(at.scale_unit)
+    ),
+    "NVFP4": lambda at: _plane(at.scales, 4, 8) + _plane(at.codes, 64, 4, stride=8),
+}
+
+
+@cache
+def _moves(fmt: Format) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Return rows of (symbol, right shift, mask, left shift), and the row at which each byte's rows end."""
+    moves, ends = [], []
+    for byte in LAYOUTS[fmt.name](symbol_map(fmt)):
+        position = 0
+        for bits in byte:
+            moves.append((bits.symbol, bits.first, (1 << bits.width) - 1, position))
+            position += bits.width
+        ends.append(len(moves))
+    assert len(ends) == fmt.block_bytes
+    return read_only(np.array(moves, np.int32)), read_only(np.array(ends, np.int32))
+
+
+def pack(symbols: NDArray[np.uint16], fmt: Format) -> NDArray[np.uint8]:
+    """Return symbols as ggml's rows, uint8 [tiles * LANES, row_bytes]."""
+    tiles, blocks = symbols.shape[:2]
+    row_bytes = blocks * fmt.block_bytes
+    packed = np.empty((tiles * LANES, row_bytes), np.uint8)
+    pack_tiles(read_only(symbols), *_moves(fmt), np.empty((row_bytes, LANES), np.uint8), packed)
+    return packed
+
+
+@kernel
+def pack_tiles(
+    symbols: NDArray[np.uint16],
+    moves: NDArray[np.int32],
+    ends: NDArray[np.int32],
+    tile_bytes: NDArray[np.uint8],
+    packed: NDArray[np.uint8],
+) -> None:
+    row_bytes = len(tile_bytes)
+    for tile in range(symbols.shape[0]):
+        for block in range(symbols.shape[1]):
+            fields = symbols[tile, block]
+            start = 0
+            for index in range(len(ends)):
+                byte = to_ints(splat(0))
+                for move in range(np.uint32(start), np.uint32(ends[index])):
+                    bits = (load(fields, moves[move, 0]) >> moves[move, 1]) & moves[move, 2]
+                    byte = byte | (bits << moves[move, 3])
+                store(tile_bytes, block * len(ends) + index, byte)
+                start = ends[index]
+        for column in range(0, row_bytes, LANES):
+            left = min(column, row_bytes - LANES)  # The last square overlaps; any block is wider than one.
+            transpose(tile_bytes, (left, 0), packed, (tile * LANES, left))

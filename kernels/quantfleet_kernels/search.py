@@ -1,0 +1,71 @@
+"""What the scale search tries for each format: the trade between speed and error, as data."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantfleet_kernels.formats import UE4M3_SMALLEST_NORMAL, Format, Grid
+from quantfleet_kernels.jit import read_only
+
+
+class Effort(NamedTuple):
+    # Each trial puts a group's extremes so many codes beyond the (near, far) ends of the grid: positive
+    # clips them and negative leaves codes unused. Without offsets only the far end counts.
+    overshoots: tuple[tuple[float, float], ...]
+    # Then come so many consecutive storable scales, from so many spacings under the best fit.
+    stored_trials: int = 1
+    stored_below: float = 0.0
+
+
+def _far_end(first: float, last: float, count: int) -> tuple[tuple[float, float], ...]:
+    return tuple((0.0, float(far)) for far in np.linspace(first, last, count))
+
+
+def _both_ends(first: float, last: float, count: int) -> tuple[tuple[float, float], ...]:
+    ends = np.linspace(first, last, count).tolist()
+    return tuple((near, far) for near in ends for far in ends)
+
+
+EFFORTS: dict[str, Effort] = {
+    "Q8_0": Effort(_far_end(0, -3, 4)),
+    "Q5_0": Effort(_far_end(0.6, -2, 8)),
+    "Q5_1": Effort(_both_ends(0.4, -0.4, 3)),
+    "Q4_K": Effort(_both_ends(0.4, -0.4, 3), stored_trials=2, stored_below=0.5),
+    "Q5_K": Effort(_both_ends(0.4, -0.4, 3), stored_trials=2, stored_below=0.5),
+    "Q6_K": Effort(_far_end(0.3, -4, 10), stored_trials=2, stored_below=0.5),
+    "NVFP4": Effort((), stored_trials=10, stored_below=2.0),
+}
+
+
+class Search(NamedTuple):
+    """A format's scheme and effort, in one type, so that one compiled kernel serves every format."""
+
+    group_size: int
+    codes: Grid
+    scales: Grid
+    offsets: Grid
+    has_offsets: bool
+    has_block_units: bool
+    smallest_scale: float
+    overshoots: NDArray[np.float32]
+    stored_trials: int
+    stored_below: float
+
+
+def plan_search(fmt: Format, tensor_scale: float) -> Search:
+    assert fmt.scheme is not None
+    scheme, effort = fmt.scheme, EFFORTS[fmt.name]
+    return Search(
+        group_size=scheme.group_size,
+        codes=scheme.codes,
+        scales=scheme.scales,
+        offsets=scheme.offsets or Grid(0.0, 0.0),
+        has_offsets=scheme.offsets is not None,
+        has_block_units=scheme.has_block_units,
+        # vLLM's Marlin reads subnormal scales as zero, but an unscaled tensor cannot do without them.
+        smallest_scale=scheme.scales.finest_spacing if tensor_scale == 1 else UE4M3_SMALLEST_NORMAL,
+        overshoots=read_only(np.array(effort.overshoots, np.float32).reshape(-1, 2)),
+        stored_trials=effort.stored_trials,
+        stored_below=effort.stored_below,
+    )

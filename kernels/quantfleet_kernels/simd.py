@@ -1,0 +1,200 @@
+"""Vectors of 16 lanes for numba, with Python's operators. Scalars broadcast.
+
+A lane is one row of the weight matrix. Explicit vectors keep sums in registers and give every row the
+same instructions, which the auto-vectoriser promises neither of. LLVM fits them to the CPU at hand.
+Nothing here checks bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+
+Vector: TypeAlias = Any  # For annotations: vectors exist only in compiled code.
+
+
+class VectorType(types.Type):
+    def __init__(self, scalar: Any, element: Any) -> None:
+        self.scalar = scalar
+        self.llvm = ir.VectorType(element, LANES)
+        super().__init__(name=f"{scalar}x{LANES}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+_FLOATS = VectorType(types.float32, ir.FloatType())
+_INTS = VectorType(types.int32, ir.IntType(32))
+_MASK = VectorType(types.boolean, ir.IntType(1))
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(_INTS.llvm, lanes))
+
+
+def _broadcast(context: Any, builder: Any, value: Any, source: Any, vector: VectorType) -> Any:
+    if isinstance(source, VectorType):
+        return value
+    scalar = context.cast(builder, value, source, vector.scalar)
+    first_lane = builder.insert_element(ir.Constant(vector.llvm, None), scalar, cgutils.int32_t(0))
+    return _shuffle(builder, first_lane, first_lane, [0] * LANES)
+
+
+def _lowering(emit: Callable[..., Any], vector: VectorType) -> Callable[..., Any]:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        operands = zip(args, signature.args, strict=True)
+        return emit(builder, *(_broadcast(context, builder, *operand, vector) for operand in operands))
+
+    return lower
+
+
+def _operator(function: Any, vector: VectorType, result: VectorType, emit: Callable[..., Any]) -> None:
+    def typer(left: Any, right: Any) -> VectorType | None:
+        return result if vector in (left, right) else None
+
+    type_callable(function)(lambda context: typer)
+    for operands in ((vector, vector), (vector, types.Number), (types.Number, vector)):
+        lower_builtin(function, *operands)(_lowering(emit, vector))
+
+
+def _call(builder: Any, name: str, *operands: Any) -> Any:
+    signature = ir.FunctionType(_FLOATS.llvm, [_FLOATS.llvm] * len(operands))
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32")
+    return builder.call(function, operands)
+
+
+def _pick(comparison: str) -> Callable[..., Any]:
+    return lambda builder, a, b: builder.select(builder.fcmp_ordered(comparison, a, b), a, b)
+
+
+_operator(operator.add, _FLOATS, _FLOATS, ir.IRBuilder.fadd)
+_operator(operator.sub, _FLOATS, _FLOATS, ir.IRBuilder.fsub)
+_operator(operator.mul, _FLOATS, _FLOATS, ir.IRBuilder.fmul)
+_operator(operator.truediv, _FLOATS, _FLOATS, ir.IRBuilder.fdiv)
+_operator(operator.lt, _FLOATS, _MASK, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
+_operator(operator.gt, _FLOATS, _MASK, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
+_operator(operator.and_, _INTS, _INTS, ir.IRBuilder.and_)
+_operator(operator.or_, _INTS, _INTS, ir.IRBuilder.or_)
+_operator(operator.lshift, _INTS, _INTS, ir.IRBuilder.shl)
+_operator(operator.rshift, _INTS, _INTS, ir.IRBuilder.lshr)
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    return _FLOATS(value), _lowering(lambda builder, lanes: lanes, _FLOATS)
+
+
+@intrinsic
+def minimum(typing: Any, a: Any, b: Any) -> Any:
+    return _FLOATS(a, b), _lowering(_pick("<"), _FLOATS)
+
+
+@intrinsic
+def maximum(typing: Any, a: Any, b: Any) -> Any:
+    return _FLOATS(a, b), _lowering(_pick(">"), _FLOATS)
+
+
+@intrinsic
+def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
+    return _FLOATS(mask, a, b), _lowering(ir.IRBuilder.select, _FLOATS)
+
+
+@intrinsic
+def magnitude(typing: Any, value: Any) -> Any:
+    return _FLOATS(value), _lowering(lambda builder, lanes: _call(builder, "fabs", lanes), _FLOATS)
+
+
+@intrinsic
+def round_even(typing: Any, value: Any) -> Any:
+    return _FLOATS(value), _lowering(lambda builder, lanes: _call(builder, "rint", lanes), _FLOATS)
+
+
+@intrinsic
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    return _FLOATS(a, b, c), _lowering(lambda builder, *lanes: _call(builder, "fmuladd", *lanes), _FLOATS)
+
+
+def _conversion(source: VectorType, result: VectorType, instruction: Callable[..., Any]) -> Any:
+    def convert(typing: Any, value: Any) -> Any:
+        return result(source), _lowering(lambda builder, v: instruction(builder, v, result.llvm), source)
+
+    return intrinsic(convert)
+
+
+to_ints = _conversion(_FLOATS, _INTS, ir.IRBuilder.fptosi)
+to_floats = _conversion(_INTS, _FLOATS, ir.IRBuilder.sitofp)
+to_bits = _conversion(_FLOATS, _INTS, ir.IRBuilder.bitcast)
+from_bits = _conversion(_INTS, _FLOATS, ir.IRBuilder.bitcast)
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any, column: Any) -> Any:
+    """Point at the 16 elements from array[row, column] on."""
+    view = context.make_array(array_type)(context, builder, array)
+    element = cgutils.get_item_pointer(context, builder, array_type, view, [row, column])
+    lanes = ir.VectorType(context.get_data_type(array_type.dtype), LANES)
+    return builder.bitcast(element, lanes.as_pointer())
+
+
+def _tile_row(context: Any, builder: Any, tile_type: Any, tile: Any, row: Any) -> Any:
+    view = context.make_array(tile_type)(context, builder, tile)
+    lanes = ir.VectorType(context.get_data_type(tile_type.dtype), LANES)
+    return builder.gep(builder.bitcast(view.data, lanes.as_pointer()), [row])
+
+
+@intrinsic
+def load(typing: Any, tile: Any, row: Any) -> Any:
+    """Return tile[row] of a contiguous [n, LANES] array. Narrow unsigned integers widen to int32."""
+    vector = _FLOATS if tile.dtype == types.float32 else _INTS
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = builder.load(_tile_row(context, builder, tile, *args), align=1)
+        return lanes if vector is _FLOATS else builder.zext(lanes, vector.llvm)
+
+    return vector(tile, types.intp), lower
+
+
+@intrinsic
+def store(typing: Any, tile: Any, row: Any, value: Any) -> Any:
+    """Set tile[row] of a contiguous [n, LANES] array. Integers keep their low bits."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _tile_row(context, builder, tile, args[0], args[1])
+        lanes = args[2] if value == _FLOATS else builder.trunc(args[2], address.type.pointee)
+        builder.store(lanes, address, align=1)
+
+    return types.void(tile, types.intp, value), lower
+
+
+@intrinsic
+def transpose(typing: Any, source: Any, source_corner: Any, target: Any, target_corner: Any) -> Any:
+    """Copy a 16 by 16 square between contiguous 2-D arrays, transposed. A corner is (row, column)."""
+    corner = types.UniTuple(types.intp, 2)
+    half = LANES // 2
+    zipped = [lane for index in range(half) for lane in (index, LANES + index)]
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def addresses(array_type: Any, array: Any, position: Any) -> list[Any]:
+            top, left = cgutils.unpack_tuple(builder, position)
+            rows = [builder.add(top, top.type(index)) for index in range(LANES)]
+            return [_address(context, builder, array_type, array, row, left) for row in rows]
+
+        rows = [builder.load(address, align=1) for address in addresses(source, *args[:2])]
+        for _ in range(half.bit_length()):  # log2(LANES) perfect shuffles make a transpose.
+            rows = [
+                _shuffle(builder, rows[index], rows[index + half], [lane + start for lane in zipped])
+                for index in range(half)
+                for start in (0, half)
+            ]
+        for row, address in zip(rows, addresses(target, *args[2:]), strict=True):
+            builder.store(row, address, align=1)
+
+    return types.void(source, corner, target, corner), lower
