@@ -6,8 +6,9 @@ from numpy.typing import NDArray
 from quantfleet_kernels.floats import encode_floats
 from quantfleet_kernels.formats import TENSOR_SCALE_RANGE, Format
 from quantfleet_kernels.ggml_layout import pack
-from quantfleet_kernels.nearest import column_weights, solve
+from quantfleet_kernels.nearest import solve
 from quantfleet_kernels.simd import LANES
+from quantfleet_kernels.weighting import weigh_columns
 
 _SLAB_WEIGHTS = 1 << 19  # Solved and packed at a time, so that the symbols stay in cache.
 
@@ -34,11 +35,15 @@ def encode(
         return packed
     if importance is None or not fmt.uses_importance:
         importance = np.ones(columns, np.float32)
-    weights = column_weights(importance, fmt.scheme.group_size)
+    weighting = weigh_columns(importance, fmt)
     slab_rows = max(1, _SLAB_WEIGHTS // (columns * LANES)) * LANES
     for top in range(0, rows, slab_rows):
         slab = weight[top : top + slab_rows]
-        packed[top : top + slab_rows] = pack(solve(slab, fmt, weights, float(tensor_scale)), fmt)[: len(slab)]
+        if not np.isfinite(slab).all():
+            raise ValueError(f"weight holds NaN or infinity, which {fmt.name} cannot store.")
+        packed[top : top + slab_rows] = pack(solve(slab, fmt, weighting, float(tensor_scale)), fmt)[
+            : len(slab)
+        ]
     return packed
 
 

@@ -31,6 +31,6 @@ def helper(function: Callable[..., Any]) -> Any:
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:
     """Return a contiguous read-only view: numba compiles again for each layout and writability."""
-    view = np.require(array, requirements="CAE").view()
+    view = np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"]).view()
     view.flags.writeable = False
     return view

@@ -6,35 +6,23 @@ from numpy.typing import NDArray
 from quantfleet_kernels.formats import FP16, Format
 from quantfleet_kernels.grids import bit_pattern, clamp, snap
 from quantfleet_kernels.jit import helper, kernel, read_only
-from quantfleet_kernels.scales import Floats, block_unit, choose_stored, fit_group
+from quantfleet_kernels.scales import Floats, choose_stored, choose_unit, fit_group, offset_for
 from quantfleet_kernels.search import Search, plan_search
-from quantfleet_kernels.simd import LANES, load, splat, store, transpose
+from quantfleet_kernels.simd import LANES, load, maximum, splat, store, transpose
 from quantfleet_kernels.symbols import SymbolMap, symbol_map
-
-_LARGEST_VALUE = 2.0**29  # Over anything storable, yet squared errors stay finite.
-_LEAST_WEIGHT = 1e-6  # Of the group's largest. Columns that calibration never woke still count a little.
+from quantfleet_kernels.weighting import Weighting
 
 
-def column_weights(importance: Floats, group_size: int) -> Floats:
-    """Return importance [columns] as positive weights that sum to one in each group; even if it is dead."""
-    groups = importance.astype(np.float64).reshape(-1, group_size)
-    largest = groups.max(axis=1, keepdims=True)
-    groups = np.maximum(groups / np.where(largest > 0, largest, 1), _LEAST_WEIGHT)
-    return (groups / groups.sum(axis=1, keepdims=True)).astype(np.float32).ravel()
-
-
-def solve(weight: Floats, fmt: Format, weights: Floats, tensor_scale: float) -> NDArray[np.uint16]:
-    """Return the symbols of weight [rows, columns], given `column_weights`. Spare lanes encode zeros."""
+def solve(weight: Floats, fmt: Format, weighting: Weighting, tensor_scale: float) -> NDArray[np.uint16]:
+    """Return the symbols of weight [rows, columns]. Spare lanes encode zeros."""
     if spare := -len(weight) % LANES:
         weight = np.pad(weight, ((0, spare), (0, 0)))
     search, places = plan_search(fmt, tensor_scale), symbol_map(fmt)
     rows, columns = weight.shape
     symbols = np.empty((rows // LANES, columns // fmt.block_size, places.total, LANES), np.uint16)
     values = _aligned_floats(fmt.block_size, LANES)
-    fits = _aligned_floats(3, fmt.block_size // search.group_size, LANES)
-    solve_tiles(
-        read_only(weight), read_only(weights), 1 / tensor_scale, search, places, values, fits, symbols
-    )
+    fits = _aligned_floats(4, fmt.block_size // search.group_size, LANES)
+    solve_tiles(read_only(weight), weighting, 1 / tensor_scale, search, places, values, fits, symbols)
     return symbols
 
 
@@ -49,7 +37,7 @@ def _aligned_floats(*shape: int) -> Floats:
 @kernel
 def solve_tiles(
     weight: Floats,
-    weights: Floats,
+    weighting: Weighting,
     multiplier: float,
     search: Search,
     places: SymbolMap,
@@ -65,22 +53,23 @@ def solve_tiles(
                 transpose(weight, (tile * LANES, left + column), values, (column, 0))
             for column in range(block_size):
                 value = load(values, column) * multiplier
-                store(values, column, clamp(value, -_LARGEST_VALUE, _LARGEST_VALUE))
-            _solve_block(
-                values, weights[left : left + block_size], search, places, fits, symbols[tile, block]
-            )
+                store(values, column, clamp(value, -search.largest_value, search.largest_value))
+            weights, shares = weighting.columns[block], weighting.groups[block]
+            _solve_block(values, weights, shares, search, places, fits, symbols[tile, block])
 
 
 @helper
 def _solve_block(
     values: Floats,
     weights: Floats,
+    shares: Floats,
     search: Search,
     places: SymbolMap,
     fits: Floats,
     symbols: NDArray[np.uint16],
 ) -> None:
-    steps, offsets, mean_codes = fits[0], fits[1], fits[2]
+    # depths are the negated offsets, which formats with block units store.
+    steps, offsets, mean_codes, depths = fits[0], fits[1], fits[2], fits[3]
     for group in range(len(steps)):
         start, stop = group * search.group_size, (group + 1) * search.group_size
         step, offset, mean_code = fit_group(values[start:stop], weights[start:stop], search)
@@ -90,9 +79,13 @@ def _solve_block(
 
     scale_unit = offset_unit = splat(1)
     if search.has_block_units:
-        scale_unit, dmin = block_unit(steps, search.scales), splat(1)
+        scale_unit, dmin = choose_unit(steps, shares, search.scales), splat(1)
         if search.has_offsets:
-            dmin = block_unit(offsets, search.offsets)
+            for group in range(len(steps)):
+                step = snap(load(steps, group) / scale_unit, search.scales) * scale_unit
+                fit = load(steps, group), load(offsets, group), load(mean_codes, group)
+                store(depths, group, maximum(0 - offset_for(step, fit), 0))
+            dmin = choose_unit(depths, shares, search.offsets)
         offset_unit = 0 - dmin
         store(symbols, places.scale_unit, bit_pattern(scale_unit, FP16))
         store(symbols, places.offset_unit, bit_pattern(dmin, FP16))

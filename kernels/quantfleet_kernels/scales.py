@@ -17,6 +17,8 @@ Floats = NDArray[np.float32]
 
 _SMALLEST_STEP = 2.0**-30  # Under anything storable, yet its square is a normal float32.
 _SMALLEST_VARIANCE = 1e-6
+_UNIT_TRIALS = 6
+_UNIT_STRIDE = 0.6  # Each trial moves the block's largest group this far down its grid.
 
 
 @helper
@@ -77,7 +79,8 @@ def _mean_and_variance(values: Floats, weights: Floats, centred: bool) -> tuple[
 def fit_group(values: Floats, weights: Floats, search: Search) -> tuple[Vector, Vector, Vector]:
     """Return the best step, offset and weighted mean code, as if scales were stored exactly.
 
-    Each trial rounds the values, then refits its step and offset to those codes by least squares.
+    Each trial rounds the values, then refits its step and offset to those codes by least squares. The last
+    trial starts from the best of the others.
     """
     highest_offset = 0.0 if search.has_block_units else np.inf
     if search.has_offsets:
@@ -96,10 +99,12 @@ def fit_group(values: Floats, weights: Floats, search: Search) -> tuple[Vector, 
     # A refit moves the far end by one code at most, which bounds the clipping of unimportant columns.
     largest_stretch = 1 / reach
     least_error = splat(np.inf)
-    for trial in range(len(search.overshoots)):
-        near, far = search.overshoots[trial, 0], search.overshoots[trial, 1]
-        step = span * (1 / (reach + near + far))
-        offset = multiply_add(step, near, origin)
+    for trial in range(len(search.overshoots) + 1):
+        step, offset = best_step, best_offset
+        if trial < len(search.overshoots):
+            near, far = search.overshoots[trial, 0], search.overshoots[trial, 1]
+            step = span * (1 / (reach + near + far))
+            offset = multiply_add(step, near, origin)
         mean_r, mean_rr, mean_rt = residual_moments(values, weights, search.codes, step, offset)
         if not search.has_offsets:
             mean_r = splat(0)
@@ -125,15 +130,37 @@ def fit_group(values: Floats, weights: Floats, search: Search) -> tuple[Vector, 
 
 
 @helper
-def block_unit(wanted: Floats, grid: Grid) -> Vector:
-    """Return the fp16 unit whose multiples on the grid cover wanted, float32 [groups, LANES]."""
+def offset_for(step: Vector, fit: tuple[Vector, Vector, Vector]) -> Vector:
+    """Return the offset that keeps a fit's weighted mean in place when its step is changed."""
+    fitted_step, fitted_offset, mean_code = fit
+    return multiply_add(fitted_step - step, mean_code, fitted_offset)
+
+
+@helper
+def choose_unit(wanted: Floats, shares: Floats, grid: Grid) -> Vector:
+    """Return the fp16 unit whose multiples on the grid come nearest to a block's steps or offsets.
+
+    wanted: float32 [groups, LANES]. shares: float32 [groups], each group's part of the block's importance.
+    """
     span, reach = _anchors(wanted, grid)
-    unit = span / reach
+    sign = where(span < 0, -1, 1)
     # Rounding a subnormal unit down could clip the largest group by a third.
-    size = magnitude(unit)
-    size = snap(multiply_add(spacing(size, FP16), 0.5, size), FP16)
-    size = maximum(size, FP16.finest_spacing)
-    return where(unit < 0, 0 - size, size)
+    size = magnitude(span) / reach
+    size = maximum(snap(multiply_add(spacing(size, FP16), 0.5, size), FP16), FP16.finest_spacing)
+    best_unit, least_error, zero = size * sign, splat(np.inf), splat(0)
+    for trial in range(_UNIT_TRIALS):
+        unit = size * sign * (1 + trial * _UNIT_STRIDE / reach)
+        overlap = energy = zero
+        for group in range(len(shares)):
+            multiple = snap(load(wanted, group) / unit, grid)
+            overlap = multiply_add(multiple * shares[group], load(wanted, group), overlap)
+            energy = multiply_add(multiple * shares[group], multiple, energy)
+        refit = maximum(magnitude(overlap) / maximum(energy, _SMALLEST_STEP), size * (1 - 0.5 / reach))
+        unit = snap(refit, FP16) * sign
+        error = residual_moments(wanted, shares, grid, unit, zero)[1] * unit * unit
+        best_unit = where(error < least_error, unit, best_unit)
+        least_error = minimum(error, least_error)
+    return best_unit
 
 
 @helper
@@ -149,8 +176,7 @@ def choose_stored(
 
     The group decodes as scale_unit * scale * code + offset_unit * offset.
     """
-    fitted_step, fitted_offset, mean_code = fit
-    wanted = fitted_step / scale_unit
+    wanted = fit[0] / scale_unit
     sign = where(wanted < 0, -1, 1)
     size = magnitude(wanted)
     size = maximum(size - spacing(size, search.scales) * search.stored_below, search.smallest_scale)
@@ -161,8 +187,8 @@ def choose_stored(
         size = magnitude(scale) + spacing(scale, search.scales)
         step = scale * scale_unit
         offset = splat(0)
-        if search.has_offsets:  # The offset makes up for the step's rounding, at the group's centre.
-            offset = snap((fitted_offset + (fitted_step - step) * mean_code) / offset_unit, search.offsets)
+        if search.has_offsets:
+            offset = snap(offset_for(step, fit) / offset_unit, search.offsets)
         if search.stored_trials == 1:
             return scale, offset
         error = residual_moments(values, weights, search.codes, step, offset * offset_unit)[1] * step * step

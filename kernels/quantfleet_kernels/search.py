@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantfleet_kernels.formats import UE4M3_SMALLEST_NORMAL, Format, Grid
+from quantfleet_kernels.formats import FP16, UE4M3_SMALLEST_NORMAL, Format, Grid
 from quantfleet_kernels.jit import read_only
 
 
@@ -13,7 +13,7 @@ class Effort(NamedTuple):
     # Each trial puts a group's extremes so many codes beyond the (near, far) ends of the grid: positive
     # clips them and negative leaves codes unused. Without offsets only the far end counts.
     overshoots: tuple[tuple[float, float], ...]
-    # Then come so many consecutive storable scales, from so many spacings under the best fit.
+    # Then come stored_trials consecutive storable scales, from stored_below spacings under the best fit.
     stored_trials: int = 1
     stored_below: float = 0.0
 
@@ -23,17 +23,18 @@ def _far_end(first: float, last: float, count: int) -> tuple[tuple[float, float]
 
 
 def _both_ends(first: float, last: float, count: int) -> tuple[tuple[float, float], ...]:
+    """Every pair of overshoots but the four most extreme, which seldom win."""
     ends = np.linspace(first, last, count).tolist()
-    return tuple((near, far) for near in ends for far in ends)
+    return tuple((near, far) for near in ends for far in ends if not {near, far} <= {first, last})
 
 
 EFFORTS: dict[str, Effort] = {
-    "Q8_0": Effort(_far_end(0, -3, 4)),
-    "Q5_0": Effort(_far_end(0.6, -2, 8)),
-    "Q5_1": Effort(_both_ends(0.4, -0.4, 3)),
-    "Q4_K": Effort(_both_ends(0.4, -0.4, 3), stored_trials=2, stored_below=0.5),
-    "Q5_K": Effort(_both_ends(0.4, -0.4, 3), stored_trials=2, stored_below=0.5),
-    "Q6_K": Effort(_far_end(0.3, -4, 10), stored_trials=2, stored_below=0.5),
+    "Q8_0": Effort(_far_end(0, -4, 4)),
+    "Q5_0": Effort(_far_end(0.8, -3, 11)),
+    "Q5_1": Effort(_both_ends(0.6, -0.9, 4)),
+    "Q4_K": Effort(_both_ends(0.6, -0.7, 4), stored_trials=2, stored_below=0.5),
+    "Q5_K": Effort(_both_ends(0.6, -0.9, 4), stored_trials=3, stored_below=1.0),
+    "Q6_K": Effort(_far_end(0.3, -6, 10), stored_trials=2, stored_below=0.5),
     "NVFP4": Effort((), stored_trials=10, stored_below=2.0),
 }
 
@@ -47,6 +48,7 @@ class Search(NamedTuple):
     offsets: Grid
     has_offsets: bool
     has_block_units: bool
+    largest_value: float  # Values saturate at what the format can hold, so squared errors stay finite.
     smallest_scale: float
     overshoots: NDArray[np.float32]
     stored_trials: int
@@ -56,6 +58,8 @@ class Search(NamedTuple):
 def plan_search(fmt: Format, tensor_scale: float) -> Search:
     assert fmt.scheme is not None
     scheme, effort = fmt.scheme, EFFORTS[fmt.name]
+    largest_unit = FP16.high if scheme.has_block_units else 1.0
+    largest_multiple = scheme.offsets.high if scheme.offsets else scheme.scales.high * scheme.codes.high
     return Search(
         group_size=scheme.group_size,
         codes=scheme.codes,
@@ -63,6 +67,7 @@ def plan_search(fmt: Format, tensor_scale: float) -> Search:
         offsets=scheme.offsets or Grid(0.0, 0.0),
         has_offsets=scheme.offsets is not None,
         has_block_units=scheme.has_block_units,
+        largest_value=largest_unit * largest_multiple,
         # vLLM's Marlin reads subnormal scales as zero, but an unscaled tensor cannot do without them.
         smallest_scale=scheme.scales.finest_spacing if tensor_scale == 1 else UE4M3_SMALLEST_NORMAL,
         overshoots=read_only(np.array(effort.overshoots, np.float32).reshape(-1, 2)),
