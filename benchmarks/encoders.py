@@ -72,7 +72,7 @@ def read_matrices(files: list[Path], count: int, rows: int) -> dict[str, Floats]
 def with_importance(matrices: dict[str, Floats], imatrix: Path | None) -> list[Sample]:
     if imatrix is None:
         random = np.random.default_rng(0)
-        return [Sample(w, random.lognormal(0, 1, w.shape[1]).astype(np.float32)) for w in matrices.values()]
+        return [Sample(w, np.exp(random.standard_normal(w.shape[1], np.float32))) for w in matrices.values()]
     sums = {tensor.name: np.ravel(tensor.data) for tensor in GGUFReader(imatrix).tensors}
     name_maps = [get_tensor_name_map(arch, _MOST_BLOCKS) for arch in (MODEL_ARCH.LLAMA, MODEL_ARCH.GPT2)]
     samples = []
@@ -86,7 +86,7 @@ def with_importance(matrices: dict[str, Floats], imatrix: Path | None) -> list[S
 
 
 def fastest(run: Callable[[], NDArray[np.uint8]], repeats: int) -> tuple[NDArray[np.uint8], float]:
-    """Return run's result and its least CPU time, which leaves out compiling and other programs."""
+    """Return run's result and its least CPU time, which leaves out other programs."""
     seconds = math.inf
     for _ in range(repeats):
         start = time.process_time()
@@ -96,6 +96,7 @@ def fastest(run: Callable[[], NDArray[np.uint8]], repeats: int) -> tuple[NDArray
 
 
 def measure(ggml: Ggml, fmt: Format, samples: list[Sample], repeats: int) -> Result:
+    encode(samples[0].weight[:1], fmt)  # Loads or compiles the kernels.
     seconds = ggml_seconds = 0.0
     weighted_errors, plain_errors = [], []
     for sample in samples:
