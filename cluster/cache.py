@@ -1,0 +1,73 @@
+"""The task cache: result records in the store, by output key."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from cluster.blobs import Blob, Blobs
+from cluster.documents import DamagedDocument, instances_in
+from cluster.outputs import Context, Output, Result
+from cluster.store import Store
+
+RESULTS = "results"
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def result_key(output_key: str) -> str:
+    return f"{RESULTS}/{output_key}.json"
+
+
+def map_requests(store: Store, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Make many small store requests, side by side where each is a round trip."""
+    if store.is_local:
+        return [request(item) for item in items]
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(request, items))
+
+
+class Cache:
+    """Remembers the records it has read, since a record does not change."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.blobs = Blobs(store, node_cache=False)
+        self.results: dict[str, Result] = {}
+
+    def _read(self, key: str) -> Result | None:
+        try:
+            return self.store.load(result_key(key), Result)
+        except DamagedDocument:
+            return None
+
+    def find(self, keys: Iterable[str]) -> dict[str, Result]:
+        keys = list(keys)
+        unread = [key for key in keys if key not in self.results]
+        for key, result in zip(unread, map_requests(self.store, self._read, unread), strict=True):
+            if result is not None:
+                self.results[key] = result
+        return {key: self.results[key] for key in keys if key in self.results}
+
+    def absent(self, blobs: Iterable[Blob]) -> set[Blob]:
+        distinct = list(set(blobs))
+        present = map_requests(self.store, self.blobs.has, distinct)
+        return {blob for blob, is_there in zip(distinct, present, strict=True) if not is_there}
+
+    def find_whole(self, keys: Iterable[str]) -> dict[str, Result]:
+        """The results whose blobs are all still in the store."""
+        found = self.find(keys)
+        lost = self.absent(blob for result in found.values() for blob in result.blobs)
+        return {key: result for key, result in found.items() if lost.isdisjoint(result.blobs)}
+
+
+def make_outputs(batch: Sequence[Output], context: Context) -> dict[str, Result]:
+    """The body of every task, wherever it runs."""
+    results = {}
+    for output, value in type(batch[0]).build(batch, context):
+        blobs = tuple(dict.fromkeys(instances_in(value, Blob)))
+        results[output.key] = Result(value=value.model_dump(mode="json"), blobs=blobs)
+        if output.cached:
+            context.blobs.store.save(result_key(output.key), results[output.key], durable=False)
+    if unmade := [output.key for output in batch if output.key not in results]:
+        raise RuntimeError(f"{type(batch[0]).__name__}.build left out {unmade}")
+    return results

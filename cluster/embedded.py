@@ -1,0 +1,85 @@
+"""A private Ray on this machine that listens and talks on loopback only."""
+
+import logging
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from unittest import mock
+
+from cluster.errors import InputError
+
+LOOPBACK_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Ray listens on the machine's outward address.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+# A reused worker cannot change its visible GPUs once CUDA has started, so it sees all and picks by index.
+WORKER_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+# Tensors travel through the store. Ray's own object store carries only small records.
+_OBJECT_STORE_BYTES = 128 * 2**20
+
+
+def ray_is_running() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def machine_has_gpu() -> bool:
+    """Whether embedded Ray would find a GPU that torch can use, without the cost of starting either."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not shutil.which("nvidia-smi") or version("torch").endswith("+cpu"):
+        return False
+    return "GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+
+
+def choose_device() -> str:
+    """The kind of device that will compute, which enters cache keys."""
+    chosen = os.environ.get("QUANTFLEET_DEVICE", "").lower() or "auto"
+    if chosen not in ("auto", "cpu", "cuda"):
+        raise InputError(f"QUANTFLEET_DEVICE is {chosen!r}. Set it to auto, cpu or cuda.")
+    if chosen != "auto":
+        return chosen
+    has_gpu = sys.modules["ray"].cluster_resources().get("GPU") if ray_is_running() else machine_has_gpu()
+    return "cuda" if has_gpu else "cpu"
+
+
+@contextmanager
+def embedded_ray() -> Iterator[None]:
+    environment = {
+        **LOOPBACK_ENVIRONMENT,
+        **WORKER_ENVIRONMENT,
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Or Ray writes one into the home folder.
+    }
+    # Socket paths are limited to about 100 bytes, which a deep TMPDIR would exceed.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
+    with (
+        mock.patch.dict(os.environ, environment),
+        tempfile.TemporaryDirectory(prefix="qf-", dir=parent, ignore_cleanup_errors=True) as folder,
+    ):
+        import ray
+        from ray._private import node, ray_constants
+
+        with (
+            # The constant is read at import, which a program that embeds us may have done already.
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # That server probes cloud metadata addresses even without a dashboard, and has no switch.
+            mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+        ):
+            try:
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    _temp_dir=folder,
+                )
+                yield
+            finally:
+                ray.shutdown()

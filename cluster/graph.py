@@ -1,0 +1,93 @@
+"""A graph of outputs, and the tasks that would make the ones the cache lacks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from cluster.blobs import Blob
+from cluster.cache import Cache
+from cluster.documents import instances_in
+from cluster.outputs import Output, Ref
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a task asks of a node. Results must not depend on it."""
+
+    memory: int = 0
+    cpus: int = 1  # A wish: a smaller node gives what it has.
+    gpu_memory: int = 0  # Above zero asks for a share of a GPU, or for several.
+    way_out: str = "Add a larger node."
+
+
+@dataclass(frozen=True)
+class Task:
+    """Outputs that are added under equal tasks are made together."""
+
+    stage: str
+    label: str
+    needs: Needs = field(default=Needs(), compare=False)
+    # Tasks that read the same weights name them here, and prefer the node that read them last.
+    locality: str | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.stage} {self.label}"
+
+
+@dataclass(frozen=True)
+class Node:
+    output: Output
+    task: Task
+    refs: frozenset[str]
+    blobs: frozenset[Blob]
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.given: dict[Blob, bytes] = {}
+        self._makers: dict[Blob, str] = {}
+
+    def add(self, output: Output, task: Task) -> Ref:
+        if output.key not in self.nodes:
+            refs = frozenset(ref.key for ref in instances_in(output, Ref))
+            self.nodes[output.key] = Node(output, task, refs, frozenset(instances_in(output, Blob)))
+        return Ref(key=output.key)
+
+    def give(self, data: bytes) -> Blob:
+        """Offer bytes of the driver's own as an input. They are stored only if a task needs them."""
+        blob = Blob.of(data)
+        self.given[blob] = data
+        return blob
+
+    def credit(self, maker: Ref, blobs: Iterable[Blob]) -> None:
+        """Say which output made blobs that others name directly, so that a lost one can be made again."""
+        self._makers.update(dict.fromkeys(blobs, maker.key))
+
+    def inputs_of(self, key: str) -> set[str]:
+        node = self.nodes[key]
+        makers = {
+            self._makers[blob] for blob in node.blobs if blob in self._makers and blob not in self.given
+        }
+        return (makers - {key}) | node.refs
+
+    def tasks(self) -> list[Task]:
+        return list(dict.fromkeys(node.task for node in self.nodes.values()))
+
+    def missing(self, targets: Iterable[Ref], cache: Cache) -> dict[Task, list[Output]]:
+        """Walk back from the targets to what must run, in the order added.
+
+        A target needs only its record. An input of something that runs needs its blobs too.
+        """
+        wanted = {target.key for target in targets}
+        absent = wanted - cache.find(key for key in wanted if self.nodes[key].output.cached).keys()
+        seen, frontier = set(absent), set(absent)
+        while frontier:
+            inputs = {source for key in frontier for source in self.inputs_of(key)} - seen
+            seen |= inputs
+            frontier = inputs - cache.find_whole(inputs).keys()
+            absent |= frontier
+        batches: dict[Task, list[Output]] = {}
+        for key, node in self.nodes.items():
+            if key in absent:
+                batches.setdefault(node.task, []).append(node.output)
+        return batches

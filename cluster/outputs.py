@@ -1,0 +1,63 @@
+"""Outputs: the things that tasks make, each named by the hash of everything that decides it."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeVar
+
+from cluster.blobs import Blob, Blobs
+from cluster.documents import Document, Value, fingerprint
+
+V = TypeVar("V", bound=Value)
+
+
+class Ref(Value):
+    """A field of one output that stands for the result of another."""
+
+    key: str
+
+
+class Result(Document):
+    """The record of a finished output. It is written after its blobs, and only it means done."""
+
+    value: dict[str, Any]
+    blobs: tuple[Blob, ...]
+
+    def read(self, kind: type[V]) -> V:
+        """`kind` may have only some of the fields that were stored."""
+        return kind.model_validate(self.value, extra="ignore")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a task is given to work with."""
+
+    blobs: Blobs
+    inputs: Mapping[str, Result]
+    threads: int = 1
+    gpus: tuple[int, ...] = ()  # CUDA indices of the GPUs that Ray assigned.
+
+    def load(self, ref: Ref, kind: type[V]) -> V:
+        return self.inputs[ref.key].read(kind)
+
+
+class Output(Value):
+    """Every field enters the key, so a new setting cannot be forgotten.
+
+    Any `Ref` or `Blob` among the fields is an input. Making an output twice is harmless.
+    """
+
+    stage: ClassVar[str]
+    revision: ClassVar[int] = 1  # Raise this when the same fields would give another result.
+    cached: ClassVar[bool] = True
+
+    @cached_property
+    def key(self) -> str:
+        identity = [type(self).__name__, self.revision, self.model_dump(mode="json")]
+        return f"{self.stage}/{fingerprint(identity)}"
+
+    @classmethod
+    @abstractmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Value]]:
+        """Make one task's missing outputs, yielding each as it is done so that a crash loses little."""

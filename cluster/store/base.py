@@ -1,0 +1,98 @@
+"""What every store can do. All writes are atomic: a reader sees the whole value or none of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from cluster.documents import Document
+from cluster.errors import InputError, MissingKey
+
+CHUNK_BYTES = 16 * 2**20
+D = TypeVar("D", bound=Document)
+Chunks = Iterable[bytes | memoryview]
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    size: int
+    modified: float
+    stamp: str  # Changes whenever the contents do.
+
+
+def check_key(key: str) -> str:
+    """Refuse names that could leave the store's folder."""
+    if any(part in ("", ".", "..") for part in key.split("/")) or "\\" in key or not key.isprintable():
+        raise InputError(f"{key!r} is not a safe file name: it must be printable and stay inside its folder.")
+    return key
+
+
+class Store(ABC):
+    uri: str
+    is_local: bool
+
+    @abstractmethod
+    def stat(self, key: str) -> Entry | None: ...
+
+    @abstractmethod
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        """Return up to `length` bytes from `start`, or raise MissingKey."""
+
+    @abstractmethod
+    def read_versioned(self, key: str) -> tuple[bytes, str]:
+        """Return the value and a version for `swap`, or raise MissingKey."""
+
+    @abstractmethod
+    def write(self, key: str, chunks: Chunks, *, durable: bool = True) -> None:
+        """Replace the value. Nothing changes if `chunks` raises. Caches need not be `durable`."""
+
+    @abstractmethod
+    def swap(self, key: str, data: bytes, version: str | None) -> bool:
+        """Write only if the key is still at `version` (None: absent), and say whether it was."""
+
+    @abstractmethod
+    def scratch_folder(self) -> Path:
+        """Where to prepare a file for `adopt`."""
+
+    @abstractmethod
+    def adopt(self, key: str, path: Path) -> None:
+        """Store a finished scratch file, which may be moved."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    def entries(self, folder: str = "", *, recursive: bool = True) -> list[Entry]:
+        """The files in a folder, sorted by key."""
+
+    @abstractmethod
+    def folders(self, folder: str) -> list[str]:
+        """The sorted names of the folders directly inside. Some may be empty."""
+
+    @abstractmethod
+    def clear_unfinished_writes(self, before: float, *, dry_run: bool) -> int:
+        """Drop what killed writers left before a Unix time, and count it."""
+
+    def locate(self, key: str) -> str:
+        return f"{self.uri.rstrip('/')}/{key}"
+
+    def stream(self, key: str, size: int) -> Iterator[bytes]:
+        for start in range(0, size, CHUNK_BYTES):
+            yield self.read(key, start, min(CHUNK_BYTES, size - start))
+
+    def load(self, key: str, kind: type[D]) -> D | None:
+        try:
+            return kind.from_bytes(self.read(key), self.locate(key))
+        except MissingKey:
+            return None
+
+    def save(self, key: str, document: Document, *, durable: bool = True) -> None:
+        self.write(key, [document.to_bytes()], durable=durable)
+
+    def create(self, key: str, document: D) -> D:
+        """Save a document unless the key has one, and return whichever is there afterwards."""
+        if self.swap(key, document.to_bytes(), None):
+            return document
+        return type(document).from_bytes(self.read(key), self.locate(key))

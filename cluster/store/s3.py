@@ -1,0 +1,254 @@
+"""A store under an S3 prefix. Credentials, region and endpoint come from boto3's usual settings."""
+
+import random
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import boto3
+from botocore import exceptions as boto_errors
+from botocore.config import Config
+
+from cluster import settings
+from cluster.errors import InputError, MissingKey, QuantfleetError, StoreError, Unavailable
+from cluster.store.base import CHUNK_BYTES, Chunks, Entry, Store, check_key
+
+T = TypeVar("T")
+
+_ATTEMPTS = 8
+_ATTEMPTS_AT_FIRST_CONTACT = 3  # A wrong endpoint should be a quick error.
+_PARTS_IN_FLIGHT = 4
+_NETWORK_ERRORS = (
+    boto_errors.ConnectionError,
+    boto_errors.HTTPClientError,
+    boto_errors.IncompleteReadError,
+    boto_errors.FlexibleChecksumError,
+)
+_RETRIED_CODES = {"ConditionalRequestConflict", "RequestTimeout", "SlowDown"}
+
+
+class _ConditionFailed(StoreError):
+    pass
+
+
+def _parts(chunks: Chunks) -> Iterator[bytes]:
+    """Regroup into parts that grow, so that S3's 10,000 hold an object of unknown size."""
+    buffer, count = bytearray(), 0
+    for chunk in chunks:
+        buffer += chunk
+        while len(buffer) >= (size := CHUNK_BYTES * (1 + count // 1000)):
+            yield bytes(buffer[:size])
+            del buffer[:size]
+            count += 1
+    if buffer or not count:
+        yield bytes(buffer)
+
+
+class S3Store(Store):
+    is_local = False
+
+    def __init__(self, uri: str) -> None:
+        self.bucket, _, prefix = uri[len("s3://") :].partition("/")
+        if not re.fullmatch(r"[\w.-]{3,255}", self.bucket):
+            raise InputError(
+                "An S3 URI has the form s3://BUCKET/PREFIX. "
+                "Credentials go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a server in AWS_ENDPOINT_URL."
+            )
+        self.prefix = f"{check_key(prefix.strip('/'))}/" if prefix.strip("/") else ""
+        self.uri = f"s3://{self.bucket}/{self.prefix}".rstrip("/")
+        timeout = settings.seconds("QUANTFLEET_S3_TIMEOUT", 60)
+        config = Config(
+            connect_timeout=min(timeout, 10),
+            read_timeout=timeout,
+            max_pool_connections=32,
+            retries={"total_max_attempts": 1},  # boto3's retries cover neither bodies nor 409.
+            # Many S3 servers mishandle boto3's checksums, and every blob has its own.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        try:
+            self._client = boto3.session.Session().client("s3", config=config)
+        except (boto_errors.BotoCoreError, ValueError) as error:
+            raise InputError(f"Cannot set up S3 for {self.uri}: {error}") from None
+        self._has_answered = False
+
+    def _retry(self, key: str, request: Callable[[], T]) -> T:
+        attempt = 0
+        while True:
+            try:
+                answer = request()
+                self._has_answered = True
+                return answer
+            except boto_errors.ClientError as error:
+                self._has_answered = True
+                if refusal := self._refusal(key, error.response):
+                    raise refusal from None
+                cause = str(error)
+            except _NETWORK_ERRORS as error:
+                cause = type(error).__name__
+            except boto_errors.BotoCoreError as error:
+                raise InputError(
+                    f"Cannot use {self.uri}: {error}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+                    "or AWS_PROFILE."
+                ) from None
+            attempt += 1
+            if attempt >= (_ATTEMPTS if self._has_answered else _ATTEMPTS_AT_FIRST_CONTACT):
+                server = urlsplit(self._client.meta.endpoint_url).netloc.rpartition("@")[2]
+                raise Unavailable(
+                    f"Cannot reach {self.uri} at {server} after {attempt} tries ({cause}). "
+                    "Check AWS_ENDPOINT_URL and the network, then run the same command again."
+                )
+            time.sleep(min(0.1 * 2**attempt, 5) * random.uniform(0.5, 1))
+
+    def _refusal(self, key: str, response: dict[str, Any]) -> QuantfleetError | None:
+        """The error to raise for an answer, or None if another try may work."""
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        code = response.get("Error", {}).get("Code", "")
+        if code == "NoSuchBucket":
+            return InputError(f"The bucket {self.bucket} does not exist. Create it, or correct {self.uri}.")
+        if status == 507 or "Quota" in code:
+            return StoreError(f"The store {self.uri} is full ({code}). Free some space and run again.")
+        if status in (401, 403):
+            return InputError(
+                f"S3 refused the credentials for {self.locate(key)} ({code}). Check AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and the bucket's policy."
+            )
+        if status == 404:
+            return MissingKey(f"{self.locate(key)} does not exist.")
+        if status in (412, 416):
+            return _ConditionFailed(f"{self.locate(key)} changed while it was in use.")
+        if (status >= 500 and status != 501) or status == 429 or code in _RETRIED_CODES:
+            return None
+        return StoreError(f"S3 refused a request for {self.locate(key)}: {code} (HTTP {status}).")
+
+    def _call(self, operation: str, key: str, **arguments: Any) -> dict[str, Any]:
+        def request() -> dict[str, Any]:
+            method = getattr(self._client, operation)
+            answer = method(Bucket=self.bucket, Key=self.prefix + check_key(key), **arguments)
+            if "Body" in answer:
+                answer["Body"] = answer["Body"].read()
+            return answer
+
+        return self._retry(key, request)
+
+    def _pages(self, operation: str, folder: str, **arguments: Any) -> list[dict[str, Any]]:
+        prefix = f"{self.prefix}{check_key(folder)}/" if folder else self.prefix
+        pages = self._client.get_paginator(operation).paginate(Bucket=self.bucket, Prefix=prefix, **arguments)
+        return self._retry(folder, lambda: list(pages))
+
+    def stat(self, key: str) -> Entry | None:
+        try:
+            head = self._call("head_object", key)
+        except MissingKey:
+            return None
+        return Entry(key, head["ContentLength"], head["LastModified"].timestamp(), head["ETag"])
+
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        if length == 0:
+            return b""
+        end = "" if length is None else start + length - 1
+        span = {"Range": f"bytes={start}-{end}"} if start or length else {}
+        try:
+            return self._call("get_object", key, **span)["Body"]
+        except _ConditionFailed:
+            return b""  # The range starts past the end, where a file also gives nothing.
+
+    def read_versioned(self, key: str) -> tuple[bytes, str]:
+        answer = self._call("get_object", key)
+        return answer["Body"], answer["ETag"]
+
+    def write(self, key: str, chunks: Chunks, *, durable: bool = True) -> None:
+        parts = _parts(chunks)
+        first, second = next(parts), next(parts, None)
+        if second is None:
+            self._call("put_object", key, Body=first)
+            return
+        upload = self._call("create_multipart_upload", key)["UploadId"]
+        try:
+            self._upload_parts(key, upload, chain([first, second], parts))
+        except BaseException:
+            with suppress(QuantfleetError):
+                self._call("abort_multipart_upload", key, UploadId=upload)
+            raise
+
+    def _upload_parts(self, key: str, upload: str, parts: Iterator[bytes]) -> None:
+        def send(number: int, part: bytes) -> dict[str, Any]:
+            answer = self._call("upload_part", key, UploadId=upload, PartNumber=number, Body=part)
+            return {"PartNumber": number, "ETag": answer["ETag"]}
+
+        sent, size = [], 0
+        sending: deque[Future[dict[str, Any]]] = deque()
+        with ThreadPoolExecutor(_PARTS_IN_FLIGHT) as pool:
+            for number, part in enumerate(parts, 1):
+                size += len(part)
+                sending.append(pool.submit(send, number, part))
+                if len(sending) == _PARTS_IN_FLIGHT:
+                    sent.append(sending.popleft().result())
+            sent += [future.result() for future in sending]
+        try:
+            self._call("complete_multipart_upload", key, UploadId=upload, MultipartUpload={"Parts": sent})
+        except MissingKey:
+            # A repeated request finds the upload gone when the first one succeeded unheard.
+            entry = self.stat(key)
+            if entry is None or entry.size != size:
+                raise Unavailable(f"The upload of {self.locate(key)} was lost. Run again.") from None
+
+    def swap(self, key: str, data: bytes, version: str | None) -> bool:
+        condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
+        try:
+            self._call("put_object", key, Body=data, **condition)
+        except (_ConditionFailed, MissingKey):
+            # A repeated request can fail against its own earlier success.
+            with suppress(MissingKey):
+                return self.read(key) == data
+            return False
+        return True
+
+    def scratch_folder(self) -> Path:
+        return settings.cache_folder() / "scratch"
+
+    def adopt(self, key: str, path: Path) -> None:
+        with path.open("rb") as file:
+            self.write(key, iter(lambda: file.read(CHUNK_BYTES), b""))
+
+    def delete(self, key: str) -> None:
+        with suppress(MissingKey):
+            self._call("delete_object", key)
+
+    def entries(self, folder: str = "", *, recursive: bool = True) -> list[Entry]:
+        pages = self._pages("list_objects_v2", folder, **({} if recursive else {"Delimiter": "/"}))
+        found = [
+            Entry(
+                item["Key"][len(self.prefix) :], item["Size"], item["LastModified"].timestamp(), item["ETag"]
+            )
+            for page in pages
+            for item in page.get("Contents", [])
+            if not item["Key"].endswith("/")
+        ]
+        return sorted(found, key=lambda entry: entry.key)  # Not every server lists in byte order.
+
+    def folders(self, folder: str) -> list[str]:
+        pages = self._pages("list_objects_v2", folder, Delimiter="/")
+        return sorted(
+            item["Prefix"].split("/")[-2] for page in pages for item in page.get("CommonPrefixes", [])
+        )
+
+    def clear_unfinished_writes(self, before: float, *, dry_run: bool) -> int:
+        uploads = [
+            item for page in self._pages("list_multipart_uploads", "") for item in page.get("Uploads", [])
+        ]
+        # An upload whose age the server does not give may still be running.
+        stale = [item for item in uploads if "Initiated" in item and item["Initiated"].timestamp() < before]
+        for item in [] if dry_run else stale:
+            with suppress(MissingKey):
+                self._call(
+                    "abort_multipart_upload", item["Key"][len(self.prefix) :], UploadId=item["UploadId"]
+                )
+        return len(stale)
