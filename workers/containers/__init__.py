@@ -1,0 +1,1 @@
+"""File layouts: GGUF, safetensors and importance matrices."""

@@ -1,0 +1,70 @@
+"""Reads the header of a safetensors file by byte ranges, trusting none of its numbers."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+from cluster.errors import InputError
+from workers.tensors import TensorEntry
+
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_DIMENSIONS = 8
+_ELEMENT_BYTES = {
+    **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
+    **dict.fromkeys(["F16", "BF16", "I16", "U16"], 2),
+    **dict.fromkeys(["F32", "I32", "U32"], 4),
+    **dict.fromkeys(["F64", "I64", "U64"], 8),
+}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) != len(pairs):
+        raise ValueError("a name appears twice")
+    return fields
+
+
+def _entry(name: str, fields: dict[str, Any], data_start: int) -> TensorEntry:
+    shape, (begin, end) = fields["shape"], fields["data_offsets"]
+    if len(shape) > MAX_DIMENSIONS or not all(type(n) is int and n >= 0 for n in [*shape, begin, end]):
+        raise ValueError(f"{name} has an impossible shape or offset")
+    if fields["dtype"] not in _ELEMENT_BYTES:
+        raise ValueError(f"{name} has the unknown type {fields['dtype']}")
+    if math.prod(shape) * _ELEMENT_BYTES[fields["dtype"]] != end - begin:
+        raise ValueError(f"the size of {name} disagrees with its shape")
+    return TensorEntry(
+        name=name, type=fields["dtype"], shape=shape, offset=data_start + begin, size=end - begin
+    )
+
+
+def read_safetensors_header(read: Callable[[int, int], bytes], size: int, where: str) -> list[TensorEntry]:
+    """Return the tensors in file order. `read` takes a start and a length."""
+
+    def damaged(cause: str) -> InputError:
+        return InputError(f"{where} is damaged or incomplete: {cause}. Download or copy it again.")
+
+    start = read(0, min(size, 8))
+    if start == b"version ":
+        raise InputError(f"{where} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    length = int.from_bytes(start, "little")
+    if length > min(MAX_HEADER_BYTES, size - 8):
+        raise damaged(f"it has {size:,} bytes and declares a header of {length:,}")
+    try:
+        header = json.loads(read(8, length), object_pairs_hook=_without_repeats)
+        entries = [
+            _entry(name, fields, 8 + length) for name, fields in header.items() if name != "__metadata__"
+        ]
+    except ValueError as error:
+        raise damaged(f"its header is not valid ({error})") from None
+    except (KeyError, TypeError, AttributeError, RecursionError):
+        raise damaged("its header is not a table of tensors") from None
+    entries.sort(key=lambda entry: (entry.offset, entry.size))
+    end = 8 + length
+    for entry in entries:
+        if entry.offset != end:
+            raise damaged(f"{entry.name} does not start where the tensor before it ends")
+        end += entry.size
+    if end != size:
+        raise damaged(f"it has {size:,} bytes where its header promises {end:,}")
+    return entries

@@ -1,0 +1,71 @@
+"""The one place where users' bytes become text."""
+
+import codecs
+import json
+from typing import Any
+
+from cluster.errors import InputError, MissingKey, StoreError, Unavailable
+from cluster.sizes import format_size
+from cluster.store import open_file
+
+MAX_TEXT_BYTES = 256 * 2**20
+_STRUCTURED = (".json", ".jsonl", ".ndjson", ".parquet", ".gz", ".zip")
+# UTF-32 first: its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_file(uri: str, what: str, limit: int) -> bytes:
+    """Read a local or `s3://` file that the user named."""
+    missing = InputError(f"The {what} {uri} does not exist, or is not a file. Check the path.")
+    if not uri or uri.endswith(("/", "/.", "..")) or uri == ".":
+        raise missing
+    try:
+        store, key = open_file(uri)
+        entry = store.stat(key)
+        if entry is None:
+            raise missing
+        if entry.size > limit:
+            raise InputError(
+                f"The {what} {uri} is {format_size(entry.size)}, over the limit of {format_size(limit)}."
+            )
+        return store.read(key)
+    except MissingKey:
+        raise missing from None
+    except (StoreError, Unavailable) as error:
+        raise InputError(f"Cannot read the {what}. {error}") from None
+
+
+def decode_text(data: bytes, where: str) -> str:
+    """Accept UTF-8, or UTF-16 and UTF-32 with a byte order mark, and any line ending."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{where}, line {line}, is not valid Unicode text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{where} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_corpus(uri: str, what: str) -> str:
+    if uri.lower().endswith(_STRUCTURED):
+        raise InputError(f"The {what} {uri} is not plain text. Save its text as a .txt file.")
+    return decode_text(read_file(uri, what, MAX_TEXT_BYTES), uri).strip("\n")
+
+
+def parse_json_object(data: bytes, where: str) -> dict[str, Any]:
+    try:
+        value = json.loads(decode_text(data, where))
+    except ValueError as error:
+        raise InputError(f"{where} is not valid JSON ({error}). Restore it from the original.") from None
+    except RecursionError:
+        raise InputError(f"{where} is nested too deeply to be a real file of its kind.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{where} must hold a JSON object. Restore it from the original.")
+    return value

@@ -1,0 +1,44 @@
+"""Tokens cut into windows of equal length, each of which the model sees on its own."""
+
+import base64
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from safetensors import numpy as safetensors
+
+from cluster.documents import Value
+
+
+class Windows(Value):
+    width: int
+    tokens: str  # Little-endian int32, in base64.
+
+    @classmethod
+    def of(cls, tokens: np.ndarray) -> Self:
+        return cls(width=tokens.shape[1], tokens=base64.b64encode(tokens.astype("<i4").tobytes()).decode())
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls.of(np.concatenate([part.array() for part in parts]))
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.tokens), "<i4").reshape(-1, self.width)
+
+    def shards(self, windows_each: int) -> list[bytes]:
+        tokens = self.array()
+        starts = range(0, len(tokens), windows_each)
+        return [pack_array(tokens[start : start + windows_each]) for start in starts]
+
+
+def pack_array(array: np.ndarray) -> bytes:
+    return safetensors.save({"array": np.ascontiguousarray(array)})
+
+
+def unpack_array(data: bytes) -> np.ndarray:
+    return safetensors.load(data)["array"]
+
+
+def scored_positions(width: int) -> slice:
+    """The positions whose predictions are scored, as in llama-perplexity: the second half, less the last."""
+    return slice(width // 2, width - 1)

@@ -1,0 +1,30 @@
+"""Chooses where a task computes, from what Ray assigned and never from what happens to be visible."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from cluster import settings
+from cluster.errors import InputError, OutOfMemory
+from cluster.outputs import Context
+
+
+@contextmanager
+def assigned_devices(context: Context) -> Iterator[list[torch.device]]:
+    on_gpu = bool(context.gpus) and not settings.flag("QUANTFLEET_TEST_GPUS_ON_CPU")
+    if on_gpu and not torch.cuda.is_available():
+        raise InputError(
+            "Ray assigned a GPU, but torch on that node cannot use CUDA. "
+            "Install a CUDA build of torch there, or set QUANTFLEET_DEVICE=cpu."
+        )
+    # The rounding of a CPU matrix product depends on the number of threads.
+    torch.set_num_threads(context.threads if on_gpu else 1)
+    try:
+        with torch.no_grad():
+            yield [torch.device("cuda", index) for index in context.gpus] if on_gpu else [torch.device("cpu")]
+    except torch.OutOfMemoryError:
+        raise OutOfMemory("A GPU ran out of memory. Check that QUANTFLEET_GPU_MEMORY is right.") from None
+    finally:
+        if on_gpu:
+            torch.cuda.empty_cache()  # The worker lives on, and other tasks share its GPU.

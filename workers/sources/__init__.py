@@ -1,0 +1,1 @@
+"""Finding a model, pinning it, and reading its headers and small files."""

@@ -1,0 +1,104 @@
+"""Models on the Hugging Face Hub. Weights are read by range, or from the Hub's local cache if there."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, http_backoff
+
+from cluster.errors import InputError, Unavailable
+from workers.sources.source import RemoteFile
+
+SCHEME = "hf://"
+_TIMEOUT_SECONDS = 60
+
+
+@contextmanager
+def _explain_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError:
+        raise InputError(f"{repo} is not a folder, an s3:// URI or a Hub id such as OWNER/NAME.") from None
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN."
+        ) from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status not in (400, 401, 403, 404):
+            raise Unavailable(f"The Hugging Face Hub answered HTTP {status} for {repo}.") from None
+        raise InputError(
+            f"{repo} was not found: it is no folder, and the Hugging Face Hub answered HTTP {status}. "
+            "Check the name and revision. For a private or gated model, set HF_TOKEN."
+        ) from None
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx2.HTTPError) as error:
+        if constants.HF_HUB_OFFLINE:
+            raise InputError(f"{repo} is not in the Hub's local cache, and HF_HUB_OFFLINE is set.") from None
+        raise Unavailable(
+            f"Cannot reach the Hugging Face Hub for {repo} ({type(error).__name__}). "
+            "Check the network, or give a folder as the model."
+        ) from None
+
+
+class HubRepository:
+    """One commit of one repository."""
+
+    def __init__(self, model: str) -> None:
+        self.repo, _, revision = model.partition("@")
+        self._snapshot: Path | None = None
+        with _explain_errors(model):
+            hub.utils.validate_repo_id(self.repo)
+            if constants.HF_HUB_OFFLINE:
+                self._snapshot = Path(
+                    hub.hf_hub_download(self.repo, "config.json", revision=revision or None)
+                ).parent
+                self.commit = self._snapshot.name
+                self.names = sorted(path.name for path in self._snapshot.iterdir() if path.is_file())
+            else:
+                info = hub.model_info(self.repo, revision=revision or None, timeout=_TIMEOUT_SECONDS)
+                self.commit = str(info.sha)
+                self.names = sorted(file.rfilename for file in info.siblings or [])
+
+    def describe(self, name: str) -> RemoteFile:
+        with _explain_errors(self.repo):
+            if path := _cached_path(self.repo, self.commit, name):
+                size, etag = path.stat().st_size, path.resolve().name  # The cache names files by ETag.
+            else:
+                url = hub.hf_hub_url(self.repo, name, revision=self.commit)
+                metadata = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
+                size, etag = metadata.size or 0, metadata.etag or ""
+        sha256 = etag if re.fullmatch(r"[0-9a-f]{64}", etag) else None
+        location = f"{SCHEME}{self.repo}@{self.commit}/{name}"
+        return RemoteFile(name=name, location=location, size=size, stamp=self.commit, sha256=sha256)
+
+    def read_whole(self, file: RemoteFile) -> bytes:
+        with _explain_errors(self.repo):
+            path = _cached_path(self.repo, self.commit, file.name)
+            return Path(path or hub.hf_hub_download(self.repo, file.name, revision=self.commit)).read_bytes()
+
+
+def _cached_path(repo: str, commit: str, name: str) -> Path | None:
+    path = hub.try_to_load_from_cache(repo, name, revision=commit)
+    return Path(path) if isinstance(path, str) else None
+
+
+def read_hub_range(location: str, start: int, length: int) -> bytes:
+    repo, _, rest = location.removeprefix(SCHEME).partition("@")
+    commit, _, name = rest.partition("/")
+    if path := _cached_path(repo, commit, name):
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(length)
+    if length == 0:
+        return b""
+    headers = {**build_hf_headers(), "Range": f"bytes={start}-{start + length - 1}"}
+    with _explain_errors(repo):
+        url = hub.hf_hub_url(repo, name, revision=commit)
+        response = http_backoff("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS)
+        hub.utils.hf_raise_for_status(response)
+    # A mirror that ignores ranges sends the whole file.
+    return response.content if response.status_code == 206 else response.content[start : start + length]

@@ -1,0 +1,122 @@
+"""Turns what the user typed for a model into a pinned Source."""
+
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+from cluster.blobs import Blob
+from cluster.errors import InputError, StoreError, Unavailable
+from cluster.sizes import format_size
+from cluster.store import is_s3, open_store
+from cluster.store.base import check_key
+from workers.containers.safetensors_header import read_safetensors_header
+from workers.data.text import parse_json_object
+from workers.sources.files import describe_file, range_reader
+from workers.sources.source import RemoteFile, Source, WeightFile
+
+MAX_SIDE_FILE_BYTES = 128 * 2**20
+INDEX = "model.safetensors.index.json"
+LICENCE = re.compile(r"(licen[cs]e|notice|copying)([-_.]\w+)?", re.IGNORECASE)
+_SIDE_FILES = {
+    INDEX,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+}
+
+
+class _Folder:
+    """A local folder or an S3 prefix, with the methods of a HubRepository."""
+
+    def __init__(self, uri: str) -> None:
+        self._store = open_store(uri)
+        self.names = [entry.key for entry in self._store.entries(recursive=False)]
+
+    def describe(self, name: str) -> RemoteFile:
+        return describe_file(self._store, name)
+
+    def read_whole(self, file: RemoteFile) -> bytes:
+        return self._store.read(file.name)
+
+
+def _weight_names(names: list[str], index: bytes | None, model: str) -> list[str]:
+    if index is not None:
+        weight_map = parse_json_object(index, INDEX).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+            raise InputError(f"{INDEX} of {model} has no valid weight_map. Restore it from the original.")
+        listed = sorted({check_key(name) for name in weight_map.values()})
+        if absent := [name for name in listed if "/" not in name and name not in names]:
+            raise InputError(
+                f"{model} is incomplete: {INDEX} lists {absent[0]}, which is missing. Copy it again."
+            )
+        return listed
+    if "model.safetensors" in names:
+        return ["model.safetensors"]
+    if found := [name for name in names if name.endswith(".safetensors")]:
+        return found
+    pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in names)
+    advice = "Pickled weights are never loaded: save them as safetensors." if pickled else "Copy it again."
+    raise InputError(f"{model} has no .safetensors weights. {advice}")
+
+
+def _with_header(file: RemoteFile, model: str) -> WeightFile:
+    tensors = read_safetensors_header(range_reader(file.location), file.size, f"{file.name} of {model}")
+    return WeightFile(**file.model_dump(), tensors=tuple(tensors))
+
+
+def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
+    from workers.sources.hub import HubRepository
+
+    kind: Literal["hub", "folder", "s3"]
+    place: _Folder | HubRepository
+    path, revision = Path(model).expanduser(), None
+    if is_s3(model):
+        kind, place, identifier = "s3", _Folder(model), model.rstrip("/").rpartition("/")[2]
+    elif path.is_dir():
+        kind, place, identifier = "folder", _Folder(str(path.resolve())), path.resolve().name
+    elif path.is_file():
+        raise InputError(f"{model} is a file. Give the folder that holds config.json and the safetensors.")
+    elif model.startswith(("/", ".", "~")):
+        raise InputError(f"The model folder {model} does not exist. Check the path.")
+    else:
+        place = HubRepository(model)
+        kind, identifier, revision = "hub", place.repo, place.commit
+    if "config.json" not in place.names:
+        raise InputError(f"{model} has no config.json. Give a model as transformers saves it.")
+
+    def read_side_file(name: str) -> bytes:
+        file = place.describe(name)
+        if file.size > MAX_SIDE_FILE_BYTES:
+            raise InputError(f"{name} of {model} is over the limit of {format_size(MAX_SIDE_FILE_BYTES)}.")
+        return place.read_whole(file)
+
+    wanted = [name for name in place.names if name in _SIDE_FILES or LICENCE.fullmatch(name)]
+    with ThreadPoolExecutor(8) as pool:
+        side_files = dict(zip(wanted, pool.map(read_side_file, wanted), strict=True))
+        names = _weight_names(place.names, side_files.get(INDEX), model)
+        weights = tuple(pool.map(lambda name: _with_header(place.describe(name), model), names))
+    unused = [name for name in place.names if name not in (*wanted, *names) and not name.startswith(".")]
+    return Source(
+        kind=kind,
+        id=identifier,
+        revision=revision,
+        weights=weights,
+        side_files={name: keep(data) for name, data in side_files.items()},
+        unused_files=tuple(name for name in unused if "/" not in name),
+    )
+
+
+def resolve_source(model: str, keep: Callable[[bytes], Blob]) -> Source:
+    """Read headers and small files only. `keep` is given the bytes of each small file."""
+    try:
+        return _resolve(model, keep)
+    except (StoreError, Unavailable) as error:
+        raise InputError(f"Cannot read the model. {error}") from None

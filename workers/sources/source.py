@@ -1,0 +1,34 @@
+"""A model pinned to exact files, described without its weights."""
+
+from typing import Literal
+
+from cluster.blobs import Blob
+from cluster.documents import Value
+from workers.tensors import TensorEntry
+
+
+class RemoteFile(Value):
+    """A file where the user keeps it: in a folder, on S3 or on the Hub."""
+
+    name: str
+    location: str
+    size: int
+    stamp: str  # Changes whenever the contents do.
+    sha256: str | None = None  # Known in advance only on the Hub.
+
+    @property
+    def identity(self) -> str:
+        return self.sha256 or f"{self.location}@{self.stamp}"
+
+
+class WeightFile(RemoteFile):
+    tensors: tuple[TensorEntry, ...]
+
+
+class Source(Value):
+    kind: Literal["hub", "folder", "s3"]
+    id: str  # The Hub id, or the last part of the path.
+    revision: str | None
+    weights: tuple[WeightFile, ...]
+    side_files: dict[str, Blob]  # The small files that were read.
+    unused_files: tuple[str, ...]

@@ -1,0 +1,69 @@
+"""Tensors as the store holds them: runs of whole rows, each small enough to work on alone."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+
+from cluster.blobs import Blob, Blobs, Span
+from cluster.documents import Value
+
+# Changing this changes how results are stored: raise the revision of every output that holds pieces.
+PIECE_ELEMENTS = 2**22
+FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+class TensorEntry(Value):
+    """A tensor's line in a file header. Shapes are in torch's order, and offsets from the file's start."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+
+
+def stored_bytes(type_name: str, shape: tuple[int, ...]) -> int:
+    block_size, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
+    return math.prod(shape) // block_size * block_bytes
+
+
+def piece_rows(shape: tuple[int, ...]) -> list[int]:
+    """Rows in each piece. It depends on the shape alone, so two types of one tensor line up."""
+    rows, step = math.prod(shape[:-1]), max(1, PIECE_ELEMENTS // shape[-1])
+    return [min(step, rows - start) for start in range(0, rows, step)]
+
+
+def decode(data: bytes, type_name: str, columns: int) -> np.ndarray:
+    """Rows of float32. Quantized types go through the `gguf` package, which is not our encoder's twin."""
+    if type_name == "BF16":
+        return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).view("<f4").reshape(-1, columns)
+    rows = np.frombuffer(data, np.uint8).reshape(-1, stored_bytes(type_name, (columns,)))
+    return dequantize(rows, GGMLQuantizationType[type_name])
+
+
+class StoredTensor(Value):
+    type: str
+    shape: tuple[int, ...]
+    pieces: tuple[Blob | Span, ...]
+
+    def read_pieces(self, blobs: Blobs) -> Iterator[np.ndarray]:
+        for piece in self.pieces:
+            yield decode(blobs.get(piece), self.type, self.shape[-1])
+
+    def read(self, blobs: Blobs) -> np.ndarray:
+        whole = np.empty((math.prod(self.shape[:-1]), self.shape[-1]), np.float32)
+        start = 0
+        for rows in self.read_pieces(blobs):
+            whole[start : start + len(rows)] = rows
+            start += len(rows)
+        return whole.reshape(self.shape)
+
+
+class TensorFile(Value):
+    """A file of tensors that tasks can read one by one: an ingested source, or an exported GGUF."""
+
+    sha256: str
+    size: int
+    tensors: dict[str, StoredTensor]

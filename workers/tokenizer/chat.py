@@ -1,0 +1,59 @@
+"""Finds a model's chat templates, and renders them in a sandbox."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from cluster.errors import InputError
+from workers.data.text import decode_text, parse_json_object
+
+# Some templates print today's date, which would make every night's calibration a new one.
+_FIXED_DATE = datetime(2025, 1, 1)
+
+
+def read_chat_templates(files: Mapping[str, bytes], tokenizer_config: dict[str, Any]) -> dict[str, str]:
+    """Templates by name. The usual one is called `default`."""
+    found = tokenizer_config.get("chat_template")
+    if "chat_template.jinja" in files:
+        found = decode_text(files["chat_template.jinja"], "chat_template.jinja")
+    elif not found and "chat_template.json" in files:
+        found = parse_json_object(files["chat_template.json"], "chat_template.json").get("chat_template")
+    if isinstance(found, str):
+        return {"default": found}
+    return {re.sub(r"\W", "_", item["name"], flags=re.ASCII): str(item["template"]) for item in found or []}
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.cache
+def _compile(template: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals.update(raise_exception=_refuse, strftime_now=_FIXED_DATE.strftime)
+    # `generation` only marks the assistant's text for training, so any plain block can stand in for it.
+    return environment.from_string(
+        re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
+    )
+
+
+def render_chat(
+    template: str, messages: Sequence[Mapping[str, Any]], special_texts: Mapping[str, str]
+) -> str:
+    """The prompt after which the assistant speaks."""
+    try:
+        return _compile(template).render(messages=messages, add_generation_prompt=True, **special_texts)
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise InputError(
+            f"The model's chat template fails on a plain chat ({type(error).__name__}: {error}). "
+            "Correct it, or pass --calibration and --eval-text files."
+        ) from None

@@ -1,0 +1,82 @@
+"""Matches a tokenizer's splitting rules to the ones built into llama.cpp.
+
+Going by the rules, not by a fingerprint of the vocabulary, lets fine-tunes with added tokens through.
+"""
+
+import json
+from typing import Any
+
+from cluster.errors import InputError
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3_PATTERN = _WORDS + r"\p{N}{1,3}" + _REST
+QWEN2_PATTERN = _WORDS + r"\p{N}" + _REST
+
+# The steps, and whether a word that is in the vocabulary skips merging.
+_SPLITTERS = {
+    (("gpt2 words", "bytes"), False): "gpt-2",
+    (("digits", "gpt2 words", "bytes"), False): "smollm",
+    ((LLAMA3_PATTERN, "bytes"), True): "llama-bpe",
+    ((LLAMA3_PATTERN, "bytes"), False): "smaug-bpe",
+    ((QWEN2_PATTERN, "bytes"), False): "qwen2",
+}
+
+
+def _flatten(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if not step:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    return [
+        inner
+        for part in step.get("pretokenizers") or step.get("normalizers") or []
+        for inner in _flatten(part)
+    ]
+
+
+def _rules(step: dict[str, Any]) -> list[str]:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return ["gpt2 words", "bytes"] if step.get("use_regex", True) else ["bytes"]
+        case {"type": "Digits", "individual_digits": True}:
+            return ["digits"]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
+            return [pattern]
+    return [json.dumps(step)]
+
+
+def _unsupported(steps: list[dict[str, Any]]) -> InputError:
+    return InputError(
+        "The tokenizer prepares text in a way that has no known match in llama.cpp, so a GGUF would give "
+        f"other token ids: {json.dumps(steps)[:400]}. Supported are SentencePiece BPE and the rules of "
+        f"{', '.join(_SPLITTERS.values())}."
+    )
+
+
+def llama_cpp_splitter(described: dict[str, Any]) -> str:
+    """The value of `tokenizer.ggml.pre` for a byte-level BPE tokenizer."""
+    normalizers, steps = _flatten(described.get("normalizer")), _flatten(described.get("pre_tokenizer"))
+    rules = tuple(rule for step in steps for rule in _rules(step))
+    name = _SPLITTERS.get((rules, bool(described["model"].get("ignore_merges"))))
+    # llama.cpp does not normalize, but NFC leaves nearly all real text as it is.
+    if name is None or any(step["type"] != "NFC" for step in normalizers):
+        raise _unsupported(normalizers + steps)
+    return name
+
+
+def prepends_space(described: dict[str, Any]) -> bool:
+    """For a SentencePiece model saved as tokenizer.json: whether each text gets a leading space."""
+    steps = _flatten(described.get("normalizer")) + _flatten(described.get("pre_tokenizer"))
+    prepends = False
+    for step in steps:
+        match step:
+            case {"type": "Prepend", "prepend": "▁"}:
+                prepends = True
+            case {"type": "Metaspace", "replacement": "▁"} if not step.get("split"):
+                prepends |= step.get("prepend_scheme", "always") != "never"
+            case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+                pass
+            case _:
+                raise _unsupported(steps)
+    return prepends
