@@ -1,0 +1,40 @@
+"""The command line. Results go to stdout; progress, warnings and errors to stderr."""
+
+from typing import Annotated
+
+import typer
+
+from jobs.cli import inspect, maintain, submit
+from jobs.submission import our_version
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(submit.app, name="submit")
+app.add_typer(inspect.app)
+app.add_typer(maintain.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"quantfleet {our_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Build, measure and publish quantized language models.
+
+    Exit codes: 0 done, 1 failed, 2 bad input.
+    """
+
+
+def main() -> None:
+    from huggingface_hub.utils import disable_progress_bars, logging
+
+    disable_progress_bars()
+    logging.set_verbosity_error()
+    app()

@@ -1,0 +1,66 @@
+"""`gc` and `doctor`."""
+
+import json
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from cluster.errors import InputError
+from cluster.sizes import format_size
+from cluster.store.marker import connect_store, store_uri
+from jobs.cli import options
+from jobs.cli.output import explained, print_table
+from jobs.doctor import examine
+from jobs.gc import collect_garbage
+
+app = typer.Typer(rich_markup_mode=None)
+
+
+@app.command()
+def gc(
+    store: options.Store = None,
+    keep_releases: Annotated[
+        int,
+        Option(min=0, metavar="N", help="Of each name, keep the newest N, and always what `latest` names."),
+    ] = 5,
+    keep_days: Annotated[
+        float,
+        Option(
+            min=0, max=36500, metavar="DAYS", help="Keep the jobs of the last DAYS, and the cache they used."
+        ),
+    ] = 14,
+    delete: Annotated[bool, Option("--delete", help="Really delete. Without this, gc only reports.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only report, which is the default.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Free space in a store. It is safe beside running jobs."""
+    with explained(as_json):
+        if delete and dry_run:
+            raise InputError("Pass --delete or --dry-run, not both.")
+        opened = connect_store(store_uri(store), create=False)
+        report = collect_garbage(opened, keep_releases=keep_releases, keep_days=keep_days, dry_run=not delete)
+    if as_json:
+        print(report.model_dump_json())
+        return
+    rows = ([kind, removed.count, format_size(removed.size)] for kind, removed in report.removed.items())
+    print_table(["deleted" if delete else "would delete", ">count", ">size"], rows)
+    for release in report.releases:
+        print(f"  {release}")
+    if not delete:
+        print("Nothing was deleted. Add --delete to do so.")
+
+
+@app.command()
+def doctor(
+    store: options.Store = None, address: options.Address = None, as_json: options.Json = False
+) -> None:
+    """Check the store, the cluster, GPUs and runtimes. Exits 1 if a check fails."""
+    checks = examine(store, address)
+    if as_json:
+        print(json.dumps({"checks": [check.model_dump() for check in checks]}))
+    else:
+        print_table(
+            ["check", "result", "detail"], ([check.name, check.status, check.detail] for check in checks)
+        )
+    raise typer.Exit(1 if any(check.status == "failed" for check in checks) else 0)

@@ -1,0 +1,59 @@
+"""Printing. Users' text is printed as it is, never as markup."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import typer
+
+from cluster.errors import QuantfleetError
+from jobs.results import JobResult
+from jobs.tracking.monitor import without_secrets
+
+
+def printable(text: str) -> str:
+    """A name from a file must not be able to drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def format_seconds(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A title that begins with `>` aligns its column right. Nothing wraps, so paths can be copied."""
+    lines = [
+        [title.lstrip(">") for title in titles],
+        *([printable(str(cell)) for cell in row] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = zip(line, widths, titles, strict=True)
+        print(
+            "  ".join(
+                cell.rjust(n) if title[0] == ">" else cell.ljust(n) for cell, n, title in cells
+            ).rstrip()
+        )
+
+
+@contextmanager
+def explained(as_json: bool) -> Iterator[None]:
+    """Turn a known error into its message and exit code."""
+    try:
+        yield
+    except QuantfleetError as error:
+        message = without_secrets(str(error))
+        if as_json:
+            print(
+                JobResult(
+                    job=None, status="failed", error=message, exit_code=error.exit_code
+                ).model_dump_json()
+            )
+        say(f"Error: {message}")
+        raise typer.Exit(error.exit_code) from None

@@ -1,0 +1,215 @@
+"""`submit quantize`, `imatrix`, `eval` and `nightly`."""
+
+import json
+import shlex
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from jobs import api
+from jobs.cli import options
+from jobs.cli.output import explained, say
+from jobs.cli.progress import progress_display
+from jobs.cli.reports import print_plan, print_result
+from jobs.nightly import load_nightly
+from jobs.planner.request import Kind
+from jobs.policy.mixes import MIXES
+from jobs.recipe import Recipe
+from jobs.recipe_file import load_recipe
+from jobs.results import JobFailed, JobResult
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Start a job.")
+
+
+def run_and_report(start: Callable[..., JobResult], store: str | None, as_json: bool) -> None:
+    try:
+        with progress_display() as display:
+            result = start(store=store, display=display)
+    except JobFailed as failure:
+        result = failure.result
+    if as_json:
+        print(result.model_dump_json())
+    if result.status in ("pending", "running"):
+        arguments = shlex.join([str(result.job), *(["--store", store] if store else [])])
+        say(f"The job goes on.\n  quantfleet logs --follow {arguments}\n  quantfleet cancel {arguments}")
+        if not as_json:
+            print(result.job)
+    elif not as_json and (result.status == "succeeded" or result.models):
+        print_result(result)
+    if result.error:
+        say(f"Error: {result.error}")
+    raise typer.Exit(result.exit_code)
+
+
+def _submit(
+    recipe: Recipe,
+    kind: Kind,
+    store: str | None,
+    address: str | None,
+    detach: bool,
+    dry_run: bool,
+    as_json: bool,
+    gguf: str | None = None,
+) -> None:
+    if not dry_run:
+        run_and_report(
+            partial(api.submit, recipe, kind=kind, gguf=gguf, address=address, detach=detach), store, as_json
+        )
+    elif as_json:
+        print(api.dry_run(recipe, kind=kind, gguf=gguf, store=store).model_dump_json())
+    else:
+        print_plan(api.dry_run(recipe, kind=kind, gguf=gguf, store=store))
+
+
+@app.command()
+def quantize(
+    model: options.Model = None,
+    variant: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help=f"May be repeated. One of {', '.join(MIXES)}. Default: Q4_K_M."),
+    ] = None,
+    recipe: options.RecipeFile = None,
+    method: Annotated[
+        str | None, Option(metavar="NAME", help="rtn (no data), or imatrix (the default).")
+    ] = None,
+    calibration: options.Calibration = None,
+    calibration_tokens: options.CalibrationTokens = None,
+    imatrix: Annotated[
+        str | None,
+        Option(metavar="FILE", help="An importance matrix, GGUF or .dat. Implies --method imatrix."),
+    ] = None,
+    eval_text: options.EvalText = None,
+    eval_tokens: options.EvalTokens = None,
+    tensor_type: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN=TYPE", help="Pin the type of matching tensors; the first match wins."),
+    ] = None,
+    tensor_type_file: Annotated[
+        str | None, Option(metavar="FILE", help="A file of PATTERN=TYPE rules.")
+    ] = None,
+    pure: Annotated[bool, Option("--pure", help="Give every matrix the variant's main type.")] = False,
+    split_size: Annotated[
+        str | None, Option(metavar="SIZE", help="Split larger files. Default: 8GB.")
+    ] = None,
+    name: options.Name = None,
+    store: options.Store = None,
+    address: options.Address = None,
+    detach: options.Detach = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Quantize a model, measure each variant, and publish a release.
+
+    \b
+    Example:
+      quantfleet submit quantize --model HuggingFaceTB/SmolLM2-135M-Instruct --variant Q4_K_M
+    """
+    with explained(as_json):
+        settings = load_recipe(
+            recipe,
+            model=model,
+            variants=variant or None,
+            method=method,
+            calibration=calibration or None,
+            calibration_tokens=calibration_tokens,
+            imatrix=imatrix,
+            eval_text=eval_text,
+            eval_tokens=eval_tokens,
+            tensor_types=tensor_type or None,
+            tensor_type_file=tensor_type_file,
+            pure=pure or None,
+            split_size=split_size,
+            name=name,
+        )
+        _submit(settings, "quantize", store, address, detach, dry_run, as_json)
+
+
+@app.command()
+def imatrix(
+    model: options.Model = None,
+    recipe: options.RecipeFile = None,
+    calibration: options.Calibration = None,
+    calibration_tokens: options.CalibrationTokens = None,
+    name: options.Name = None,
+    store: options.Store = None,
+    address: options.Address = None,
+    detach: options.Detach = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Collect an importance matrix, and write it in both of llama.cpp's forms.
+
+    \b
+    Example:
+      quantfleet submit imatrix --model HuggingFaceTB/SmolLM2-135M-Instruct --calibration notes.txt
+    """
+    with explained(as_json):
+        settings = load_recipe(
+            recipe,
+            model=model,
+            calibration=calibration or None,
+            calibration_tokens=calibration_tokens,
+            name=name,
+        )
+        _submit(settings, "imatrix", store, address, detach, dry_run, as_json)
+
+
+@app.command("eval")
+def evaluate(
+    gguf: Annotated[str, Argument(metavar="GGUF", help="A path, an S3 URI, or OWNER/REPO/FILE on the Hub.")],
+    model: options.Model = None,
+    recipe: options.RecipeFile = None,
+    eval_text: options.EvalText = None,
+    eval_tokens: options.EvalTokens = None,
+    name: options.Name = None,
+    store: options.Store = None,
+    address: options.Address = None,
+    detach: options.Detach = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Measure anyone's GGUF file against the model that it was made from.
+
+    \b
+    Example:
+      quantfleet submit eval theirs-Q4_K_M.gguf --model HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    with explained(as_json):
+        settings = load_recipe(recipe, model=model, eval_text=eval_text, eval_tokens=eval_tokens, name=name)
+        _submit(settings, "eval", store, address, detach, dry_run, as_json, gguf)
+
+
+@app.command()
+def nightly(
+    file: Annotated[
+        str, Argument(metavar="FILE", help="A YAML matrix of models, calibration sets and variants.")
+    ],
+    store: options.Store = None,
+    address: options.Address = None,
+    detach: options.Detach = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Rebuild whatever has changed in a matrix of models. Exits 1 if any model fails.
+
+    \b
+    Example:
+      quantfleet submit nightly recipes/nightly.yaml
+    """
+    with explained(as_json):
+        if not dry_run:
+            run_and_report(partial(api.submit_nightly, file, address=address, detach=detach), store, as_json)
+        plans = [api.dry_run(recipe, store=store) for recipe in load_nightly(file)]
+        if as_json:
+            tasks = {"ran": 0, "cached": sum(plan.tasks.cached for plan in plans)}
+            models = [plan.model_dump(mode="json") for plan in plans]
+            print(
+                json.dumps(
+                    {"job": None, "status": "planned", "release": None, "tasks": tasks, "models": models}
+                )
+            )
+        for plan in [] if as_json else plans:
+            print_plan(plan)

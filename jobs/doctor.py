@@ -1,0 +1,116 @@
+"""Checks that a store, a cluster and this machine are fit for jobs."""
+
+import os
+import re
+import secrets
+import shutil
+import subprocess
+from collections.abc import Callable
+from importlib.metadata import version
+
+from cluster.embedded import machine_has_gpu
+from cluster.errors import QuantfleetError, StoreError
+from cluster.ray_jobs import RayJobs
+from cluster.sizes import format_size
+from cluster.store import Store
+from cluster.store.marker import connect_store, store_uri
+from jobs.releases.manifest import Check
+
+
+def _check(name: str, probe: Callable[[], str]) -> Check:
+    try:
+        return Check(name=name, status="passed", detail=probe())
+    except QuantfleetError as error:
+        return Check(name=name, status="failed", detail=str(error))
+
+
+def _skipped(name: str, why: str) -> Check:
+    return Check(name=name, status="not run", detail=why)
+
+
+def _probe_access(store: Store, key: str) -> str:
+    store.write(key, [b"quantfleet"])
+    try:
+        if store.read(key, 5, 5) != b"fleet" or key not in [entry.key for entry in store.entries("doctor")]:
+            raise StoreError(f"{store.uri} does not give back what was written to it.")
+    finally:
+        store.delete(key)
+    return f"{store.uri} can be written, read by range, listed and deleted from."
+
+
+def _probe_conditions(store: Store, key: str) -> str:
+    try:
+        outcomes = [store.swap(key, b"1", None), store.swap(key, b"2", None)]
+        first = store.read_versioned(key)[1]
+        outcomes += [store.swap(key, b"3", first), store.swap(key, b"4", first)]
+    finally:
+        store.delete(key)
+    if outcomes != [True, False, True, False]:
+        raise StoreError(
+            "The server ignores If-None-Match or If-Match, so overlapping jobs could roll `latest` back. "
+            "Upgrade it, or run one job at a time."
+        )
+    return "Create-once and compare-and-swap both work."
+
+
+def _store_checks(store: str | None) -> list[Check]:
+    key = f"doctor/{secrets.token_hex(8)}"
+
+    def opened() -> Store:
+        return connect_store(store_uri(store), create=False)
+
+    access = _check("store", lambda: _probe_access(opened(), key))
+    if access.status == "failed":
+        return [access, _skipped("conditional writes", "The store cannot be used.")]
+    return [access, _check("conditional writes", lambda: _probe_conditions(opened(), key))]
+
+
+def _cluster_checks(address: str | None) -> list[Check]:
+    if not address:
+        gpus = Check(
+            name="GPUs", status="passed", detail="nvidia-smi lists one, and torch is not a CPU build."
+        )
+        return [
+            _skipped("cluster", f"No address was given, so jobs use embedded Ray {version('ray')}."),
+            gpus
+            if machine_has_gpu()
+            else _skipped("GPUs", "None that torch can use: jobs compute on the CPU."),
+        ]
+    nodes: list[dict[str, float]] = []
+
+    def probe() -> str:
+        cluster = RayJobs(address)
+        ray_version = cluster.check_access()
+        nodes.extend(cluster.nodes())
+        cpus, memory = (sum(node.get(resource, 0) for node in nodes) for resource in ("CPU", "memory"))
+        return f"Ray {ray_version}: {len(nodes)} nodes, {cpus:g} CPUs, {format_size(memory)} of memory."
+
+    reached = _check("cluster", probe)
+    if count := sum(node.get("GPU", 0) for node in nodes):
+        return [reached, Check(name="GPUs", status="passed", detail=f"Ray counts {count:g}.")]
+    return [
+        reached,
+        _skipped("GPUs", "Ray counts none at present." if nodes else "The cluster cannot be reached."),
+    ]
+
+
+def _probe_llama_cpp(program: str) -> str:
+    try:
+        run = subprocess.run(
+            [program, "--version"], capture_output=True, text=True, errors="replace", timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise QuantfleetError(f"{program} does not run ({error}). Install llama.cpp again.") from None
+    if run.returncode or not (build := re.search(r"version: (.*)", run.stderr + run.stdout)):
+        raise QuantfleetError(f"{program} --version failed. Install llama.cpp again.")
+    return f"Build {build[1]} at {program}."
+
+
+def examine(store: str | None, address: str | None) -> list[Check]:
+    program = shutil.which("llama-cli")
+    absent = _skipped("llama.cpp", "llama-cli is not on PATH. Jobs do not need it; running a release does.")
+    return [
+        *_store_checks(store),
+        *_cluster_checks(address or os.environ.get("QUANTFLEET_ADDRESS")),
+        _check("llama.cpp", lambda: _probe_llama_cpp(program)) if program else absent,
+    ]

@@ -1,0 +1,105 @@
+"""Runs a recorded job to its end, in whichever process is its driver."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+from cluster.cache import Cache
+from cluster.documents import Document
+from cluster.errors import QuantfleetError
+from cluster.runner import Runner
+from cluster.store import Store
+from jobs.driver import build
+from jobs.planner.plan import Plan, make_plan
+from jobs.planner.request import Request
+from jobs.results import JobResult, NightlyEntry
+from jobs.submission import load_inputs, load_submission
+from jobs.tracking.monitor import Cancelled, Display, Monitor, without_secrets
+from jobs.tracking.records import JobRecord, job_key
+
+INTERRUPTED = 130
+
+
+class NightlySummary(Document):
+    job: str
+    models: list[NightlyEntry]
+
+
+def _explain(error: Exception) -> str:
+    text = str(error) if isinstance(error, QuantfleetError) else "".join(traceback.format_exception(error))
+    return without_secrets(text)
+
+
+def _run_nightly(
+    plans: Sequence[tuple[str, Callable[[], Plan]]],
+    refused: list[NightlyEntry],
+    runner: Runner,
+    monitor: Monitor,
+) -> JobResult:
+    entries = list(refused)
+    for name, plan in plans:
+        monitor.note(f"Building {name}")
+        try:
+            result = build(plan(), runner, monitor)
+        except Exception as error:  # Whatever stops one model, the others go on.
+            monitor.note(f"{name} failed: {_explain(error)}")
+            entries.append(NightlyEntry(name=name, status="failed", error=_explain(error)))
+        else:
+            details = result.model_dump(include={"release", "variants", "warnings"})
+            entries.append(
+                NightlyEntry(name=name, status="built" if result.changed else "unchanged", **details)
+            )
+    entries.sort(key=lambda entry: entry.name)
+    runner.cache.store.save(
+        job_key(monitor.job, "summary.json"), NightlySummary(job=monitor.job, models=entries)
+    )
+    failed = [entry.name for entry in entries if entry.status == "failed"]
+    return JobResult(
+        job=monitor.job,
+        status="failed" if failed else "succeeded",
+        changed=any(entry.status == "built" for entry in entries),
+        models=entries,
+        files=[runner.cache.store.locate(job_key(monitor.job, "summary.json"))],
+        error=f"{len(failed)} of {len(entries)} models failed: {', '.join(failed)}." if failed else None,
+        exit_code=1 if failed else 0,
+    )
+
+
+def _run(record: JobRecord, runner: Runner, monitor: Monitor, made: Sequence[Plan]) -> JobResult:
+    store = runner.cache.store
+    submission = load_submission(store, record.job)
+
+    def plan(index: int, request: Request) -> Plan:
+        return made[index] if made else make_plan(load_inputs(store, request))
+
+    plans = [
+        (request.name, partial(plan, index, request)) for index, request in enumerate(submission.requests)
+    ]
+    if record.kind == "nightly":
+        return _run_nightly(plans, submission.refused, runner, monitor)
+    return build(plans[0][1](), runner, monitor)
+
+
+def execute(
+    store: Store,
+    record: JobRecord,
+    display: Display,
+    *,
+    plans: Sequence[Plan] = (),
+    join_cluster: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> JobResult:
+    """Every end, a bug's too, is recorded and returned. `plans` spares a submitter from planning twice."""
+    job, monitor = record.job, Monitor(store, record, display)
+    try:
+        with monitor, join_cluster(), Runner(Cache(store), monitor) as runner:
+            monitor.check_cancelled()
+            result = _run(record, runner, monitor, plans)
+    except (Cancelled, KeyboardInterrupt, SystemExit) as stop:
+        message = "The job was cancelled. Finished tasks are kept, so the same command goes on from there."
+        code = 1 if isinstance(stop, Cancelled) else INTERRUPTED
+        result = JobResult(job=job, status="cancelled", error=message, exit_code=code)
+    except Exception as error:
+        code = error.exit_code if isinstance(error, QuantfleetError) else 1
+        result = JobResult(job=job, status="failed", error=_explain(error), exit_code=code)
+    return monitor.end(result)

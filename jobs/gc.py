@@ -1,0 +1,162 @@
+"""Deletes old releases, old jobs, and the cache that no recent job used.
+
+It trusts leases, which it reads again as it goes. If it still takes a blob from under a job that has just
+begun, the job makes that blob again.
+"""
+
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from itertools import groupby
+
+from cluster.blobs import BLOBS, blob_key
+from cluster.cache import RESULTS, Cache, map_requests, result_key
+from cluster.documents import DamagedDocument, Document, Value, now
+from cluster.errors import InputError
+from cluster.store import Entry, Store
+from cluster.store.marker import MARKER_KEY
+from jobs.releases.manifest import MANIFEST_NAME, Manifest
+from jobs.releases.publish import RELEASES, Latest, deletion_key, latest_key, manifest_key, release_folder
+from jobs.tracking.records import JOBS, Lease, job_ids, job_key, list_records
+
+_BATCH = 500
+_CLOCK_SKEW_SECONDS = 60
+
+
+class Removed(Value):
+    count: int
+    size: int
+
+
+class GcReport(Value):
+    dry_run: bool
+    removed: dict[str, Removed]
+    releases: list[str]
+
+
+class _InUse:
+    """What running and recent jobs have leased."""
+
+    def __init__(self, store: Store, keep_days: float) -> None:
+        self._store, self._cache = store, Cache(store)
+        self.cutoff = now() - timedelta(days=keep_days)
+        self.jobs: set[str] = set()
+        self.keys: set[str] = set()
+        self.folders: set[str] = set()
+        self.before = self.cutoff.timestamp()  # Nothing written since is garbage.
+        self._ended: set[str] = set()
+        self.refresh()
+
+    def refresh(self) -> None:
+        for record in list_records(self._store, skip=self._ended):
+            if not record.is_active:
+                self._ended |= {record.job} if record.result else set()
+                if (record.ended or record.heartbeat) < self.cutoff:
+                    continue
+            self.jobs.add(record.job)
+            if record.is_active:
+                # A task writes its blobs before the record that names them.
+                self.before = min(self.before, record.submitted.timestamp() - _CLOCK_SKEW_SECONDS)
+            if lease := self._lease(record.job):
+                made = self._cache.find(lease.results).values()
+                digests = {*lease.blobs, *(blob.sha256 for result in made for blob in result.blobs)}
+                self.keys |= {*map(result_key, lease.results), *map(blob_key, digests)}
+                self.folders |= set(lease.folders) if record.is_active else set()
+
+    def _lease(self, job: str) -> Lease | None:
+        try:
+            return self._store.load(job_key(job, "lease.json"), Lease)
+        except DamagedDocument:
+            return None
+
+    def is_garbage(self, entry: Entry) -> bool:
+        return entry.key not in self.keys and entry.modified < self.before
+
+
+def _latest(store: Store, name: str) -> str | None:
+    latest = store.load(latest_key(name), Latest)
+    return latest.release if latest else None
+
+
+def _surplus_releases(store: Store, name: str, keep: int) -> list[str]:
+    """Ids of old releases, and of folders that a failed job left without a manifest."""
+    ids = store.folders(f"{RELEASES}/{name}")
+    manifests = [m for release in ids if (m := store.load(manifest_key(name, release), Manifest))]
+    newest = sorted(manifests, key=lambda manifest: manifest.created, reverse=True)[:keep]
+    kept = {_latest(store, name), *(manifest.id for manifest in newest)}
+    return [release for release in ids if release not in kept]
+
+
+def _remove_release(store: Store, name: str, release: str, in_use: _InUse, dry_run: bool) -> list[Entry]:
+    """A job leases a folder, then looks for this marker. So one of the two always sees the other."""
+    folder = release_folder(name, release)
+    if dry_run:
+        return [] if folder in in_use.folders else store.entries(folder)
+    store.save(deletion_key(folder), Document())
+    try:
+        in_use.refresh()
+        if folder in in_use.folders or _latest(store, name) == release:
+            return []
+        # The manifest goes first, so that what remains at any moment is not a release.
+        entries = sorted(store.entries(folder), key=lambda entry: not entry.key.endswith(MANIFEST_NAME))
+        for entry in entries:
+            store.delete(entry.key)
+        return entries
+    finally:
+        store.delete(deletion_key(folder))
+
+
+def _remove_cache(store: Store, folder: str, in_use: _InUse, dry_run: bool) -> list[Entry]:
+    candidates = [entry for entry in store.entries(folder) if in_use.is_garbage(entry)]
+    if dry_run:
+        return candidates
+    removed = []
+    for start in range(0, len(candidates), _BATCH):
+        in_use.refresh()
+        batch = [entry for entry in candidates[start : start + _BATCH] if in_use.is_garbage(entry)]
+        map_requests(store, store.delete, [entry.key for entry in batch])
+        removed += batch
+    return removed
+
+
+def _remove_jobs(store: Store, in_use: _InUse, dry_run: bool) -> list[list[Entry]]:
+    known = set(job_ids(store))
+    by_job = [
+        (job, list(entries)) for job, entries in groupby(store.entries(JOBS), lambda e: e.key.split("/")[1])
+    ]
+    in_use.refresh()
+    old = [
+        files for job, files in by_job if job in known - in_use.jobs and all(map(in_use.is_garbage, files))
+    ]
+    if not dry_run:
+        map_requests(store, store.delete, [entry.key for files in old for entry in files])
+    return old
+
+
+def _total(groups: Sequence[Sequence[Entry]]) -> Removed:
+    return Removed(count=len(groups), size=sum(entry.size for group in groups for entry in group))
+
+
+def collect_garbage(store: Store, *, keep_releases: int, keep_days: float, dry_run: bool) -> GcReport:
+    if store.stat(MARKER_KEY) is None:
+        raise InputError(f"{store.uri} is not a quantfleet store: it has no {MARKER_KEY}. Check --store.")
+    in_use = _InUse(store, keep_days)
+    releases = {
+        release_folder(name, release): entries
+        for name in store.folders(RELEASES)
+        for release in _surplus_releases(store, name, keep_releases)
+        if (entries := _remove_release(store, name, release, in_use, dry_run))
+    }
+    removed = {
+        "releases": _total(list(releases.values())),
+        # Records go before blobs, so that none is left naming a blob that is gone.
+        "results": _total([[entry] for entry in _remove_cache(store, RESULTS, in_use, dry_run)]),
+        "blobs": _total([[entry] for entry in _remove_cache(store, BLOBS, in_use, dry_run)]),
+        "jobs": _total(_remove_jobs(store, in_use, dry_run)),
+    }
+    # A job that begins now has no lease on what it is writing.
+    before = min(in_use.before, time.time() - 3600)
+    removed["unfinished writes"] = Removed(
+        count=store.clear_unfinished_writes(before, dry_run=dry_run), size=0
+    )
+    return GcReport(dry_run=dry_run, removed=removed, releases=[store.locate(folder) for folder in releases])

@@ -1,0 +1,63 @@
+"""What each kind of task asks of a node, from the shapes it works on."""
+
+import math
+from collections.abc import Iterable
+
+from cluster.graph import Needs
+from jobs.planner.model import Model
+from workers.architectures.base import TensorSpec
+from workers.tensors import PIECE_ELEMENTS
+
+_MIB = 2**20
+_PLAIN_PROCESS = 300 * _MIB
+_TORCH_PROCESS = 700 * _MIB
+_CUDA_CONTEXT = 1024 * _MIB
+_PIECE = 4 * PIECE_ELEMENTS
+
+SMALL = Needs(memory=_PLAIN_PROCESS)
+COPYING = Needs(memory=_PLAIN_PROCESS + 16 * _PIECE)
+TOKENIZING = Needs(memory=_PLAIN_PROCESS + 1024 * _MIB)
+
+
+def parameters(specs: Iterable[TensorSpec]) -> int:
+    return sum(math.prod(spec.shape) for spec in specs)
+
+
+def _computing(working: int, staged: int, device: str, way_out: str = Needs.way_out) -> Needs:
+    """`staged` is what passes through the host's memory on its way to a GPU."""
+    if device == "cpu":
+        return Needs(memory=_TORCH_PROCESS + working, way_out=way_out)
+    # The second CPU reads and decodes the next weights while the GPU works.
+    return Needs(
+        memory=2 * _TORCH_PROCESS + staged, cpus=2, gpu_memory=_CUDA_CONTEXT + working, way_out=way_out
+    )
+
+
+def forward_pass(model: Model, windows: int, width: int, device: str) -> Needs:
+    block = model.architecture.tensors_of_block(0)
+    widest = max(max(spec.shape) for spec in block)
+    states = 4 * windows * width * model.architecture.width
+    # One block at work and the next being read; states in, out and being stored.
+    working = 2 * 4 * parameters(block) + 4 * states + 4 * 4 * width * widest
+    return _computing(working, 4 * max(parameters([spec]) for spec in block) * 2 + 2 * states, device)
+
+
+def scoring(model: Model, windows: int, width: int, device: str) -> Needs:
+    return _computing(20 * _PIECE + 8 * windows * width * model.architecture.width, 8 * _PIECE, device)
+
+
+def writing_text(model: Model, windows: int, width: int, device: str) -> Needs:
+    architecture = model.architecture
+    keys_and_values = 2 * windows * width * architecture.width // architecture.queries_per_key
+    elements = model.parameters + keys_and_values * architecture.block_count
+    way_out = "The model must fit one node to write its own text: pass --calibration and --eval-text files."
+    staged = 4 * parameters([architecture.head])
+    return _computing((4 if device == "cpu" else 2) * elements, staged, device, way_out)
+
+
+def encoding(specs: list[TensorSpec]) -> Needs:
+    # A tensor with a transform is held whole, twice. Others stream by pieces.
+    whole = max(2 * 4 * parameters([spec]) if spec.transform else 0 for spec in specs)
+    return Needs(
+        memory=_PLAIN_PROCESS + whole + 6 * _PIECE, cpus=min(4, 1 + parameters(specs) // (200 * 10**6))
+    )

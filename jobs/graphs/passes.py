@@ -1,0 +1,120 @@
+"""The collect and evaluate stages of a graph: shards of tokens through ranges of blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cluster.blobs import Blob
+from cluster.graph import Task
+from cluster.outputs import Ref
+from jobs.graphs import needs
+from jobs.graphs.draft import Draft
+from jobs.graphs.tokens import Tokens
+from jobs.planner.model import Model
+from workers.architectures.base import TensorSpec
+from workers.stages.collect import Collect, MergeShards
+from workers.stages.evaluate import Predict, Score, Summarize
+from workers.stages.passes import Pass
+from workers.weights import GgufWeights
+
+# Longer ranges store fewer hidden states. Shorter ones lose less to a crash, and fit a node's cache.
+_RANGE_BLOCKS = 8
+_RANGE_PARAMETERS = 2 * 10**9
+
+
+def block_ranges(model: Model) -> list[range]:
+    blocks = model.architecture.block_count
+    longest = _RANGE_PARAMETERS // needs.parameters(model.architecture.tensors_of_block(0))
+    count = -(-blocks // max(1, min(_RANGE_BLOCKS, longest)))
+    return [range(blocks * index // count, blocks * (index + 1) // count) for index in range(count)]
+
+
+def _tensors_of_range(model: Model, blocks: range) -> list[TensorSpec]:
+    architecture = model.architecture
+    return [
+        *(architecture.input_tensors() if blocks.start == 0 else []),
+        *(spec for block in blocks for spec in architecture.tensors_of_block(block)),
+        *(architecture.final_norm_tensors() if blocks.stop == architecture.block_count else []),
+    ]
+
+
+def _add_passes(
+    draft: Draft, kind: type[Pass], tokens: Tokens, subject: str, exported: GgufWeights | None = None
+) -> list[list[Ref]]:
+    """Returns the outputs by range, then by shard."""
+    model = draft.model
+    required = needs.forward_pass(model, draft.recipe.shard_windows, tokens.corpus.width, draft.device)
+    starts: Sequence[Blob | Ref] = tokens.shards
+    by_range = []
+    for blocks in block_ranges(model):
+        weights = exported or draft.source_weights(_tensors_of_range(model, blocks))
+        place = f"{subject}, blocks {blocks.start}-{blocks.stop - 1}"
+        refs = []
+        for index, start in enumerate(starts):
+            output = kind(
+                architecture=model.architecture,
+                weights=weights,
+                first_block=blocks.start,
+                end_block=blocks.stop,
+                start=start,
+                device=draft.device,
+            )
+            task = Task(kind.stage, f"{place}, shard {index + 1} of {tokens.label}", required, locality=place)
+            refs.append(draft.graph.add(output, task))
+        by_range.append(refs)
+        starts = refs
+    return by_range
+
+
+@dataclass(frozen=True)
+class Statistics:
+    ranges: list[range]
+    merged: list[Ref]  # A StoredImatrix for each range.
+
+    def imatrix_of(self, block: int | None) -> Ref:
+        """The head, which is in no block, is measured with the last range."""
+        return next(
+            (ref for blocks, ref in zip(self.ranges, self.merged, strict=True) if block in blocks),
+            self.merged[-1],
+        )
+
+
+def add_statistics(draft: Draft, tokens: Tokens) -> Statistics:
+    ranges, merged = block_ranges(draft.model), []
+    for blocks, shards in zip(ranges, _add_passes(draft, Collect, tokens, "source"), strict=True):
+        task = Task(
+            "collect", f"sums of blocks {blocks.start}-{blocks.stop - 1} over {tokens.label}", needs.SMALL
+        )
+        merged.append(draft.graph.add(MergeShards(shards=tuple(shards)), task))
+    return Statistics(ranges, merged)
+
+
+def add_reference(draft: Draft, tokens: Tokens) -> list[Ref]:
+    """The source's last hidden states for each shard, which all variants are compared with."""
+    return _add_passes(draft, Predict, tokens, "source")[-1]
+
+
+def add_evaluation(
+    draft: Draft, tokens: Tokens, reference: list[Ref], name: str, files: Sequence[Ref]
+) -> Ref:
+    """Returns a Quality."""
+    model, weights = draft.model, GgufWeights(files=tuple(files))
+    candidate = _add_passes(draft, Predict, tokens, f"variant {name}", weights)[-1]
+    required = needs.scoring(model, draft.recipe.shard_windows, tokens.corpus.width, draft.device)
+    scores = []
+    for index, shard in enumerate(tokens.shards):
+        output = Score(
+            architecture=model.architecture,
+            tokens=shard,
+            reference=reference[index],
+            reference_weights=draft.source_weights([model.architecture.head]),
+            candidate=candidate[index],
+            candidate_weights=weights,
+            device=draft.device,
+        )
+        task = Task(
+            "evaluate", f"variant {name}, logits of shard {index + 1}", required, locality=f"{name} head"
+        )
+        scores.append(draft.graph.add(output, task))
+    return draft.graph.add(
+        Summarize(scores=tuple(scores)), Task("evaluate", f"variant {name}, summary", needs.SMALL)
+    )

@@ -1,0 +1,100 @@
+"""The calibrate stage of a graph: from a planned corpus to shards of tokens."""
+
+from dataclasses import dataclass
+
+from cluster.blobs import Blob
+from cluster.documents import Document, fingerprint
+from cluster.graph import Task
+from jobs.graphs import needs
+from jobs.graphs.draft import Draft, stand_in
+from jobs.planner.corpus import Corpus
+from workers.data.windows import Windows
+from workers.stages.calibrate import TokenizeText, WriteText
+
+CORPORA = "corpora"
+_WINDOWS_WRITTEN_TOGETHER = 16
+
+
+class KeptCorpus(Document):
+    """Evaluation text that a model wrote, kept so that later releases of the same name compare."""
+
+    windows: Windows
+
+
+@dataclass(frozen=True)
+class Tokens:
+    corpus: Corpus
+    shards: list[Blob]
+    windows: Windows | None  # None while the draft waits for them.
+
+    @property
+    def label(self) -> str:
+        return f"text {fingerprint([shard.sha256 for shard in self.shards])[:8]}"
+
+
+def kept_corpus_key(draft: Draft, corpus: Corpus) -> str:
+    """Token ids mean something only under one vocabulary."""
+    identity = fingerprint([draft.model.tokenizer.tokens, corpus.width, corpus.count, draft.recipe.seed])
+    return f"{CORPORA}/{draft.inputs.request.name}/{identity}.json"
+
+
+def _tokenized(draft: Draft, corpus: Corpus) -> Windows | None:
+    tokenizer = draft.model.tokenizer
+    output = TokenizeText(
+        texts=tuple(blob for _, blob in corpus.files),
+        tokenizer=draft.graph.give(tokenizer.file),
+        encoding=tokenizer.encoder.settings,
+        parse_special=draft.recipe.parse_special,
+        width=corpus.width,
+        count=corpus.count,
+        spread=corpus.purpose == "calibration",
+    )
+    label = f"{corpus.purpose} text {', '.join(name for name, _ in corpus.files)}"
+    return draft.result(draft.graph.add(output, Task("calibrate", label, needs.TOKENIZING)), Windows)
+
+
+def _written(draft: Draft, corpus: Corpus) -> Windows | None:
+    parts = []
+    for start in range(0, corpus.count, _WINDOWS_WRITTEN_TOGETHER):
+        prompts = corpus.prompts[start : start + _WINDOWS_WRITTEN_TOGETHER]
+        output = WriteText(
+            architecture=draft.model.architecture,
+            weights=draft.source_weights(draft.model.tensors),
+            prompts=prompts,
+            width=corpus.width,
+            seed=int(fingerprint([draft.recipe.seed, corpus.purpose, start])[:12], 16),
+            device=draft.device,
+        )
+        required = needs.writing_text(draft.model, len(prompts), corpus.width, draft.device)
+        ref = draft.graph.add(
+            output, Task("calibrate", f"{corpus.purpose} text from window {start}", required)
+        )
+        parts.append(draft.result(ref, Windows) if draft.knows_weights else None)
+        draft.later += [] if draft.knows_weights else [ref]
+    return Windows.join([part for part in parts if part]) if all(parts) else None
+
+
+def add_tokens(draft: Draft, corpus: Corpus) -> Tokens:
+    if corpus.files:
+        windows = _tokenized(draft, corpus)
+    elif corpus.purpose == "evaluation" and (
+        kept := draft.cache.store.load(kept_corpus_key(draft, corpus), KeptCorpus)
+    ):
+        windows = kept.windows
+    else:
+        windows = _written(draft, corpus)
+    each = draft.recipe.shard_windows
+    if windows is None:
+        identity = repr(corpus)
+        shards = [
+            stand_in(f"{start} {identity}", 4 * each * corpus.width) for start in range(0, corpus.count, each)
+        ]
+        return Tokens(corpus, shards, None)
+    return Tokens(corpus, [draft.graph.give(shard) for shard in windows.shards(each)], windows)
+
+
+def keep_written_text(draft: Draft, tokens: Tokens | None) -> None:
+    if tokens and tokens.windows and not tokens.corpus.files:
+        key = kept_corpus_key(draft, tokens.corpus)
+        if draft.cache.store.stat(key) is None:
+            draft.cache.store.create(key, KeptCorpus(windows=tokens.windows))

@@ -1,0 +1,99 @@
+"""Records a planned job and starts its driver: here, in the background, or on a cluster."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cluster.documents import now
+from cluster.errors import InputError, QuantfleetError
+from cluster.ray_jobs import RayJobs
+from cluster.store import Store
+from cluster.store.marker import connect_store, store_uri
+from jobs.execute import execute
+from jobs.planner.plan import Plan
+from jobs.results import JobFailed, JobResult, NightlyEntry
+from jobs.submission import our_version, store_submission
+from jobs.tracking.follow import follow
+from jobs.tracking.monitor import Display, Monitor, without_secrets
+from jobs.tracking.records import JobKind, JobRecord, new_job_id, save_record
+
+_DRIVER_START_SECONDS = 900  # Ray gives up on a job that has not started by then.
+
+
+@dataclass(frozen=True)
+class Destination:
+    store: Store
+    cluster: RayJobs | None
+
+
+def reach(store: str | os.PathLike[str] | None, address: str | None) -> Destination:
+    """Check the store and the cluster before anything slow is done."""
+    address = address or os.environ.get("QUANTFLEET_ADDRESS")
+    if address and not (store or os.environ.get("QUANTFLEET_STORE")):
+        raise InputError(
+            "A cluster cannot see the default store. Pass --store s3://BUCKET/PREFIX, or a shared folder."
+        )
+    cluster = RayJobs(address) if address else None
+    if cluster:
+        cluster.check_access()
+    return Destination(connect_store(store_uri(store), create=False), cluster)
+
+
+def _start_driver(to: Destination, job: str) -> None:
+    arguments = ["-P", "-m", "jobs.detached", to.store.uri, job, our_version()]
+    if to.cluster:
+        to.cluster.submit(job, [*arguments, "cluster"])
+        return
+    quiet = subprocess.DEVNULL
+    command = [sys.executable, *arguments, "embedded"]
+    subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
+
+
+def launch(
+    kind: JobKind,
+    name: str,
+    plans: Sequence[Plan],
+    to: Destination,
+    *,
+    detach: bool,
+    display: Display,
+    refused: Sequence[NightlyEntry] = (),
+    retry_of: str | None = None,
+) -> JobResult:
+    store = connect_store(to.store.uri, create=True)
+    record = JobRecord(
+        job=new_job_id(),
+        kind=kind,
+        name=name,
+        status="pending",
+        address=to.cluster.address if to.cluster else None,
+        retry_of=retry_of,
+        submitted=now(),
+        heartbeat=now(),
+        lost_after_seconds=_DRIVER_START_SECONDS,
+    )
+    display.note(f"Job {record.job}")
+    try:
+        # The heartbeat keeps the lease alive during a long upload.
+        with Monitor(store, record, display):
+            store_submission(store, record.job, plans, list(refused), to.cluster is not None, display.note)
+        save_record(store, record.model_copy(update={"heartbeat": now()}))
+        if to.cluster or detach:
+            _start_driver(to, record.job)
+    except QuantfleetError as error:
+        failure = JobResult(
+            job=record.job, status="failed", error=without_secrets(str(error)), exit_code=error.exit_code
+        )
+        raise JobFailed(Monitor(store, record, display).end(failure)) from None
+    if detach:
+        return JobResult(job=record.job, status="pending")
+    result = (
+        follow(store, record.job, to.cluster, display)
+        if to.cluster
+        else execute(store, record, display, plans=plans)
+    )
+    if result.status not in ("succeeded", "pending", "running"):
+        raise JobFailed(result)
+    return result

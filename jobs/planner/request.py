@@ -1,0 +1,98 @@
+"""A recipe with everything it names pinned, so that the job means the same wherever and whenever it runs."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, TypeVar
+
+from cluster.blobs import Blob
+from cluster.documents import Value, now
+from cluster.errors import InputError
+from jobs.policy.rules import parse_rule
+from jobs.recipe import Recipe, Settings
+from jobs.recipe_file import MAX_RECIPE_BYTES
+from workers.containers.imatrix import MAX_IMATRIX_BYTES, parse_imatrix
+from workers.data.text import decode_text, read_corpus, read_file
+from workers.sources.gguf_source import resolve_gguf
+from workers.sources.resolve import resolve_source
+from workers.sources.source import Source, WeightFile
+
+Kind = Literal["quantize", "imatrix", "eval"]
+S = TypeVar("S", bound=Settings)
+
+
+class Request(Value):
+    kind: Kind
+    recipe: Recipe
+    name: str
+    source: Source
+    texts: dict[str, Blob]  # By the path in the recipe. Clean UTF-8, however the file was saved.
+    imatrices: dict[str, Blob]  # Likewise, in GGUF form.
+    candidate: tuple[WeightFile, ...]  # The parts of the GGUF that an `eval` job judges.
+    candidate_vocabulary: str | None  # A hash of its tokens.
+    pinned_at: datetime
+
+
+@dataclass(frozen=True)
+class Inputs:
+    request: Request
+    contents: dict[Blob, bytes]  # Every blob that the request names.
+
+
+def _with_rules_from_file(settings: S) -> S:
+    if not (path := settings.tensor_type_file):
+        return settings
+    rules = []
+    for number, line in enumerate(
+        decode_text(read_file(path, "type file", MAX_RECIPE_BYTES), path).split("\n"), 1
+    ):
+        try:
+            rules += [
+                str(parse_rule(item)) for item in re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split()
+            ]
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}.") from None
+    return settings.model_copy(
+        update={"tensor_types": (*settings.tensor_types, *rules), "tensor_type_file": None}
+    )
+
+
+def default_name(model: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", model.rstrip("/").rpartition("/")[2])[:96]
+    return name.removesuffix(".json").strip("._-") or "model"
+
+
+def pin(recipe: Recipe, kind: Kind = "quantize", gguf: str | None = None) -> Inputs:
+    """Read the recipe's data files, and the model's headers and small files. No weights are read."""
+    contents: dict[Blob, bytes] = {}
+
+    def keep(data: bytes) -> Blob:
+        blob = Blob.of(data)
+        contents[blob] = data
+        return blob
+
+    pinned_at = now()
+    variants = tuple(_with_rules_from_file(variant) for variant in recipe.variants)
+    recipe = _with_rules_from_file(recipe).model_copy(update={"variants": variants})
+    everywhere: list[Settings] = [recipe, *recipe.variants]
+    purposes = {path: "calibration file" for settings in everywhere for path in settings.calibration}
+    purposes |= {recipe.eval_text: "evaluation file"} if recipe.eval_text else {}
+    texts = {path: keep(read_corpus(path, what).encode()) for path, what in purposes.items()}
+    imatrices = {
+        path: keep(parse_imatrix(read_file(path, "imatrix", MAX_IMATRIX_BYTES), path).to_gguf())
+        for path in {settings.imatrix for settings in everywhere if settings.imatrix}
+    }
+    source = resolve_source(recipe.model, keep)
+    candidate, vocabulary = resolve_gguf(gguf) if gguf else ((), None)
+    request = Request(
+        kind=kind,
+        recipe=recipe,
+        name=recipe.name or default_name(source.id),
+        source=source,
+        texts=texts,
+        imatrices=imatrices,
+        candidate=candidate,
+        candidate_vocabulary=vocabulary,
+        pinned_at=pinned_at,
+    )
+    return Inputs(request, contents)

@@ -1,0 +1,45 @@
+"""Says what a job would make and run, without weights, Ray, or a write to the store."""
+
+from collections import Counter
+
+from jobs.graphs.job import JobDraft
+from jobs.planner.corpus import Corpus
+from jobs.releases.describe import tensor_records
+from jobs.results import DryRun, PlannedVariantSummary, StageCounts, TaskCounts
+
+
+def _describe(corpus: Corpus) -> str:
+    origin = ", ".join(name for name, _ in corpus.files) or "text that the model writes"
+    return f"{corpus.purpose}: {corpus.count} windows of {corpus.width} tokens from {origin}"
+
+
+def describe_draft(draft: JobDraft) -> DryRun:
+    model, plan = draft.model, draft.plan
+    to_run = Counter(task.stage for task in draft.tasks_to_run())
+    everything = Counter(task.stage for task in draft.graph.tasks())
+    return DryRun(
+        tasks=TaskCounts(cached=everything.total() - to_run.total()),
+        name=draft.inputs.request.name,
+        model=model.source.id,
+        revision=model.source.revision,
+        parameters=model.parameters,
+        data=[_describe(corpus) for corpus in [*plan.calibrations, plan.evaluation] if corpus],
+        variants=[
+            PlannedVariantSummary(
+                name=variant.name,
+                method=variant.method,
+                size=variant.size,
+                bits_per_weight=variant.bits_per_weight,
+                files={file.name: file.size for file in variant.files},
+                tensors=tensor_records(model, variant, {}),
+            )
+            for variant in plan.variants
+        ],
+        dropped_tensors=model.checkpoint.dropped,
+        stages={
+            stage: StageCounts(to_run=to_run[stage], cached=n - to_run[stage])
+            for stage, n in everything.items()
+        },
+        cache_is_known=not draft.waiting,
+        warnings=plan.warnings,
+    )

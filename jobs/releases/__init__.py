@@ -1,0 +1,1 @@
+"""Releases: their manifests, and how they appear in the store."""

@@ -1,0 +1,60 @@
+"""What imatrix and eval jobs publish: a folder with a report, named by its contents."""
+
+from datetime import datetime
+
+from cluster.documents import Document, now
+from jobs.graphs.job import JobDraft
+from jobs.releases.describe import (
+    data_record,
+    file_record,
+    measurement,
+    source_record,
+    tool_versions,
+    with_content_id,
+)
+from jobs.releases.manifest import DataRecord, File, Measurement, SourceRecord
+from workers.stages.export import ImatrixFiles
+
+REPORT_NAME = "report.json"
+
+
+class Report(Document):
+    name: str
+    id: str
+    job: str
+    created: datetime
+    tools: dict[str, str]
+    device: str
+    source: SourceRecord
+    data: DataRecord
+    files: list[File]  # The two forms of the imatrix, beside the report, or the GGUF that was judged.
+    quality: Measurement | None
+    warnings: list[str]
+
+
+def describe_report(draft: JobDraft, job: str) -> Report:
+    request, quality = draft.inputs.request, None
+    if draft.evaluation:
+        tokens, quality = draft.evaluation, measurement(draft, request.candidate[0].name)
+        files = [
+            file_record(f.name, read)
+            for f, read in zip(request.candidate, draft.candidate_files, strict=True)
+        ]
+    else:
+        (tokens,) = draft.calibration.values()
+        made = draft.cache.results[draft.exports["imatrix"][0].key].read(ImatrixFiles)
+        files = [file_record("imatrix.gguf", made.gguf), file_record("imatrix.dat", made.legacy)]
+    report = Report(
+        name=request.name,
+        id="",
+        job=job,
+        created=now(),
+        tools=tool_versions(),
+        device=draft.device,
+        source=source_record(draft),
+        data=data_record(draft, tokens),
+        files=files,
+        quality=quality,
+        warnings=draft.plan.warnings,
+    )
+    return with_content_id(report)

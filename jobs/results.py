@@ -1,0 +1,87 @@
+"""What jobs report. These are also the objects that `--json` prints."""
+
+from typing import Literal
+
+from cluster.documents import Value
+from cluster.errors import QuantfleetError
+from jobs.releases.manifest import TensorRecord
+
+Status = Literal["pending", "running", "succeeded", "failed", "cancelled", "lost"]
+
+
+class TaskCounts(Value):
+    ran: int = 0
+    cached: int = 0
+
+
+class VariantSummary(Value):
+    name: str
+    size: int
+    bits_per_weight: float
+    kl_mean: float | None
+    kl_mean_error: float | None
+    top_token_agreement: float | None
+    files: list[str]
+
+
+class NightlyEntry(Value):
+    name: str
+    status: Literal["built", "unchanged", "failed"]
+    release: str | None = None
+    variants: list[VariantSummary] = []
+    warnings: list[str] = []
+    error: str | None = None
+
+
+class JobResult(Value):
+    job: str | None  # None if the input was refused before a job existed.
+    status: Status
+    release: str | None = None  # The folder or URI of what was published.
+    tasks: TaskCounts = TaskCounts()
+    changed: bool = False  # Whether `latest` moved.
+    variants: list[VariantSummary] = []
+    files: list[str] = []  # Of an imatrix or eval job.
+    models: list[NightlyEntry] = []  # Of a nightly job.
+    warnings: list[str] = []
+    error: str | None = None
+    exit_code: int = 0
+
+
+class JobFailed(QuantfleetError):
+    """A job began and did not succeed. `result` has its id and what it did."""
+
+    def __init__(self, result: JobResult) -> None:
+        super().__init__(result.error)
+        self.result, self.exit_code = result, result.exit_code
+
+
+class PlannedVariantSummary(Value):
+    name: str
+    method: str
+    size: int
+    bits_per_weight: float
+    files: dict[str, int]
+    tensors: list[TensorRecord]
+
+
+class StageCounts(Value):
+    to_run: int
+    cached: int
+
+
+class DryRun(Value):
+    job: None = None
+    status: Literal["planned"] = "planned"
+    release: None = None
+    tasks: TaskCounts
+    name: str
+    model: str
+    revision: str | None
+    parameters: int
+    data: list[str]
+    variants: list[PlannedVariantSummary]
+    dropped_tensors: dict[str, str]
+    stages: dict[str, StageCounts]
+    # False until the source is hashed and the text is tokenized. Fewer tasks may then run than are listed.
+    cache_is_known: bool
+    warnings: list[str]

@@ -1,0 +1,1 @@
+"""What the store knows of each job: its record, log, lease and cancellation."""

@@ -1,0 +1,53 @@
+"""Follows a job that runs elsewhere, through its record."""
+
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from cluster.errors import Unavailable
+from cluster.store import Store
+from jobs.results import JobResult
+from jobs.tracking.monitor import Display
+from jobs.tracking.records import JobRecord, find_record, save_record
+
+if TYPE_CHECKING:
+    from cluster.ray_jobs import RayJobs
+
+POLL_SECONDS = 0.5
+
+
+def _lost(record: JobRecord, cause: str, exit_code: int = 1) -> JobResult:
+    error = (
+        f"{cause} Finished tasks are kept: run the same command again, or `quantfleet retry {record.job}`."
+    )
+    return JobResult(job=record.job, status="lost", tasks=record.tasks, error=error, exit_code=exit_code)
+
+
+def _look(store: Store, job: str, cluster: "RayJobs") -> JobRecord:
+    end = None
+    with suppress(Unavailable):  # If the cluster is gone for good, the heartbeat will show it.
+        end = cluster.driver_end(job)
+    record = find_record(store, job)  # Read second: a driver writes its record before it exits.
+    if end is None or record.result:
+        return record
+    if record.status == "pending":
+        error = f"The job's driver did not start. {end.last_words}"
+        record = record.ending(
+            JobResult(job=job, status="failed", error=error, exit_code=2 if end.exit_code == 2 else 1)
+        )
+    else:
+        record = record.ending(_lost(record, "The job's driver died on the cluster."))
+    save_record(store, record)
+    return record
+
+
+def follow(store: Store, job: str, cluster: "RayJobs", display: Display) -> JobResult:
+    """Return when the job ends, or at Ctrl-C, which leaves it running."""
+    try:
+        while (record := _look(store, job, cluster)).is_active:
+            display.show(record)
+            time.sleep(POLL_SECONDS)
+    except KeyboardInterrupt:
+        return JobResult(job=job, status="running")
+    display.show(record)
+    return record.result or _lost(record, "The job's driver has stopped sending heartbeats.")

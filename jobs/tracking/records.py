@@ -1,0 +1,135 @@
+"""Job records. They live in the store, so they outlive the cluster and need no Ray to read."""
+
+import re
+import secrets
+from collections.abc import Container
+from datetime import datetime, timedelta
+from typing import Literal
+
+from cluster.cache import map_requests
+from cluster.documents import DamagedDocument, Document, now
+from cluster.errors import InputError
+from cluster.store import Store
+from jobs.results import JobResult, Status, TaskCounts
+from jobs.tracking.tally import StageRecord
+
+JOBS = "jobs"
+JobKind = Literal["quantize", "imatrix", "eval", "nightly"]
+_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+
+
+class JobRecord(Document):
+    job: str
+    kind: JobKind
+    name: str
+    status: Status
+    address: str | None  # None for embedded Ray.
+    retry_of: str | None
+    submitted: datetime
+    started: datetime | None = None
+    ended: datetime | None = None
+    heartbeat: datetime
+    lost_after_seconds: float  # Without a heartbeat. A killed driver cannot record its own end.
+    stages: dict[str, StageRecord] = {}
+    result: JobResult | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self.status in ("pending", "running")
+
+    @property
+    def seconds(self) -> float:
+        return ((self.ended or self.heartbeat) - self.started).total_seconds() if self.started else 0
+
+    @property
+    def tasks(self) -> TaskCounts:
+        stages = self.stages.values()
+        return TaskCounts(
+            ran=sum(stage.ran for stage in stages), cached=sum(stage.cached for stage in stages)
+        )
+
+    def ending(self, result: JobResult) -> "JobRecord":
+        result = result.model_copy(update={"tasks": self.tasks})
+        return self.model_copy(update={"status": result.status, "ended": now(), "result": result})
+
+
+class Lease(Document):
+    """What a job uses. `gc` keeps it while the job runs, and for the retention time after."""
+
+    results: list[str]
+    blobs: list[str]
+    folders: list[str]
+
+
+class Cancellation(Document):
+    asked: datetime
+
+
+def new_job_id() -> str:
+    return f"{now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+def job_key(job: str, name: str) -> str:
+    return f"{JOBS}/{job}/{name}"
+
+
+def save_record(store: Store, record: JobRecord) -> None:
+    store.save(job_key(record.job, "record.json"), record, durable=not record.is_active)
+
+
+def load_record(store: Store, job: str) -> JobRecord | None:
+    record = store.load(job_key(job, "record.json"), JobRecord)
+    if (
+        record
+        and record.is_active
+        and now() - record.heartbeat > timedelta(seconds=record.lost_after_seconds)
+    ):
+        return record.model_copy(update={"status": "lost"})
+    return record
+
+
+def job_ids(store: Store) -> list[str]:
+    """Newest first."""
+    return [name for name in reversed(store.folders(JOBS)) if _ID.fullmatch(name)]
+
+
+def list_records(store: Store, limit: int | None = None, skip: Container[str] = ()) -> list[JobRecord]:
+    def readable(job: str) -> JobRecord | None:
+        try:
+            return load_record(store, job)
+        except DamagedDocument:
+            return None
+
+    wanted = [job for job in job_ids(store)[:limit] if job not in skip]
+    records = [record for record in map_requests(store, readable, wanted) if record]
+    return sorted(records, key=lambda record: record.submitted, reverse=True)
+
+
+def find_record(store: Store, job: str) -> JobRecord:
+    """`job` is an id, or the end of exactly one."""
+    matches = [job] if _ID.fullmatch(job) else [name for name in job_ids(store) if job and name.endswith(job)]
+    if len(matches) > 1:
+        raise InputError(f"{len(matches)} job ids end in {job!r}. Give more of the id.")
+    if not matches or (record := load_record(store, matches[0])) is None:
+        raise InputError(
+            f"There is no job {job!r} in {store.uri}. `quantfleet list` shows the jobs of a --store."
+        )
+    return record
+
+
+def ask_to_cancel(store: Store, job: str) -> None:
+    store.save(job_key(job, "cancel.json"), Cancellation(asked=now()))
+
+
+def is_cancelled(store: Store, job: str) -> bool:
+    return store.stat(job_key(job, "cancel.json")) is not None
+
+
+def log_part_key(job: str, number: int) -> str:
+    return job_key(job, f"log/{number:06}.txt")
+
+
+def read_log(store: Store, job: str, first_part: int = 0) -> list[str]:
+    """The log is in numbered parts, since an S3 object cannot grow."""
+    keys = [entry.key for entry in store.entries(job_key(job, "log"))][first_part:]
+    return [part.decode(errors="replace") for part in map_requests(store, store.read, keys)]
