@@ -56,9 +56,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as store:
         usage = run_job(["quantize", *sys.argv[1:], "--store", store])
     print(usage.stdout)
-    print(
-        f"{usage.seconds:.0f} s; driver {usage.driver_gib:.2f} GiB; largest other {usage.largest_other_gib:.2f} GiB"
-    )
+    print(f"Peak of the driver: {usage.driver_gib:.2f} GiB")
+    print(f"Peak of the largest other process: {usage.largest_other_gib:.2f} GiB")
 
 
 if __name__ == "__main__":

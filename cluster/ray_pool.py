@@ -147,7 +147,7 @@ class RayPool:
         try:
             outcome = ray.get(finished[0])
         except ray_errors.RayTaskError as error:
-            outcome = TaskBug(f"`{task}` hit a bug.\n{error.traceback_str}")
+            outcome = TaskBug(f"`{task}` hit a bug.\n" + str(error).partition("\n")[2])
         except ray_errors.OutOfMemoryError:
             outcome = OutOfMemory(f"`{task}` was killed because its node ran out of memory.")
         except _LOST as error:

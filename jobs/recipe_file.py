@@ -60,10 +60,10 @@ def read_yaml(path: str, what: str) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise InputError(f"{path}{line} is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
     except RecursionError:
         raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
+    except Exception as error:  # PyYAML lets plain errors through for a value that does not suit its tag.
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold `key: value` lines, such as `model: OWNER/NAME`.")
     _check_extent(document, path)

@@ -1,8 +1,17 @@
 import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
 
 import pytest
 
 from benchmarks.tools import find_tool
+from tests.support.servers import BUCKET, free_ports, seaweedfs
+
+# Chosen now, because Ray's workers take their environment from when Ray starts.
+S3_PORT = free_ports(1)[0]
+SCRATCH = Path(tempfile.mkdtemp(prefix="qf-test-"))
 
 # Before anything imports boto3: without these it asks cloud metadata for credentials.
 os.environ.update(
@@ -12,10 +21,18 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{S3_PORT}",
+    QUANTFLEET_CACHE=str(SCRATCH / "cache"),
+    QUANTFLEET_DEVICE="cpu",
+    # Workers unpickle the outputs that tests define.
+    PYTHONPATH=str(Path(__file__).parent.parent),
 )
 for name in ("QUANTFLEET_STORE", "QUANTFLEET_ADDRESS", "RAY_ADDRESS", "AWS_PROFILE", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
 def required_tool(name):
@@ -30,3 +47,72 @@ def required_tool(name):
 def llama_cpp():
     """The folder of llama.cpp's programs."""
     return required_tool("llama-quantize").parent
+
+
+@pytest.fixture(scope="session")
+def s3_client():
+    (SCRATCH / "s3").mkdir()
+    with seaweedfs(required_tool("weed"), SCRATCH / "s3", S3_PORT) as client:
+        yield client
+
+
+@pytest.fixture
+def s3_uri(s3_client):
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def ray_session():
+    """One Ray for the whole run. Jobs in this process use it instead of starting their own."""
+    from cluster.embedded import embedded_ray
+
+    with embedded_ray():
+        yield
+
+
+@pytest.fixture(scope="session")
+def texts(tmp_path_factory):
+    from tests.support.models import CALIBRATION_TEXT, EVALUATION_TEXT
+
+    folder = tmp_path_factory.mktemp("texts")
+    (folder / "calibration.txt").write_text(CALIBRATION_TEXT)
+    (folder / "evaluation.txt").write_text(EVALUATION_TEXT)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """Shared, so not to be changed. `model` is a copy that may be."""
+    from tests.support.models import make_model
+
+    return make_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def model(tiny_llama, tmp_path):
+    return Path(shutil.copytree(tiny_llama, tmp_path / "tiny"))
+
+
+@pytest.fixture(scope="session")
+def small_data(texts):
+    """Recipe keys for four shards of calibration and two of evaluation."""
+    return {
+        "calibration": str(texts / "calibration.txt"),
+        "eval_text": str(texts / "evaluation.txt"),
+        "calibration_tokens": 512,
+        "eval_tokens": 256,
+        "window_tokens": 64,
+        "shard_windows": 2,
+    }
+
+
+@pytest.fixture
+def quantize(ray_session, small_data, tmp_path):
+    """Runs a job on small data, in this test's own store."""
+    import jobs
+
+    def run(model, *variants, store=tmp_path / "store", kind="quantize", gguf=None, **keys):
+        recipe = jobs.load_recipe(model=str(model), variants=list(variants) or None, **small_data | keys)
+        return jobs.submit(recipe, store=store, kind=kind, gguf=gguf)
+
+    return run

@@ -65,7 +65,9 @@ class Policy:
                 f"(chosen by {rule}). Put a rule such as token_embd=Q8_0 first."
             )
         if spec.role == Role.EMBEDDING or spec.stem in self.architecture.unscaled_stems:
-            return Choice(chosen, rule, ("no tensor scale, because llama.cpp would not apply it here",))
+            return Choice(
+                chosen, rule, ("no tensor scale, because llama.cpp would ignore or misapply it here",)
+            )
         return Choice(chosen, rule, is_scaled=True)
 
     def _wanted(self, spec: TensorSpec) -> tuple[str, str]:

@@ -78,8 +78,6 @@ class Architecture(Value):
     final_norm_module: ClassVar[str]
     rotary_module: ClassVar[str | None] = None
     buffers: ClassVar[str]  # A pattern for saved tensors that are not weights.
-    # Matrices whose NVFP4 tensor scale llama.cpp loads and then ignores.
-    unscaled_stems: ClassVar[tuple[str, ...]] = ()
 
     model_type: str
     vocab_size: Count
@@ -100,6 +98,11 @@ class Architecture(Value):
     @property
     def queries_per_key(self) -> int:
         return 1
+
+    @property
+    def unscaled_stems(self) -> tuple[str, ...]:
+        """Matrices whose NVFP4 tensor scale llama.cpp loads, and then ignores or misapplies."""
+        return ()
 
     @abstractmethod
     def input_tensors(self) -> list[TensorSpec]: ...

@@ -22,7 +22,6 @@ class Gpt2(Architecture):
     blocks_module = "h"
     final_norm_module = "ln_f"
     buffers = r"\.attn\.(masked_)?bias$"
-    unscaled_stems = ("ffn_up", "ffn_down")
 
     tie_word_embeddings: bool = True
     n_embd: Count
@@ -51,6 +50,10 @@ class Gpt2(Architecture):
     @property
     def inner_width(self) -> int:
         return self.n_inner or 4 * self.n_embd
+
+    @property
+    def unscaled_stems(self) -> tuple[str, ...]:
+        return ("ffn_up", "ffn_down")
 
     def input_tensors(self) -> list[TensorSpec]:
         return [

@@ -70,6 +70,11 @@ class Llama(Architecture):
     def queries_per_key(self) -> int:
         return self.num_attention_heads // self.key_heads
 
+    @property
+    def unscaled_stems(self) -> tuple[str, ...]:
+        # llama.cpp applies a feed-forward scale after the bias, which all but erases the bias.
+        return ("ffn_gate", "ffn_up", "ffn_down") if self.mlp_bias else ()
+
     def input_tensors(self) -> list[TensorSpec]:
         shape = (self.vocab_size, self.width)
         return [TensorSpec("embed_tokens.weight", "token_embd.weight", Role.EMBEDDING, shape)]

@@ -1,0 +1,82 @@
+"""Runs stock llama.cpp's programs and reads what they print. Tests and benchmarks both judge by them."""
+
+import json
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.tools import find_tool
+
+
+def run(program: str, *arguments: object, stdin: str = "") -> subprocess.CompletedProcess[str]:
+    path = find_tool(program)
+    if path is None:
+        raise SystemExit(
+            f"{program} is not installed. bin/test installs it; QUANTFLEET_TOOLS can name another."
+        )
+    done = subprocess.run(
+        [path, *map(str, arguments)], input=stdin, capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        raise RuntimeError(f"{program} exited with {done.returncode}:\n{done.stderr[-3000:]}")
+    return done
+
+
+def _numbers(pattern: str, done: subprocess.CompletedProcess[str]) -> list[float]:
+    found = re.search(pattern, done.stdout + done.stderr)
+    if not found:
+        raise RuntimeError(f"llama.cpp did not print {pattern!r}:\n{done.stderr[-3000:]}")
+    return [float(number) for number in found.groups()]
+
+
+def tokenize(model: Path | str, text: str) -> list[int]:
+    done = run("llama-tokenize", "-m", model, "--stdin", "--ids", "--no-escape", "--log-disable", stdin=text)
+    return json.loads(done.stdout)
+
+
+def perplexity(
+    model: Path | str, text: Path, windows: int, width: int = 512, logits: Path | None = None
+) -> float:
+    """`logits` is where to save the model's predictions, for `kl_divergence`."""
+    saving = ["--kl-divergence-base", logits] if logits else []
+    sizes = ["-c", width, "-b", width, "--chunks", windows]
+    done = run("llama-perplexity", "-m", model, "-f", text, "--no-escape", "--no-warmup", *sizes, *saving)
+    return _numbers(r"Final estimate: PPL = ([\d.]+)", done)[0]
+
+
+@dataclass(frozen=True)
+class Kl:
+    mean: float
+    error: float
+
+
+def kl_divergence(model: Path | str, logits: Path, width: int = 512) -> Kl:
+    against = ["--kl-divergence-base", logits, "--kl-divergence"]
+    done = run("llama-perplexity", "-m", model, "--no-warmup", "-c", width, "-b", width, *against)
+    return Kl(*_numbers(r"Mean\s+KLD:\s+(-?[\d.]+) ±\s+([\d.]+)", done))
+
+
+def imatrix(
+    model: Path | str, text: Path, output: Path, windows: int, *more: object, width: int = 512
+) -> Path:
+    sizes = ["-c", width, "-b", width, "--chunks", windows]
+    run(
+        "llama-imatrix",
+        "-m",
+        model,
+        "-f",
+        text,
+        "-o",
+        output,
+        "--no-escape",
+        "--no-ppl",
+        *sizes,
+        *more,
+    )
+    return output
+
+
+def quantize(model: Path | str, output: Path, mix: str, *options: object) -> Path:
+    run("llama-quantize", *options, model, output, mix)
+    return output

@@ -1,0 +1,134 @@
+import psutil
+import pytest
+
+from cluster.cache import Cache, result_key
+from cluster.errors import InputError, QuantfleetError
+from cluster.graph import Graph, Needs, Task
+from cluster.ray_pool import TaskBug, gpu_share
+from cluster.runner import MAX_ATTEMPTS, Runner
+from cluster.store import open_store
+from tests.support.outputs import Join, Joined, runs
+
+
+class Watcher:
+    def __init__(self):
+        self.most_in_flight = 0
+        self.runner = None
+
+    def starting(self, *_):
+        pass
+
+    planned = finished = note = starting
+
+    def tick(self):
+        self.most_in_flight = max(self.most_in_flight, len(self.runner.pool.running))
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.graph, self.watcher = folder, Graph(), Watcher()
+        self.store = open_store(str(folder / "store"))
+
+    def add(self, name, *parts, task=None, needs=None, **fields):
+        output = Join(name=name, trace=str(self.folder), parts=parts, **fields)
+        return self.graph.add(output, Task("join", task or name, needs or Needs()))
+
+    def run(self, *targets):
+        with Runner(Cache(self.store), self.watcher) as runner:
+            self.watcher.runner = runner
+            runner.run(self.graph, targets)
+        return [runner.cache.results[target.key].read(Joined).blob for target in targets]
+
+    def runs(self, names):
+        return [runs(self.folder, name) for name in names]
+
+
+@pytest.fixture
+def bench(ray_session, tmp_path):
+    return Bench(tmp_path)
+
+
+def test_only_missing_outputs_run(bench):
+    a = bench.add("a")
+    b, c = bench.add("b", a, task="shared"), bench.add("c", a, task="shared")
+    bench.run(b)
+    (joined,) = bench.run(bench.add("d", b, c))
+    assert bench.store.read(joined.key) == b"abacd"
+    assert bench.runs("abcd") == [1, 1, 1, 1]
+
+
+def test_a_finished_target_needs_none_of_its_inputs(bench):
+    a = bench.add("a")
+    b = bench.add("b", a)
+    bench.run(b)
+    bench.store.delete(result_key(a.key))
+    bench.run(b)
+    assert bench.runs("ab") == [1, 1]
+
+
+@pytest.mark.parametrize("damage", ["flipped", "deleted", "record"])
+def test_a_damaged_result_alone_is_made_again(bench, damage):
+    a, b = bench.add("a"), bench.add("b")
+    blob, _ = bench.run(a, b)
+    if damage == "deleted":
+        bench.store.delete(blob.key)
+    else:
+        bench.store.write(blob.key if damage == "flipped" else result_key(a.key), [b"?"])
+    (joined,) = bench.run(bench.add("c", a, b))
+    assert bench.store.read(joined.key) == b"abc"
+    assert bench.runs("ab") == [2, 1]
+
+
+def test_a_killed_worker_is_retried_without_redoing_its_finished_outputs(bench):
+    bench.run(bench.add("a", task="both"), bench.add("b", task="both", fault="kill", faulty_runs=1))
+    assert bench.runs("ab") == [1, 2]
+
+
+@pytest.mark.parametrize("fault", ["kill", "memory"])
+def test_retries_are_bounded(bench, fault):
+    with pytest.raises(QuantfleetError, match=f"Gave up after {MAX_ATTEMPTS} tries"):
+        bench.run(bench.add("a", fault=fault, needs=Needs(memory=2**28)))
+    assert bench.runs("a") == [MAX_ATTEMPTS]
+
+
+@pytest.mark.parametrize(("fault", "error"), [("bug", TaskBug), ("input", InputError)])
+def test_a_failure_is_not_retried_and_stops_only_what_needs_it(bench, fault, error):
+    broken = bench.add("b", bench.add("a", fault=fault))
+    with pytest.raises(error, match="On request") as caught:
+        bench.run(broken, bench.add("d", bench.add("c")))
+    assert bench.runs("abcd") == [1, 0, 1, 1]
+    assert ("Traceback" in str(caught.value) or "File " in str(caught.value)) == (fault == "bug")
+
+
+@pytest.mark.parametrize("needs", [Needs(memory=2**50), Needs(gpu_memory=2**50)])
+def test_a_request_that_no_node_can_meet_fails_before_anything_runs(bench, needs):
+    with pytest.raises(InputError, match="No node can run `join b`"):
+        bench.run(bench.add("b", bench.add("a"), needs=needs))
+    assert bench.runs("a") == [0]
+
+
+def test_an_autoscaling_cluster_is_trusted_to_grow(bench, monkeypatch):
+    monkeypatch.setenv("QUANTFLEET_AUTOSCALES", "1")
+    with Runner(Cache(bench.store), bench.watcher) as runner:
+        runner.check_fits([Task("join", "huge", Needs(gpu_memory=2**50))])
+        assert runner.pool.has_room()
+
+
+def test_work_in_flight_is_bounded(bench):
+    bench.run(*(bench.add(f"n{number}") for number in range(8 * psutil.cpu_count())))
+    assert 1 < bench.watcher.most_in_flight <= 2 * psutil.cpu_count()
+
+
+def test_gpu_shares():
+    assert [gpu_share(memory, 80) for memory in (0, 1, 21, 41, 80, 81)] == [0, 0.25, 0.5, 1, 1, 2]
+
+
+def test_embedded_ray_stays_on_loopback(bench):
+    bench.run(bench.add("a"))
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    ours = [p for p in processes if p.status() != psutil.STATUS_ZOMBIE and "ray" in " ".join(p.cmdline())]
+    assert any("raylet" in process.name() for process in ours)
+    # The API server is the process that probes cloud metadata.
+    assert not any("dashboard/dashboard.py" in " ".join(process.cmdline()) for process in ours)
+    hosts = {end.ip for p in ours for link in p.net_connections() for end in (link.laddr, link.raddr) if end}
+    assert hosts and hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

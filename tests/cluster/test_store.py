@@ -1,0 +1,139 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cluster.blobs import Blob, Blobs, Span
+from cluster.cache import map_requests
+from cluster.documents import DamagedDocument, Document
+from cluster.errors import DamagedBlob, InputError, MissingKey
+from cluster.node_cache import NodeCache
+from cluster.sizes import parse_size
+from cluster.store import open_store
+from cluster.store.base import CHUNK_BYTES
+from cluster.store.marker import MARKER_KEY, connect_store
+from tests.support.servers import BUCKET
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path):
+    return open_store(request.getfixturevalue("s3_uri") if request.param == "s3" else str(tmp_path / "store"))
+
+
+def test_reads_ranges_and_reports_absence(store):
+    store.write("a/b", [b"0123", b"456789"])
+    assert [store.read("a/b"), store.read("a/b", 2, 3), store.read("a/b", 8, 5)] == [
+        b"0123456789",
+        b"234",
+        b"89",
+    ]
+    assert store.read("a/b", 20, 5) == store.read("a/b", 3, 0) == b""
+    assert store.stat("a/b").size == 10
+    store.delete("a/b")
+    assert store.stat("a/b") is None
+    with pytest.raises(MissingKey):
+        store.read("a/b")
+
+
+def test_a_value_of_several_parts_comes_back_whole(store):
+    data = random.Random(0).randbytes(2 * CHUNK_BYTES + 12345)
+    store.write("large", (data[start : start + 3_000_001] for start in range(0, len(data), 3_000_001)))
+    assert b"".join(store.stream("large", len(data))) == data
+
+
+def test_an_interrupted_write_leaves_the_old_value_and_no_debris(store):
+    def chunks():
+        yield bytes(3 * CHUNK_BYTES)
+        raise ZeroDivisionError
+
+    store.write("key", [b"old"])
+    with pytest.raises(ZeroDivisionError):
+        store.write("key", chunks())
+    assert store.read("key") == b"old"
+    assert store.clear_unfinished_writes(float("inf"), dry_run=True) == 0
+
+
+def test_listing_pages_and_sorts(store):
+    keys = ["many/a.json", "many/a/x", *(f"many/{number:04}" for number in range(1010))]
+    map_requests(store, lambda key: store.write(key, [b""], durable=False), [*keys, "many-more/b"])
+    assert [entry.key for entry in store.entries("many")] == sorted(keys)
+    assert store.folders("many") == ["a"]
+    assert len(store.entries("many", recursive=False)) == 1011
+
+
+def test_racing_conditional_writes_have_one_winner(store):
+    version = None
+    for round_number in range(2):
+        values = [f"{round_number} {writer}".encode() for writer in range(4)]
+        with ThreadPoolExecutor(4) as pool:
+            won = list(pool.map(store.swap, ["latest"] * 4, values, [version] * 4))
+        data, version = store.read_versioned("latest")
+        assert won == [value == data for value in values]
+        assert sum(won) == 1
+
+
+@pytest.mark.parametrize("key", ["../out", "/etc/passwd", "a//b", "a/./b", "a\\b", "a\nb", ""])
+def test_keys_cannot_leave_the_store(store, key):
+    with pytest.raises(InputError, match="not a safe file name"):
+        store.write(key, [b""])
+
+
+def test_a_damaged_blob_is_refused_and_removed(store):
+    blobs = Blobs(store, node_cache=False)
+    for read in (blobs.get, lambda blob: list(blobs.stream(blob))):
+        blob = blobs.put(b"weights")
+        store.write(blob.key, [b"weighty"])
+        with pytest.raises(DamagedBlob):
+            read(blob)
+        assert not blobs.has(blob)
+
+
+def test_a_span_is_checked_on_its_own(store):
+    blobs = Blobs(store, node_cache=False)
+    file = blobs.put_stream([b"header", b"tensor"])
+    span = Span(file=file, offset=6, **Blob.of(b"tensor").model_dump())
+    assert blobs.get(span) == b"tensor"
+    store.write(file.key, [b"headertensed"])
+    with pytest.raises(DamagedBlob) as caught:
+        blobs.get(span)
+    assert caught.value.sha256 == file.sha256
+
+
+def test_the_node_cache_serves_reads_and_is_not_trusted(s3_uri, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTFLEET_CACHE", str(tmp_path))
+    blobs = Blobs(open_store(s3_uri))
+    blob = blobs.put(b"weights")
+    (tmp_path / "blobs" / blob.sha256).write_bytes(b"rubbish")
+    assert blobs.get(blob) == b"weights"
+    blobs.store.delete(blob.key)
+    assert blobs.get(blob) == b"weights"
+
+
+def test_the_node_cache_is_bounded(tmp_path):
+    cache = NodeCache(tmp_path, limit=1000)
+    for number in range(30):
+        cache.put(f"blob{number}", bytes(100))
+    assert sum(path.stat().st_size for path in tmp_path.glob("blob*")) == 1000
+
+
+def test_newer_and_damaged_documents_are_refused(store):
+    store.write(MARKER_KEY, [b'{"format_version": 2, "new": 1}'])
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+        connect_store(store.uri, create=True)
+    for data in (b"", b"[]", b'{"format_version": 1, "new": 1}', b"[" * 100_000):
+        with pytest.raises(DamagedDocument):
+            Document.from_bytes(data, "somewhere")
+
+
+def test_a_wrong_bucket_or_secret_is_named(s3_client, monkeypatch):
+    with pytest.raises(InputError, match="bucket no-such-bucket does not exist"):
+        connect_store("s3://no-such-bucket/x", create=True)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(InputError, match="refused the credentials"):
+        connect_store(f"s3://{BUCKET}/x", create=True)
+
+
+def test_sizes():
+    assert [parse_size(text) for text in ("12", "1.5GB", "2 MiB", "3k")] == [12, 1_500_000_000, 2**21, 3000]
+    with pytest.raises(ValueError, match="not a size"):
+        parse_size("-1GB")

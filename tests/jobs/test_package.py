@@ -1,0 +1,31 @@
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import process
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def test_the_wheel_holds_every_module_and_no_package_called_kernels(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=CHECKOUT, check=True
+    )
+    names = {
+        name for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist() if "dist-info" not in name
+    }
+    folders = [CHECKOUT / name for name in ("jobs", "workers", "cluster", "kernels/quantfleet_kernels")]
+    assert names == {
+        str(path.relative_to(folder.parent)) for folder in folders for path in folder.rglob("*.py")
+    }
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["list"], ["status", "none"]])
+def test_light_commands_import_neither_torch_nor_ray(arguments, tmp_path):
+    result = process(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"ray", "torch", "numba", "transformers"}

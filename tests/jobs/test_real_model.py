@@ -1,0 +1,134 @@
+"""SmolLM2-135M-Instruct from the Hub, judged by stock llama.cpp."""
+
+import json
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download, snapshot_download
+from tokenizers import Tokenizer
+
+import jobs
+from benchmarks import llama_cpp as judge
+from tests.support.models import EVALUATION_TEXT, PROBES, SMOLLM, transformers_perplexity
+from tests.support.runs import gguf_tensors, gguf_types, manifest_of, process, release_digests
+
+QUANTIZED = ["Q4_K_M", "Q6_K", "Q8_0", "NVFP4"]
+WINDOWS, WIDTH = 4, 256
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("smollm")
+
+
+@pytest.fixture(scope="module")
+def settings(texts, folder):
+    # Just enough text, so that our even sampling and llama-imatrix's first chunks are the same tokens.
+    tokenizer = Tokenizer.from_file(hf_hub_download(SMOLLM, "tokenizer.json"))
+    ids = tokenizer.encode((texts / "calibration.txt").read_text()).ids
+    (folder / "calibration.txt").write_text(tokenizer.decode(ids[: WINDOWS * WIDTH + 20]))
+    return {
+        "model": SMOLLM,
+        "calibration": str(folder / "calibration.txt"),
+        "eval_text": str(texts / "evaluation.txt"),
+        "calibration_tokens": WINDOWS * WIDTH,
+        "eval_tokens": WINDOWS * WIDTH,
+        "window_tokens": WIDTH,
+    }
+
+
+@pytest.fixture(scope="module")
+def release(ray_session, llama_cpp, settings, folder):
+    recipe = jobs.load_recipe(variants=["BF16", *QUANTIZED], method="imatrix", **settings)
+    return jobs.submit(recipe, store=folder / "store")
+
+
+@pytest.fixture(scope="module")
+def files(release):
+    return {variant.name: variant.files[0] for variant in release.variants}
+
+
+@pytest.fixture(scope="module")
+def base_perplexity(files, texts, folder):
+    return judge.perplexity(files["BF16"], texts / "evaluation.txt", WINDOWS, WIDTH, folder / "logits")
+
+
+@pytest.mark.parametrize("variant", ["BF16", *QUANTIZED])
+def test_llama_cpp_answers_a_chat_prompt(files, variant):
+    options = [
+        "--jinja",
+        "--single-turn",
+        "--temp",
+        0,
+        "-n",
+        24,
+        "-c",
+        256,
+        "--no-display-prompt",
+        "--no-warmup",
+    ]
+    answer = judge.run(
+        "llama-completion", "-m", files[variant], "-p", "What is the capital of France?", *options
+    )
+    assert "Paris" in answer.stdout
+
+
+def test_token_ids_equal_the_source_tokenizers(files):
+    tokenizer = Tokenizer.from_file(hf_hub_download(SMOLLM, "tokenizer.json"))
+    for probe in [*PROBES, "<|im_start|>user\nhello<|im_end|>"]:
+        assert judge.tokenize(files["BF16"], probe) == tokenizer.encode(probe).ids
+
+
+def test_bf16_perplexity_equals_transformers(files, base_perplexity):
+    tokens = np.reshape(judge.tokenize(files["BF16"], EVALUATION_TEXT)[: WINDOWS * WIDTH], (WINDOWS, WIDTH))
+    source = snapshot_download(SMOLLM, allow_patterns=["config.json", "model.safetensors"])
+    assert base_perplexity == pytest.approx(transformers_perplexity(source, tokens), rel=0.005)
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_our_kl_equals_llama_perplexitys(release, files, base_perplexity, folder, name):
+    ours = next(variant for variant in release.variants if variant.name == name)
+    assert ours.kl_mean == pytest.approx(
+        judge.kl_divergence(files[name], folder / "logits", WIDTH).mean, rel=0.1
+    )
+
+
+def test_q4_k_m_has_llama_quantizes_types(files, folder):
+    assert gguf_types(files["Q4_K_M"]) == gguf_types(
+        judge.quantize(files["BF16"], folder / "peer.gguf", "Q4_K_M")
+    )
+
+
+def test_our_imatrix_equals_llama_imatrixs_with_one_shard_or_many(release, settings, folder):
+    full = jobs.submit(jobs.load_recipe(model=SMOLLM, variants="F32", eval_tokens=0), store=folder / "store")
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    text, output = folder / "calibration.txt", folder / "imatrix.gguf"
+    theirs = gguf_tensors(
+        judge.imatrix(full.variants[0].files[0], text, output, WINDOWS, *exact, width=WIDTH)
+    )
+    assert len(theirs) == 2 * 7 * 30
+    for shard_windows in (WINDOWS, 1):
+        recipe = jobs.load_recipe(shard_windows=shard_windows, **settings)
+        ours = gguf_tensors(jobs.submit(recipe, kind="imatrix", store=folder / "store").files[0])
+        for name, tensor in theirs.items():
+            np.testing.assert_allclose(ours[name].data.ravel(), tensor.data.ravel(), rtol=1e-3, err_msg=name)
+
+
+def test_the_readme_job_on_s3_and_again_without_ray(s3_uri, tmp_path):
+    command = ["submit", "quantize", "--model", SMOLLM, "--variant", "Q4_K_M", "--variant", "NVFP4", "--json"]
+    command += ["--calibration-tokens", 64, "--eval-tokens", 64, "--store", s3_uri]
+    first = process(*command, cwd=tmp_path)
+    assert first.returncode == 0, first.stderr
+    release = json.loads(first.stdout)["release"]
+    manifest = manifest_of(release)
+    assert len(release_digests(release)) == 2
+    assert len(manifest.source.revision) == 40
+    assert manifest.evaluation.origin == manifest.variants[0].calibration.origin == "model-written"
+    assert all(0 < variant.quality.kl_mean < 0.5 for variant in manifest.variants)
+
+    second = process(*command, cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    result = json.loads(second.stdout)
+    assert (result["tasks"]["ran"], result["release"], result["changed"]) == (0, release, False)
+    imported = {line.rpartition("|")[2].strip() for line in second.stderr.splitlines()}
+    assert "boto3" in imported
+    assert not imported & {"ray", "torch", "numba", "transformers"}

@@ -1,0 +1,169 @@
+"""Bad input exits 2 with its cause, without a traceback, and leaves no release."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+
+from tests.support.models import edit_json, edit_weights, make_model
+from tests.support.runs import cli, process, published
+from tests.support.servers import free_ports
+
+
+@pytest.fixture
+def refusal(tmp_path):
+    def run(model, *arguments):
+        result = cli(
+            "submit", "quantize", "--model", model, "--store", tmp_path / "store", "--json", *arguments
+        )
+        assert result.exit_code == 2, result.stderr
+        assert json.loads(result.stdout)["error"] in result.stderr
+        assert "Traceback" not in result.stderr
+        assert published(tmp_path / "store") == []
+        return result.stderr
+
+    return run
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def config(**changes):
+    return lambda model: edit_json(model / "config.json", **changes)
+
+
+def weights(change):
+    return lambda model: edit_weights(model, change)
+
+
+def index(file):
+    return lambda model: (model / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {"a": file}})
+    )
+
+
+DAMAGE = {
+    "damaged or incomplete": lambda model: truncate(model / "model.safetensors"),
+    "calls for layers.1.mlp.up_proj.weight": weights(lambda w: w.pop("model.layers.1.mlp.up_proj.weight")),
+    "no place for: mtp.fc.weight": weights(lambda w: w.update({"mtp.fc.weight": torch.ones(2)})),
+    "is I8": weights(lambda w: w.update({"lm_head.weight": w["lm_head.weight"].to(torch.int8)})),
+    "has shape [512, 256], but config.json calls for [768, 256]": config(intermediate_size=768),
+    "'mamba', is not supported": config(model_type="mamba"),
+    "already quantized": config(quantization_config={"quant_method": "awq"}),
+    "rope_parameters.rope_type": config(rope_parameters={"rope_type": "yarn"}),
+    "num_hidden_layers: Input should be less than or equal to 1024": config(num_hidden_layers=10**9),
+    "config.json of tiny is not valid JSON": lambda model: truncate(model / "config.json"),
+    "has no config.json": lambda model: (model / "config.json").unlink(),
+    "neither tokenizer.json nor": lambda model: (model / "tokenizer.json").unlink(),
+    "tokenizer's files are damaged": lambda model: edit_json(model / "tokenizer.json", model={"merges": []}),
+    "Pickled weights": lambda model: (model / "model.safetensors").rename(model / "pytorch_model.bin"),
+    "lists model-2.safetensors, which is missing": index("model-2.safetensors"),
+    "not a safe file name": index("../elsewhere.safetensors"),
+    "chat template fails": lambda model: (model / "chat_template.jinja").write_text("{% if %}"),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_damaged_model(model, refusal, tmp_path, cause):
+    DAMAGE[cause](model)
+    assert cause in refusal(model)
+    assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--variant", "Q4_K_X"], "unknown variant 'Q4_K_X'. Did you mean Q4_K_"),
+        (["--variant", "Q8_0", "--variant", "q8_0"], "two variants are called Q8_0"),
+        (["--method", "magic"], "method: Input should be"),
+        (["--name", "../up"], "cannot be a name"),
+        (["--calibration", "absent.txt"], "absent.txt does not exist"),
+        (["--calibration", "chats.jsonl"], "not plain text"),
+        (["--calibration-tokens", "0"], "calibration_tokens"),
+        (["--tensor-type", "ffn_dwn=Q8_0"], "matches no tensor. Did you mean ffn_down"),
+        (["--tensor-type", "attn_norm=F16"], "needs in F32"),
+        (["--tensor-type", "(=Q8_0"], "not a regular expression"),
+        (["--tensor-type", "ffn_down=Q9"], "unknown type"),
+    ],
+)
+def test_wrong_flags(tiny_llama, refusal, arguments, cause):
+    assert cause in refusal(tiny_llama, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"A few words.", "Too little calibration text"),
+        (b"ok\n\xff\xfe", "line 2, is not valid"),
+        (b"a\0", "zero"),
+    ],
+)
+def test_unusable_text(tiny_llama, refusal, tmp_path, data, cause):
+    (tmp_path / "text.txt").write_bytes(data)
+    assert cause in refusal(tiny_llama, "--calibration", tmp_path / "text.txt")
+
+
+def test_a_missing_folder(refusal):
+    assert "./absent does not exist" in refusal("./absent")
+
+
+def test_tied_embeddings_cannot_be_nvfp4(refusal, tmp_path):
+    folder = make_model(tmp_path / "tied", tie_word_embeddings=True)
+    assert "llama.cpp aborts" in refusal(folder, "--tensor-type", "token_embd=nvfp4")
+
+
+def test_infinite_weights_are_named_and_nothing_is_cached(ray_session, model, refusal, tmp_path):
+    edit_weights(model, lambda weights: weights["model.embed_tokens.weight"][7].fill_(torch.inf))
+    assert "model.embed_tokens.weight in model.safetensors holds infinite" in refusal(model)
+    assert not (tmp_path / "store/results/ingest").exists()
+
+
+def test_a_saved_head_that_is_not_the_tied_embeddings(ray_session, model, refusal):
+    edit_json(model / "config.json", tie_word_embeddings=True)
+    assert "lm_head.weight differs" in refusal(model)
+
+
+def test_an_unreachable_store(tiny_llama, monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_ports(1)[0]}")
+    (tmp_path / "file").touch()
+    for store, cause in [
+        ("s3://bucket/x", "Cannot reach s3://bucket/x"),
+        (tmp_path / "file", "Not a directory"),
+    ]:
+        result = cli("submit", "quantize", "--model", tiny_llama, "--store", store)
+        assert result.exit_code == 2
+        assert cause in result.stderr
+
+
+class FakeHub(BaseHTTPRequestHandler):
+    """Like the real one, it lists a gated model's files and refuses their contents."""
+
+    def do_GET(self):
+        is_listing = self.path == "/api/models/owner/gated"
+        body = {"id": "owner/gated", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
+        data = json.dumps(body if is_listing else {}).encode()
+        self.send_response(200 if is_listing else 401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(("name", "cause"), [("owner/gated", "is gated"), ("owner/absent", "was not found")])
+def test_a_missing_or_gated_hub_model(tmp_path, name, cause):
+    with HTTPServer(("127.0.0.1", 0), FakeHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
+        result = process("submit", "quantize", "--model", name, env=env, cwd=tmp_path)
+        hub.shutdown()
+    assert result.returncode == 2
+    assert result.stderr.startswith(f"Error: {name} {cause}")
+    assert not (tmp_path / "quantfleet-store").exists()

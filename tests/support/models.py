@@ -1,0 +1,158 @@
+"""Tiny random models with real tokenizers, and text that no one has to ship."""
+
+import io
+import json
+from functools import cache
+from pydoc_data.topics import topics
+
+import sentencepiece
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from workers.tokenizer.splitting import LLAMA3_PATTERN, QWEN2_PATTERN
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 640
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+PROBES = [
+    "def f(x):\n\treturn x**2  # square\r\n\n\n    print(f'{x!r:>10}')",
+    "Emoji: 🦙🚀 👨‍👩‍👧 ❤️, and accents: naïve café",
+    "中文字符，日本語のテキスト、한국어 문장",
+    "runs   of      spaces \n \n  \t\t trailing   ",
+    "In 2024, 1234567 people paid $3.50; they'd've said \"it's fine\". I'M SURE",
+]
+
+
+def prose(*names):
+    """Pages of the Python language reference, which every Python has."""
+    return "\n".join(topics[name].strip() for name in names).strip()
+
+
+CALIBRATION_TEXT = prose("types", "calls", "import")
+EVALUATION_TEXT = prose("execmodel", "comparisons")
+
+
+@cache
+def bpe_tokenizer(rules="smollm", bos=False):
+    tokenizer = Tokenizer(models.BPE(ignore_merges=rules == "llama-bpe"))
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    only_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    steps = {
+        "gpt-2": [words],
+        "smollm": [pre_tokenizers.Digits(individual_digits=True), words],
+        "llama-bpe": [pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated"), only_bytes],
+        "smaug-bpe": [pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated"), only_bytes],
+        "qwen2": [pre_tokenizers.Split(Regex(QWEN2_PATTERN), "isolated"), only_bytes],
+        "unknown": [pre_tokenizers.Punctuation(), words],
+    }
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps[rules])
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 8,
+        special_tokens=["<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    # The probes are repeated so that merges exist which the wrong rules would apply differently.
+    tokenizer.train_from_iterator([CALIBRATION_TEXT, *PROBES[3:] * 200], trainer)
+    tokenizer.add_tokens(["<think>"])
+    if bos:
+        special = [("<|im_start|>", 0)]
+        tokenizer.post_processor = processors.TemplateProcessing("<|im_start|> $A", special_tokens=special)
+    return tokenizer
+
+
+@cache
+def sentencepiece_model():
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CALIBRATION_TEXT.splitlines()),
+        model_writer=model,
+        vocab_size=VOCABULARY - 8,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    return model.getvalue()
+
+
+def sentencepiece_as_json():
+    """The same vocabulary as Llama 2's tokenizer.json states it."""
+    processor = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
+    vocabulary = {processor.id_to_piece(index): index for index in range(len(processor))}
+    halves = ((piece[:cut], piece[cut:]) for piece in vocabulary for cut in range(1, len(piece)))
+    merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
+    tokenizer = Tokenizer(
+        models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True)
+    )
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer
+
+
+def write_tokenizer(folder, kind="smollm", bos=False):
+    settings = {"bos_token": "<s>", "eos_token": "</s>"}
+    if kind == "sentencepiece":
+        (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    elif kind == "sentencepiece-json":
+        sentencepiece_as_json().save(str(folder / "tokenizer.json"))
+    else:
+        bpe_tokenizer(kind, bos).save(str(folder / "tokenizer.json"))
+        settings = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def make_model(
+    folder, architecture="llama", tokenizer="smollm", bos=False, seed=0, shard_size="1GB", **settings
+):
+    """Weights are large and norms uneven, so that every transform changes the logits."""
+    sizes = {
+        "hidden_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 512,
+    }
+    if architecture == "llama":
+        sizes |= {"intermediate_size": 512, "num_key_value_heads": 2}
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1}
+    config = transformers.AutoConfig.for_model(architecture, **sizes | ids | settings)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_norm = parameter.ndim == 1 and name.endswith("weight")
+            parameter.normal_(1 if is_norm else 0, 0.2 if is_norm else 0.08)
+    transformers.logging.disable_progress_bar()
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder, tokenizer, bos)
+    return folder
+
+
+def edit_weights(folder, change):
+    weights = load_file(folder / "model.safetensors")
+    change(weights)
+    save_file(weights, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def transformers_perplexity(folder, windows):
+    """Scored at llama-perplexity's positions."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = torch.as_tensor(windows).long()
+    half = tokens.shape[1] // 2
+    with torch.no_grad():
+        logits = torch.cat([model(window[None]).logits[0, half:-1] for window in tokens])
+    return torch.nn.functional.cross_entropy(logits, tokens[:, half + 1 :].flatten()).exp().item()
