@@ -1,8 +1,6 @@
 """The task cache: result records in the store, by output key."""
 
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 from cluster.blobs import Blob, Blobs
 from cluster.documents import DamagedDocument, instances_in
@@ -10,20 +8,10 @@ from cluster.outputs import Context, Output, Result
 from cluster.store import Store
 
 RESULTS = "results"
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def result_key(output_key: str) -> str:
     return f"{RESULTS}/{output_key}.json"
-
-
-def map_requests(store: Store, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Make many small store requests, side by side where each is a round trip."""
-    if store.is_local:
-        return [request(item) for item in items]
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(request, items))
 
 
 class Cache:
@@ -43,14 +31,14 @@ class Cache:
     def find(self, keys: Iterable[str]) -> dict[str, Result]:
         keys = list(keys)
         unread = [key for key in keys if key not in self.results]
-        for key, result in zip(unread, map_requests(self.store, self._read, unread), strict=True):
+        for key, result in zip(unread, self.store.each(self._read, unread), strict=True):
             if result is not None:
                 self.results[key] = result
         return {key: self.results[key] for key in keys if key in self.results}
 
     def absent(self, blobs: Iterable[Blob]) -> set[Blob]:
         distinct = list(set(blobs))
-        present = map_requests(self.store, self.blobs.has, distinct)
+        present = self.store.each(self.blobs.has, distinct)
         return {blob for blob, is_there in zip(distinct, present, strict=True) if not is_there}
 
     def find_whole(self, keys: Iterable[str]) -> dict[str, Result]:

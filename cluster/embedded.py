@@ -50,7 +50,7 @@ def choose_device() -> str:
 
 
 @contextmanager
-def embedded_ray() -> Iterator[None]:
+def embedded_ray(cpus: int | None = None) -> Iterator[None]:
     environment = {
         **LOOPBACK_ENVIRONMENT,
         **WORKER_ENVIRONMENT,
@@ -74,6 +74,7 @@ def embedded_ray() -> Iterator[None]:
             try:
                 ray.init(
                     address="local",
+                    num_cpus=cpus,
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,

@@ -16,11 +16,14 @@ from cluster.blobs import Blobs
 from cluster.cache import make_outputs
 from cluster.errors import InputError, OutOfMemory, QuantfleetError, Unavailable
 from cluster.graph import Needs, Task
+from cluster.memory import release_free_memory
 from cluster.outputs import Context, Output, Result
+from cluster.placement import Assignment, Placement, Resources
 from cluster.sizes import format_size
 from cluster.store import open_store
 
 _NODES_REFRESH_SECONDS = 5
+_QUEUED_FOR_AUTOSCALER = 32
 _LOST = (
     ray_errors.LocalRayletDiedError,
     ray_errors.NodeDiedError,
@@ -47,6 +50,15 @@ def _blobs_at(store_uri: str) -> Blobs:
     return Blobs(open_store(store_uri))
 
 
+@functools.cache
+def _stay_alive() -> ray.ObjectRef:
+    """Ray ends a spare worker after a second idle, and the next pays for importing torch and starting CUDA.
+
+    It spares one that owns an object, until the job ends.
+    """
+    return ray.put(None)
+
+
 def _assigned_gpus() -> tuple[int, ...]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     ids = [str(gpu) for gpu in ray.get_gpu_ids()]
@@ -60,19 +72,14 @@ def _run_task(
 ) -> Done | QuantfleetError:
     started = time.perf_counter()
     gpus = _assigned_gpus()
+    _stay_alive()
     try:
         results = make_outputs(batch, Context(_blobs_at(store_uri), inputs, threads, gpus))
     except QuantfleetError as error:
         return error
+    finally:
+        release_free_memory()
     return Done(results, time.perf_counter() - started, ray.get_runtime_context().get_node_id(), len(gpus))
-
-
-def gpu_share(gpu_memory: int, per_gpu: int) -> float:
-    """Quarters or halves of one GPU, which pack without gaps, or whole GPUs."""
-    if gpu_memory == 0:
-        return 0
-    share = gpu_memory / per_gpu
-    return next((step for step in (0.25, 0.5) if share <= step), math.ceil(share))
 
 
 class RayPool:
@@ -81,68 +88,80 @@ class RayPool:
     def __init__(self, store_uri: str) -> None:
         self._store_uri = store_uri
         self._autoscales = settings.flag("QUANTFLEET_AUTOSCALES")
-        self._gpu_memory = settings.size("QUANTFLEET_GPU_MEMORY", "24GB")
-        self._running: dict[ray.ObjectRef, Task] = {}
-        self._last_node: dict[str, str] = {}
-        self._nodes: list[dict[str, float]] = []
+        self._placement = Placement(settings.size("QUANTFLEET_GPU_MEMORY", "24GB"))
+        self._running: dict[ray.ObjectRef, Assignment] = {}
+        self._queued = 0
         self._nodes_read_at = -math.inf
 
-    def _workers(self) -> list[dict[str, float]]:
+    @property
+    def placement(self) -> Placement:
         if time.monotonic() - self._nodes_read_at > _NODES_REFRESH_SECONDS:
-            self._nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+            self._placement.set_nodes(
+                {
+                    name: Resources(node.get("CPU", 0), node.get("GPU", 0), node.get("memory", 0))
+                    for name, node in alive.items()
+                }
+            )
             self._nodes_read_at = time.monotonic()
-        return [node for node in self._nodes if node.get("CPU", 0) >= 1]
+        return self._placement
 
-    def _fitting(self, needs: Needs) -> list[dict[str, float]]:
-        gpus = gpu_share(needs.gpu_memory, self._gpu_memory)
-        return [n for n in self._workers() if n.get("GPU", 0) >= gpus and n.get("memory", 0) >= needs.memory]
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    def could_run(self, needs: Needs) -> bool:
+        return self.placement.could_run(needs)
 
     def check_fits(self, task: Task) -> None:
         """Ray would leave a request that no node can meet pending for ever."""
-        if self._autoscales or self._fitting(task.needs):
+        if self._autoscales or self.could_run(task.needs):
             return
-        nodes = {
-            f"{node.get('GPU', 0):g} GPUs and {format_size(node.get('memory', 0))}"
-            for node in self._workers()
-        }
+
+        def describe(resources: Resources) -> str:
+            return f"{resources.gpus:g} GPUs and {format_size(resources.memory)} of memory"
+
+        nodes = "; ".join(sorted({describe(node) for node in self.placement.nodes.values()}))
         raise InputError(
-            f"No node can run `{task}`: it needs {gpu_share(task.needs.gpu_memory, self._gpu_memory):g} GPUs "
-            f"and {format_size(task.needs.memory)} of memory, and the nodes with CPUs have "
-            f"{'; '.join(sorted(nodes)) or 'not joined'}. {task.needs.way_out} "
+            f"No node can run `{task}`: it needs {describe(self.placement.request(task.needs))}, and "
+            f"{f'the nodes have {nodes}' if nodes else 'no node has CPUs'}. {task.needs.way_out} "
             "If the cluster adds nodes on demand, set QUANTFLEET_AUTOSCALES=1 on its head."
         )
 
-    @property
-    def running(self) -> list[Task]:
-        return list(self._running.values())
+    def choose(self, ready: Sequence[tuple[Task, Needs]]) -> Assignment | None:
+        assignment = self.placement.choose(ready)
+        if assignment is None and ready and self._autoscales and self._queued < _QUEUED_FOR_AUTOSCALER:
+            return Assignment(ready[0][0], self.placement.request(ready[0][1]), None)
+        return assignment
 
-    def has_room(self) -> bool:
-        """Enough waits in Ray's queue to keep workers busy and an autoscaler growing, and no more."""
-        cpus = sum(node["CPU"] for node in self._workers())
-        return len(self._running) < max(2 * cpus, 32 if self._autoscales else 2)
-
-    def submit(self, task: Task, needs: Needs, batch: Sequence[Output], inputs: Mapping[str, Result]) -> None:
-        fitting = self._fitting(needs)
-        if not fitting and self._fitting(task.needs):
-            needs = task.needs  # No node has the extra memory of a second try.
-        gpus = gpu_share(needs.gpu_memory, self._gpu_memory)
-        cpus = int(min([needs.cpus, *(node["CPU"] for node in fitting)]))
-        strategy: str | NodeAffinitySchedulingStrategy = "DEFAULT"
-        if task.locality in self._last_node and len(fitting) > 1:
-            node = self._last_node[task.locality]
-            strategy = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
-        # Ray keeps a queue for each distinct request, so round memory to few values.
-        memory = needs.memory // 2**28 * 2**28
+    def submit(self, assignment: Assignment, batch: Sequence[Output], inputs: Mapping[str, Result]) -> None:
+        task, (cpus, gpus, memory), node = assignment
+        strategy = (
+            NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True) if node else "DEFAULT"
+        )
         remote = _run_task.options(
             name=task.stage, num_cpus=cpus, num_gpus=gpus, memory=memory, scheduling_strategy=strategy
         )
-        self._running[remote.remote(self._store_uri, batch, inputs, cpus)] = task
+        self._running[remote.remote(self._store_uri, batch, inputs, int(cpus))] = assignment
+        self._placement.started(assignment)
+        self._queued += node is None
+
+    def _forget(self, handle: ray.ObjectRef, ran_on: str | None = None) -> None:
+        assignment = self._running.pop(handle)
+        self._placement.ended(assignment, ran_on)
+        self._queued -= assignment.node is None
+
+    def running(self) -> list[Task]:
+        return [assignment.task for assignment in self._running.values()]
 
     def wait(self, timeout: float) -> tuple[Task, Done | Exception] | None:
+        if not self._running:
+            time.sleep(timeout)
+            return None
         finished, _ = ray.wait(list(self._running), timeout=timeout)
         if not finished:
             return None
-        task = self._running.pop(finished[0])
+        task = self._running[finished[0]].task
         outcome: Done | Exception
         try:
             outcome = ray.get(finished[0])
@@ -152,11 +171,11 @@ class RayPool:
             outcome = OutOfMemory(f"`{task}` was killed because its node ran out of memory.")
         except _LOST as error:
             outcome = Unavailable(f"`{task}` lost its worker ({type(error).__name__}).")
-        if isinstance(outcome, Done) and task.locality:
-            self._last_node[task.locality] = outcome.node
+            self._nodes_read_at = -math.inf
+        self._forget(finished[0], outcome.node if isinstance(outcome, Done) else None)
         return task, outcome
 
     def cancel_all(self) -> None:
-        for handle in self._running:
+        for handle in list(self._running):
             ray.cancel(handle, force=True)
-        self._running.clear()
+            self._forget(handle)

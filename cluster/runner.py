@@ -1,6 +1,6 @@
 """Runs the tasks of a graph whose results the store lacks. Ray starts only when there is one."""
 
-import heapq
+import bisect
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,16 +8,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, Self
 
-from cluster.cache import Cache, map_requests
+from cluster.cache import Cache
 from cluster.embedded import embedded_ray, ray_is_running
 from cluster.errors import DamagedBlob, InputError, OutOfMemory, QuantfleetError, Unavailable
-from cluster.graph import Graph, Task
+from cluster.graph import Graph, Needs, Task
 from cluster.outputs import Output, Ref
+from cluster.placement import Assignment
 
 if TYPE_CHECKING:
     from cluster.ray_pool import Done, RayPool
 
 MAX_ATTEMPTS = 4
+CANDIDATES = 64  # How far down the ready tasks to look for one whose weights a free node holds.
 _POLL_SECONDS = 1
 _NODE_RETURN_SECONDS = 120  # How long tasks wait for a node after the last one that fits has gone.
 
@@ -94,7 +96,7 @@ class Runner:
             blob for batch in batches.values() for output in batch for blob in graph.nodes[output.key].blobs
         }
         absent = self.cache.absent(used & graph.given.keys())
-        map_requests(self.cache.store, self.cache.blobs.put, [graph.given[blob] for blob in absent])
+        self.cache.store.each(self.cache.blobs.put, [graph.given[blob] for blob in absent])
 
 
 class _Round:
@@ -105,7 +107,7 @@ class _Round:
         self.cache, self.pool, self.observer = runner.cache, runner.pool, runner.observer
         self.tasks = list(batches)
         self.rank = {task: rank for rank, task in enumerate(self.tasks)}
-        self.needs = {task: task.needs for task in batches}
+        self.needs = [task.needs for task in self.tasks]
         self.attempts: Counter[Task] = Counter()
         self.errors: list[Exception] = []
         self.unmet: dict[Task, int] = {}
@@ -124,9 +126,9 @@ class _Round:
     def run(self) -> list[Exception]:
         from cluster.ray_pool import Done
 
-        while self.ready or self.pool.running:
-            while self.ready and self.pool.has_room():
-                self._submit(self.tasks[heapq.heappop(self.ready)])
+        while self.ready or self.pool.is_busy:
+            while assignment := self.pool.choose(self._candidates()):
+                self._submit(assignment)
             self.observer.tick()
             match self.pool.wait(_POLL_SECONDS):
                 case None:
@@ -141,20 +143,25 @@ class _Round:
             raise RuntimeError("The tasks wait for each other in a circle.")
         return self.errors
 
-    def _submit(self, task: Task) -> None:
+    def _candidates(self) -> list[tuple[Task, Needs]]:
+        return [(self.tasks[rank], self.needs[rank]) for rank in self.ready[:CANDIDATES]]
+
+    def _submit(self, assignment: Assignment) -> None:
+        task = assignment.task
+        self.ready.remove(self.rank[task])
         batch = self.batches[task]
         inputs = {
             key: self.cache.results[key] for output in batch for key in self.graph.nodes[output.key].refs
         }
         self.attempts[task] += 1
-        self.pool.submit(task, self.needs[task], batch, inputs)
+        self.pool.submit(assignment, batch, inputs)
 
     def _release_followers(self, task: Task) -> None:
         self.last_fit = time.monotonic()
         for follower in self.followers[task]:
             self.unmet[follower] -= 1
             if not self.unmet[follower]:
-                heapq.heappush(self.ready, self.rank[follower])
+                bisect.insort(self.ready, self.rank[follower])
 
     def _failed(self, task: Task, error: Exception) -> None:
         if not isinstance(error, Unavailable):
@@ -165,19 +172,23 @@ class _Round:
             return
         self.observer.note(f"{error} Trying again.")
         if isinstance(error, OutOfMemory):
-            needs = self.needs[task]
-            self.needs[task] = replace(needs, memory=2 * needs.memory, gpu_memory=2 * needs.gpu_memory)
+            needs = self.needs[self.rank[task]]
+            doubled = replace(needs, memory=2 * needs.memory, gpu_memory=2 * needs.gpu_memory)
+            self.needs[self.rank[task]] = doubled if self.pool.could_run(doubled) else needs
         saved = self.cache.find_whole(output.key for output in self.batches[task] if output.cached)
         self.batches[task] = [output for output in self.batches[task] if output.key not in saved]
         if self.batches[task]:
-            heapq.heappush(self.ready, self.rank[task])
+            bisect.insort(self.ready, self.rank[task])
         else:
             self._release_followers(task)
 
     def _check_nodes_remain(self) -> None:
         try:
-            for task in self.pool.running:
+            for task in [*self.pool.running(), *(task for task, _ in self._candidates())]:
                 self.pool.check_fits(task)
+            for rank in self.ready[:CANDIDATES]:
+                if not self.pool.could_run(self.needs[rank]):
+                    self.needs[rank] = self.tasks[rank].needs  # The node for a larger second try has gone.
             self.last_fit = time.monotonic()
         except InputError as error:
             if time.monotonic() - self.last_fit > _NODE_RETURN_SECONDS:

@@ -10,7 +10,7 @@ from datetime import timedelta
 from itertools import groupby
 
 from cluster.blobs import BLOBS, blob_key
-from cluster.cache import RESULTS, Cache, map_requests, result_key
+from cluster.cache import RESULTS, Cache, result_key
 from cluster.documents import DamagedDocument, Document, Value, now
 from cluster.errors import InputError
 from cluster.store import Entry, Store
@@ -114,7 +114,7 @@ def _remove_cache(store: Store, folder: str, in_use: _InUse, dry_run: bool) -> l
     for start in range(0, len(candidates), _BATCH):
         in_use.refresh()
         batch = [entry for entry in candidates[start : start + _BATCH] if in_use.is_garbage(entry)]
-        map_requests(store, store.delete, [entry.key for entry in batch])
+        store.each(store.delete, [entry.key for entry in batch])
         removed += batch
     return removed
 
@@ -129,7 +129,7 @@ def _remove_jobs(store: Store, in_use: _InUse, dry_run: bool) -> list[list[Entry
         files for job, files in by_job if job in known - in_use.jobs and all(map(in_use.is_garbage, files))
     ]
     if not dry_run:
-        map_requests(store, store.delete, [entry.key for files in old for entry in files])
+        store.each(store.delete, [entry.key for files in old for entry in files])
     return old
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 from cluster.blobs import Blob, Blobs
-from cluster.cache import Cache, make_outputs, map_requests
+from cluster.cache import Cache, make_outputs
 from cluster.documents import Document, instances_in
 from cluster.errors import DamagedBlob, InputError
 from cluster.outputs import Context
@@ -48,7 +48,7 @@ def store_submission(
     ingests = _local_ingests(plans, cache) if upload_weights else {}
     lease = Lease(results=sorted(ingests), blobs=sorted(blob.sha256 for blob in contents), folders=[])
     store.save(job_key(job, "lease.json"), lease, durable=False)
-    map_requests(store, cache.blobs.put, [contents[blob] for blob in cache.absent(contents)])
+    store.each(cache.blobs.put, [contents[blob] for blob in cache.absent(contents)])
     stored = cache.find_whole(ingests)
     if missing := [output for key, output in ingests.items() if key not in stored]:
         note(

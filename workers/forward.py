@@ -11,8 +11,8 @@ import transformers
 from torch import Tensor, nn
 
 from cluster.errors import InputError
+from cluster.parallel import read_ahead
 from workers.architectures.base import Architecture, Role, TensorSpec
-from workers.prefetch import read_ahead
 from workers.weights import WeightReader
 
 # Called with the matrices that share an input, and that input as [tokens, columns].

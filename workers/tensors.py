@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
-from cluster.blobs import Blob, Blobs, Span
+from cluster.blobs import Blob, Span
 from cluster.documents import Value
+from cluster.outputs import Context
+from cluster.parallel import map_in_order
 
 # Changing this changes how results are stored: raise the revision of every output that holds pieces.
 PIECE_ELEMENTS = 2**22
@@ -48,14 +50,17 @@ class StoredTensor(Value):
     shape: tuple[int, ...]
     pieces: tuple[Blob | Span, ...]
 
-    def read_pieces(self, blobs: Blobs) -> Iterator[np.ndarray]:
-        for piece in self.pieces:
-            yield decode(blobs.get(piece), self.type, self.shape[-1])
+    def read_pieces(self, context: Context) -> Iterator[np.ndarray]:
+        def read(piece: Blob | Span) -> np.ndarray:
+            return decode(context.blobs.get(piece), self.type, self.shape[-1])
 
-    def read(self, blobs: Blobs) -> np.ndarray:
+        width = min(len(self.pieces), max(context.blobs.store.streams, context.threads))
+        return map_in_order(read, self.pieces, width)
+
+    def read(self, context: Context) -> np.ndarray:
         whole = np.empty((math.prod(self.shape[:-1]), self.shape[-1]), np.float32)
         start = 0
-        for rows in self.read_pieces(blobs):
+        for rows in self.read_pieces(context):
             whole[start : start + len(rows)] = rows
             start += len(rows)
         return whole.reshape(self.shape)

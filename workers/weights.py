@@ -21,7 +21,7 @@ class GgufWeights(Value):
 
 class WeightReader:
     def __init__(self, weights: SourceWeights | GgufWeights, context: Context) -> None:
-        self._blobs = context.blobs
+        self._context = context
         self._is_gguf = isinstance(weights, GgufWeights)
         if isinstance(weights, SourceWeights):
             self._tensors = weights.tensors
@@ -34,7 +34,7 @@ class WeightReader:
 
     def _scale(self, spec: TensorSpec) -> np.ndarray | None:
         name = spec.gguf.removesuffix(".weight") + ".scale"
-        return self._tensors[name].read(self._blobs) if self._is_gguf and name in self._tensors else None
+        return self._tensors[name].read(self._context) if self._is_gguf and name in self._tensors else None
 
     def head(self, architecture: Architecture) -> TensorSpec:
         """Some GGUF files of tied models have a head of their own, which llama.cpp then uses."""
@@ -45,11 +45,11 @@ class WeightReader:
     def pieces(self, spec: TensorSpec) -> Iterator[np.ndarray]:
         """Runs of rows, for the embeddings and the head, which are large and have no transform."""
         scale = self._scale(spec)
-        for rows in self._stored(spec).read_pieces(self._blobs):
+        for rows in self._stored(spec).read_pieces(self._context):
             yield rows if scale is None else rows * scale
 
     def whole(self, spec: TensorSpec) -> np.ndarray:
-        tensor = self._stored(spec).read(self._blobs)
+        tensor = self._stored(spec).read(self._context)
         if (scale := self._scale(spec)) is not None:
             tensor *= scale
         return spec.transform.from_gguf(tensor) if self._is_gguf and spec.transform else tensor

@@ -1,15 +1,20 @@
 """What every store can do. All writes are atomic: a reader sees the whole value or none of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from cluster.documents import Document
 from cluster.errors import InputError, MissingKey
+from cluster.parallel import map_in_order
 
 CHUNK_BYTES = 16 * 2**20
+REMOTE_STREAMS = 8  # One connection gets a small part of a node's bandwidth.
+T = TypeVar("T")
+R = TypeVar("R")
 D = TypeVar("D", bound=Document)
 Chunks = Iterable[bytes | memoryview]
 
@@ -29,9 +34,16 @@ def check_key(key: str) -> str:
     return key
 
 
+def stream_ranges(read: Callable[[int, int], bytes], size: int, streams: int) -> Iterator[bytes]:
+    """`read` takes a start and a length."""
+    starts = range(0, size, CHUNK_BYTES)
+    return map_in_order(lambda start: read(start, min(CHUNK_BYTES, size - start)), starts, streams)
+
+
 class Store(ABC):
     uri: str
     is_local: bool
+    streams: int  # How many requests to have under way.
 
     @abstractmethod
     def stat(self, key: str) -> Entry | None: ...
@@ -79,8 +91,11 @@ class Store(ABC):
         return f"{self.uri.rstrip('/')}/{key}"
 
     def stream(self, key: str, size: int) -> Iterator[bytes]:
-        for start in range(0, size, CHUNK_BYTES):
-            yield self.read(key, start, min(CHUNK_BYTES, size - start))
+        return stream_ranges(partial(self.read, key), size, self.streams)
+
+    def each(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Make many small requests, side by side where each is a round trip."""
+        return list(map_in_order(request, items, self.streams))
 
     def load(self, key: str, kind: type[D]) -> D | None:
         try:

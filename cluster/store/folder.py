@@ -46,6 +46,7 @@ def scratch_file(folder: Path) -> Iterator[Path]:
 
 class FolderStore(Store):
     is_local = True
+    streams = 1
 
     def __init__(self, folder: str | Path) -> None:
         self.root = Path(folder).expanduser().absolute()

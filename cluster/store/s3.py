@@ -3,9 +3,7 @@
 import random
 import re
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -18,13 +16,12 @@ from botocore.config import Config
 
 from cluster import settings
 from cluster.errors import InputError, MissingKey, QuantfleetError, StoreError, Unavailable
-from cluster.store.base import CHUNK_BYTES, Chunks, Entry, Store, check_key
+from cluster.store.base import CHUNK_BYTES, REMOTE_STREAMS, Chunks, Entry, Store, check_key
 
 T = TypeVar("T")
 
 _ATTEMPTS = 8
 _ATTEMPTS_AT_FIRST_CONTACT = 3  # A wrong endpoint should be a quick error.
-_PARTS_IN_FLIGHT = 4
 _NETWORK_ERRORS = (
     boto_errors.ConnectionError,
     boto_errors.HTTPClientError,
@@ -53,6 +50,7 @@ def _parts(chunks: Chunks) -> Iterator[bytes]:
 
 class S3Store(Store):
     is_local = False
+    streams = REMOTE_STREAMS
 
     def __init__(self, uri: str) -> None:
         self.bucket, _, prefix = uri[len("s3://") :].partition("/")
@@ -179,25 +177,21 @@ class S3Store(Store):
             raise
 
     def _upload_parts(self, key: str, upload: str, parts: Iterator[bytes]) -> None:
-        def send(number: int, part: bytes) -> dict[str, Any]:
+        sizes = []
+
+        def send(numbered: tuple[int, bytes]) -> dict[str, Any]:
+            number, part = numbered
+            sizes.append(len(part))
             answer = self._call("upload_part", key, UploadId=upload, PartNumber=number, Body=part)
             return {"PartNumber": number, "ETag": answer["ETag"]}
 
-        sent, size = [], 0
-        sending: deque[Future[dict[str, Any]]] = deque()
-        with ThreadPoolExecutor(_PARTS_IN_FLIGHT) as pool:
-            for number, part in enumerate(parts, 1):
-                size += len(part)
-                sending.append(pool.submit(send, number, part))
-                if len(sending) == _PARTS_IN_FLIGHT:
-                    sent.append(sending.popleft().result())
-            sent += [future.result() for future in sending]
+        sent = self.each(send, enumerate(parts, 1))
         try:
             self._call("complete_multipart_upload", key, UploadId=upload, MultipartUpload={"Parts": sent})
         except MissingKey:
             # A repeated request finds the upload gone when the first one succeeded unheard.
             entry = self.stat(key)
-            if entry is None or entry.size != size:
+            if entry is None or entry.size != sum(sizes):
                 raise Unavailable(f"The upload of {self.locate(key)} was lost. Run again.") from None
 
     def swap(self, key: str, data: bytes, version: str | None) -> bool:

@@ -8,7 +8,7 @@ from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft
-from jobs.graphs.passes import add_evaluation, add_reference, add_statistics
+from jobs.graphs.passes import add_evaluation, add_reference, add_statistics, block_ranges, locality
 from jobs.graphs.tokens import add_tokens
 from jobs.planner.corpus import Corpus
 from jobs.planner.plan import GivenImatrix, Plan, PlannedTensor, PlannedVariant
@@ -55,7 +55,10 @@ class JobDraft(Draft):
         return self.graph.add(output, Task("export", "imatrix", needs.COPYING))
 
     def _block_task(self, block: int) -> Task:
-        return Task("quantize", f"block {block}", needs.encoding(self._blocks[block]))
+        blocks = next(blocks for blocks in block_ranges(self.model) if block in blocks)
+        return Task(
+            "quantize", f"block {block}", needs.encoding(self._blocks[block]), locality("source", blocks)
+        )
 
     def _task(self, spec: TensorSpec) -> Task:
         if spec.block is not None:

@@ -15,7 +15,7 @@ _CUDA_CONTEXT = 1024 * _MIB
 _PIECE = 4 * PIECE_ELEMENTS
 
 SMALL = Needs(memory=_PLAIN_PROCESS)
-COPYING = Needs(memory=_PLAIN_PROCESS + 16 * _PIECE)
+COPYING = Needs(memory=_PLAIN_PROCESS + 24 * _PIECE)
 TOKENIZING = Needs(memory=_PLAIN_PROCESS + 1024 * _MIB)
 
 
@@ -27,9 +27,13 @@ def _computing(working: int, staged: int, device: str, way_out: str = Needs.way_
     """`staged` is what passes through the host's memory on its way to a GPU."""
     if device == "cpu":
         return Needs(memory=_TORCH_PROCESS + working, way_out=way_out)
-    # The second CPU reads and decodes the next weights while the GPU works.
+    # CPUs decode the next weights while the GPU works, and are what a pass through a large model waits for.
+    cpus = min(8, 2 + working // 2**30)
     return Needs(
-        memory=2 * _TORCH_PROCESS + staged, cpus=2, gpu_memory=_CUDA_CONTEXT + working, way_out=way_out
+        memory=2 * _TORCH_PROCESS + 16 * _PIECE + staged,
+        cpus=cpus,
+        gpu_memory=_CUDA_CONTEXT + working,
+        way_out=way_out,
     )
 
 

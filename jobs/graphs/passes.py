@@ -28,6 +28,10 @@ def block_ranges(model: Model) -> list[range]:
     return [range(blocks * index // count, blocks * (index + 1) // count) for index in range(count)]
 
 
+def locality(subject: str, blocks: range) -> str:
+    return f"{subject}, blocks {blocks.start}-{blocks.stop - 1}"
+
+
 def _tensors_of_range(model: Model, blocks: range) -> list[TensorSpec]:
     architecture = model.architecture
     return [
@@ -47,7 +51,7 @@ def _add_passes(
     by_range = []
     for blocks in block_ranges(model):
         weights = exported or draft.source_weights(_tensors_of_range(model, blocks))
-        place = f"{subject}, blocks {blocks.start}-{blocks.stop - 1}"
+        place = locality(subject, blocks)
         refs = []
         for index, start in enumerate(starts):
             output = kind(

@@ -6,7 +6,6 @@ from collections.abc import Container
 from datetime import datetime, timedelta
 from typing import Literal
 
-from cluster.cache import map_requests
 from cluster.documents import DamagedDocument, Document, now
 from cluster.errors import InputError
 from cluster.store import Store
@@ -101,7 +100,7 @@ def list_records(store: Store, limit: int | None = None, skip: Container[str] = 
             return None
 
     wanted = [job for job in job_ids(store)[:limit] if job not in skip]
-    records = [record for record in map_requests(store, readable, wanted) if record]
+    records = [record for record in store.each(readable, wanted) if record]
     return sorted(records, key=lambda record: record.submitted, reverse=True)
 
 
@@ -132,4 +131,4 @@ def log_part_key(job: str, number: int) -> str:
 def read_log(store: Store, job: str, first_part: int = 0) -> list[str]:
     """The log is in numbered parts, since an S3 object cannot grow."""
     keys = [entry.key for entry in store.entries(job_key(job, "log"))][first_part:]
-    return [part.decode(errors="replace") for part in map_requests(store, store.read, keys)]
+    return [part.decode(errors="replace") for part in store.each(store.read, keys)]

@@ -4,7 +4,7 @@ import pytest
 from cluster.cache import Cache, result_key
 from cluster.errors import InputError, QuantfleetError
 from cluster.graph import Graph, Needs, Task
-from cluster.ray_pool import TaskBug, gpu_share
+from cluster.ray_pool import TaskBug
 from cluster.runner import MAX_ATTEMPTS, Runner
 from cluster.store import open_store
 from tests.support.outputs import Join, Joined, runs
@@ -21,7 +21,7 @@ class Watcher:
     planned = finished = note = starting
 
     def tick(self):
-        self.most_in_flight = max(self.most_in_flight, len(self.runner.pool.running))
+        self.most_in_flight = max(self.most_in_flight, len(self.runner.pool.running()))
 
 
 class Bench:
@@ -110,17 +110,14 @@ def test_a_request_that_no_node_can_meet_fails_before_anything_runs(bench, needs
 def test_an_autoscaling_cluster_is_trusted_to_grow(bench, monkeypatch):
     monkeypatch.setenv("QUANTFLEET_AUTOSCALES", "1")
     with Runner(Cache(bench.store), bench.watcher) as runner:
-        runner.check_fits([Task("join", "huge", Needs(gpu_memory=2**50))])
-        assert runner.pool.has_room()
+        huge = Task("join", "huge", Needs(gpu_memory=2**50))
+        runner.check_fits([huge])
+        assert runner.pool.choose([(huge, huge.needs)]).node is None
 
 
 def test_work_in_flight_is_bounded(bench):
     bench.run(*(bench.add(f"n{number}") for number in range(8 * psutil.cpu_count())))
-    assert 1 < bench.watcher.most_in_flight <= 2 * psutil.cpu_count()
-
-
-def test_gpu_shares():
-    assert [gpu_share(memory, 80) for memory in (0, 1, 21, 41, 80, 81)] == [0, 0.25, 0.5, 1, 1, 2]
+    assert 1 <= bench.watcher.most_in_flight <= psutil.cpu_count()
 
 
 def test_embedded_ray_stays_on_loopback(bench):

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cluster.blobs import Blob, Blobs, Span
-from cluster.cache import map_requests
 from cluster.documents import DamagedDocument, Document
 from cluster.errors import DamagedBlob, InputError, MissingKey
 from cluster.node_cache import NodeCache
@@ -55,7 +54,7 @@ def test_an_interrupted_write_leaves_the_old_value_and_no_debris(store):
 
 def test_listing_pages_and_sorts(store):
     keys = ["many/a.json", "many/a/x", *(f"many/{number:04}" for number in range(1010))]
-    map_requests(store, lambda key: store.write(key, [b""], durable=False), [*keys, "many-more/b"])
+    store.each(lambda key: store.write(key, [b""], durable=False), [*keys, "many-more/b"])
     assert [entry.key for entry in store.entries("many")] == sorted(keys)
     assert store.folders("many") == ["a"]
     assert len(store.entries("many", recursive=False)) == 1011

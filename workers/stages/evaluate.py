@@ -10,9 +10,9 @@ from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.errors import QuantfleetError
 from cluster.outputs import Context, Output, Ref
+from cluster.parallel import read_ahead
 from workers.architectures.base import Architecture
 from workers.data.windows import pack_array, scored_positions, unpack_array
-from workers.prefetch import read_ahead
 from workers.stages.passes import Pass, States, load_states, store_states
 from workers.weights import GgufWeights, SourceWeights, WeightReader
 

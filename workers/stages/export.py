@@ -8,9 +8,9 @@ import numpy as np
 from cluster.blobs import Blob, Span
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
+from cluster.parallel import map_in_order
 from workers.containers.gguf_header import padding, read_gguf_header
 from workers.containers.imatrix import Imatrix
-from workers.prefetch import read_ahead
 from workers.stages.collect import load_imatrix
 from workers.stages.quantize import EncodedTensor
 from workers.tensors import StoredTensor, TensorFile
@@ -45,13 +45,13 @@ class ExportGguf(Output):
                 data = np.array(content, "<f4").tobytes()
                 pieces[name], inline[Blob.of(data)] = [Blob.of(data)], data
 
-        def chunks() -> Iterator[bytes]:
-            yield header
-            for parts in pieces.values():
-                yield from (inline.get(part) or context.blobs.get(part) for part in parts)
-                yield bytes(padding(sum(part.size for part in parts)))
+        def fetch(part: Blob | Span | bytes) -> bytes:
+            return part if isinstance(part, bytes) else inline.get(part) or context.blobs.get(part)
 
-        file = context.blobs.put_stream(read_ahead(chunks()))
+        layout: list[Blob | Span | bytes] = [header]
+        for parts in pieces.values():
+            layout += [*parts, bytes(padding(sum(part.size for part in parts)))]
+        file = context.blobs.put_stream(map_in_order(fetch, layout, max(2, context.blobs.store.streams)))
         # Evaluation finds tensors where the header says they are, as a runtime would.
         table = read_gguf_header(
             lambda start, length: header[start : start + length], file.size, "The export"

@@ -2,17 +2,18 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Self
 
 import numpy as np
 from pydantic import Field
 
-from cluster.blobs import Blob, Blobs
+from cluster.blobs import Blobs
 from cluster.errors import InputError
 from cluster.outputs import Context, Output
-from workers.prefetch import read_ahead
-from workers.sources.files import check_unchanged, range_reader
+from cluster.parallel import map_in_order, read_ahead
+from cluster.store.base import REMOTE_STREAMS, stream_ranges
+from workers.sources.files import check_unchanged, is_local, range_reader
 from workers.sources.source import RemoteFile
 from workers.tensors import (
     FLOAT_TYPES,
@@ -23,8 +24,6 @@ from workers.tensors import (
     piece_rows,
     stored_bytes,
 )
-
-_READ_BYTES = 64 * 2**20
 
 
 class IngestedFile(TensorFile):
@@ -47,9 +46,8 @@ class _Stream:
         self._held, self._position = memoryview(b""), 0
 
     def _read_chunks(self) -> Iterator[bytes]:
-        read = range_reader(self._file.location)
-        for start in range(0, self._file.size, _READ_BYTES):
-            chunk = read(start, min(_READ_BYTES, self._file.size - start))
+        streams = 1 if is_local(self._file.location) else REMOTE_STREAMS
+        for chunk in stream_ranges(range_reader(self._file.location), self._file.size, streams):
             self._digest.update(chunk)
             yield chunk
 
@@ -92,20 +90,23 @@ class Ingest(Output):
         check_unchanged(self.file)
         stream = _Stream(self.file)
         peaks: dict[str, float] = {}
-        tensors = {}
-        with ThreadPoolExecutor(1 if blobs.store.is_local else 8) as pool:
+
+        def parts() -> Iterator[memoryview]:
             for entry in self.tensors:
                 stream.skip_to(entry.offset)
-                sizes = [
-                    stored_bytes(entry.type, (rows, entry.shape[-1])) for rows in piece_rows(entry.shape)
-                ]
-                pieces: list[Blob] = []
-                for start in range(0, len(sizes), 8):
-                    parts = [stream.take(size) for size in sizes[start : start + 8]]
-                    for part in parts if entry.type in FLOAT_TYPES else []:
+                for rows in piece_rows(entry.shape):
+                    part = stream.take(stored_bytes(entry.type, (rows, entry.shape[-1])))
+                    if entry.type in FLOAT_TYPES:
                         peaks[entry.name] = max(self._finite_peak(part, entry), peaks.get(entry.name, 0))
-                    pieces += pool.map(blobs.put, parts)
-                tensors[entry.name] = StoredTensor(type=entry.type, shape=entry.shape, pieces=tuple(pieces))
+                    yield part
+
+        stored = map_in_order(blobs.put, parts(), blobs.store.streams)
+        tensors = {
+            entry.name: StoredTensor(
+                type=entry.type, shape=entry.shape, pieces=tuple(islice(stored, len(piece_rows(entry.shape))))
+            )
+            for entry in self.tensors
+        }
         sha256 = stream.sha256()
         check_unchanged(self.file)
         if self.file.sha256 not in (None, sha256):

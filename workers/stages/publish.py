@@ -6,7 +6,7 @@ from typing import Self
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output
-from workers.prefetch import read_ahead
+from cluster.parallel import read_ahead
 
 
 class PlaceFile(Output):

@@ -7,12 +7,12 @@ from typing import Self
 
 import numpy as np
 
-from cluster.blobs import Blob, Blobs
+from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
+from cluster.parallel import read_ahead
 from quantfleet_kernels.formats import FORMATS, KERNEL_REVISION
 from workers.architectures.transforms import Transform
-from workers.prefetch import read_ahead
 from workers.stages.collect import load_imatrix
 from workers.tensors import StoredTensor, piece_rows
 
@@ -27,12 +27,12 @@ class EncodedTensor(Value):
     notes: tuple[str, ...]  # What the solver met that the plan could not know.
 
 
-def gguf_rows(source: StoredTensor, transform: Transform | None, blobs: Blobs) -> Iterator[np.ndarray]:
+def gguf_rows(source: StoredTensor, transform: Transform | None, context: Context) -> Iterator[np.ndarray]:
     """A tensor in GGUF's form, a piece at a time."""
     if transform is None:
-        yield from source.read_pieces(blobs)
+        yield from source.read_pieces(context)
         return
-    whole = transform.to_gguf(source.read(blobs))
+    whole = transform.to_gguf(source.read(context))
     yield from np.split(whole.reshape(-1, whole.shape[-1]), np.cumsum(piece_rows(whole.shape))[:-1])
 
 
@@ -55,7 +55,7 @@ class Encode(Output):
         by_tensor: dict[tuple[StoredTensor, Transform | None], list[Self]] = {}
         for output in batch:
             by_tensor.setdefault((output.source, output.transform), []).append(output)
-        reads = read_ahead(rows for tensor in by_tensor for rows in gguf_rows(*tensor, context.blobs))
+        reads = read_ahead(rows for tensor in by_tensor for rows in gguf_rows(*tensor, context))
         with ThreadPoolExecutor(context.threads) as pool:
             for outputs in by_tensor.values():
                 weights = [

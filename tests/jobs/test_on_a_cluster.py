@@ -1,0 +1,220 @@
+"""Jobs over the Ray Jobs API, on a head and two workers with SeaweedFS, and the faults they must survive."""
+
+import json
+import random
+import signal
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import httpx2
+import psutil
+import pytest
+import yaml
+
+from cluster.store import open_store
+from tests.support.models import make_model
+from tests.support.ray_cluster import ray_cluster
+from tests.support.runs import COMMAND, cli, cli_json, manifest_of, published, release_digests
+from tests.support.s3_proxy import DROP, DROP_ANSWER, s3_proxy
+from tests.support.servers import BUCKET, wait_for
+
+SHARDED = ["calibrate", "collect", "quantize", "export", "evaluate", "publish"]
+S3_TIMEOUT = 8
+
+
+@pytest.fixture(scope="module")
+def proxy(s3_client):
+    with s3_proxy(urlsplit(s3_client.meta.endpoint_url).port) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory, small_data):
+    """Two ranges of blocks, and a file large enough to be uploaded in parts."""
+    folder = tmp_path_factory.mktemp("cluster")
+    model = make_model(folder / "tiny", num_hidden_layers=9, shard_size="4MB")
+    (folder / "recipe.yaml").write_text(
+        yaml.dump({"model": str(model), "variants": ["Q4_K_M", "F32"], **small_data})
+    )
+    return folder / "recipe.yaml"
+
+
+@pytest.fixture(scope="module")
+def cluster(proxy):
+    environment = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}",
+        "QUANTFLEET_DEVICE": "auto",
+        "QUANTFLEET_TEST_GPUS_ON_CPU": "1",
+        "QUANTFLEET_S3_TIMEOUT": str(S3_TIMEOUT),
+    }
+    with ray_cluster(environment) as started, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QUANTFLEET_ADDRESS", started.address)
+        patch.setenv("RAY_AUTH_TOKEN", started.token)
+        yield started
+
+
+@pytest.fixture(scope="module")
+def one_workers_bytes(cluster, recipe):
+    cluster.tell("add")
+    result = cli_json("submit", "quantize", "--recipe", recipe, "--store", f"s3://{BUCKET}/one-worker")
+    cluster.tell("add")
+    return release_digests(result["release"])
+
+
+class Job:
+    def __init__(self, recipe, store, proxy, expected):
+        self.store, self.proxy, self.expected = store, proxy, expected
+        self.command = ["submit", "quantize", "--recipe", str(recipe), "--store", store]
+
+    def run(self, *more, exit_code=0):
+        return cli_json(*self.command, *more, exit_code=exit_code)
+
+    def ask(self, command, *arguments, exit_code=0):
+        return cli_json(command, *arguments, "--store", self.store, exit_code=exit_code)
+
+    def at(self, text, action):
+        """Act once, when something is first written under a key that holds the text."""
+        once = threading.Lock()
+        self.proxy.meddle = lambda method, path: (
+            action() if method == "PUT" and text in path and once.acquire(blocking=False) else None
+        )
+        return once
+
+    def check(self, result):
+        assert release_digests(result["release"]) == self.expected
+        prefix = self.store.removeprefix("s3:/")
+        results = [
+            count for path, count in self.proxy.written.items() if path.startswith(f"{prefix}/results/")
+        ]
+        assert set(results) == {1}, "A finished result was computed again"
+
+
+@pytest.fixture
+def job(recipe, s3_uri, proxy, one_workers_bytes):
+    yield Job(recipe, s3_uri, proxy, one_workers_bytes)
+    proxy.meddle = lambda *_: None
+
+
+def kill_all(processes):
+    assert processes
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    return DROP
+
+
+def test_both_workers_share_every_stage_and_no_secret_is_kept(job, cluster):
+    result = job.run()
+    job.check(result)
+    stages = job.ask("status", result["job"])["stages"]
+    assert {stage: len(stages[stage]["nodes"]) for stage in SHARDED} == dict.fromkeys(SHARDED, 2)
+    # All but the tasks that only add up results.
+    assert stages["collect"]["gpu_tasks"] == stages["collect"]["ran"] - 2
+    assert stages["evaluate"]["gpu_tasks"] == stages["evaluate"]["ran"] - 2
+    assert stages["export"]["gpu_tasks"] == 0
+    assert manifest_of(result["release"]).device == "cuda"
+
+    store, headers = open_store(job.store), {"Authorization": f"Bearer {cluster.token}"}
+    kept = b"".join(
+        store.read(entry.key) for entry in store.entries() if entry.key.endswith((".json", ".txt"))
+    )
+    kept += httpx2.get(f"{cluster.address}/api/jobs/", headers=headers).content
+    assert result["job"].encode() in kept
+    assert cluster.token.encode() not in kept
+    assert b"quantfleet-test-secret" not in kept
+
+
+def test_a_driver_killed_in_each_stage(job, cluster):
+    for place in [*(f"/results/{stage}/" for stage in SHARDED[:-1]), "/F32/", "/release-manifest.json"]:
+        job.at(place, lambda: kill_all(cluster.processes("jobs.detached")))
+        lost = job.run(exit_code=1)
+        assert lost["status"] == job.ask("status", lost["job"])["status"] == "lost", place
+        assert published(job.store) == []
+    job.check(job.ask("retry", lost["job"]))
+
+
+def test_s3_errors_a_stalled_upload_and_a_killed_worker(job, cluster):
+    rng, stalled, killed = random.Random(0), threading.Lock(), threading.Lock()
+    unheard = {"uploadId": threading.Lock(), "latest.json": threading.Lock()}
+
+    def meddle(method, path):
+        if "partNumber=2" in path and stalled.acquire(blocking=False):
+            time.sleep(S3_TIMEOUT + 1)
+            return DROP
+        if method == "PUT" and "/results/collect/" in path and killed.acquire(blocking=False):
+            return kill_all(cluster.processes("ray::collect"))
+        if method in ("POST", "PUT") and "partNumber" not in path:
+            for text, once in unheard.items():
+                if text in path and once.acquire(blocking=False):
+                    return DROP_ANSWER
+        return rng.choice([500, 503, DROP]) if rng.random() < 0.04 else None
+
+    job.proxy.meddle = meddle
+    result = job.run()
+    job.check(result)
+    assert all(lock.locked() for lock in (stalled, killed, *unheard.values()))
+    assert result["changed"]
+    assert any("lost its worker" in line for line in job.ask("logs", result["job"])["lines"])
+
+
+def test_a_full_store_then_detaching_and_cancelling(job):
+    job.proxy.meddle = lambda method, path: 507 if "partNumber=2" in path else None
+    assert "is full" in job.run(exit_code=1)["error"]
+    assert published(job.store) == []
+
+    resume = threading.Event()
+    held = job.at("/results/export/", lambda: (resume.wait(S3_TIMEOUT - 1) and None) or DROP)
+    client = subprocess.Popen(
+        [*COMMAND, *job.command, "--json"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
+    wait_for(held.locked, "the export")
+    client.send_signal(signal.SIGINT)
+    detached = json.loads(client.communicate()[0])
+    assert (client.returncode, detached["status"]) == (0, "running")
+    assert job.ask("cancel", detached["job"])["status"] == "cancelled"
+    resume.set()
+    assert published(job.store) == []
+
+    started = job.run("--detach")
+    assert started["status"] == "pending"
+    assert "Job succeeded" in job.ask("logs", "--follow", started["job"])["lines"][-1]
+    job.check(job.ask("status", started["job"]))
+
+
+def test_two_submits_racing(job):
+    started = [job.run("--detach")["job"] for _ in range(2)]
+    for name in started:
+        job.ask("logs", "--follow", name)
+    first, second = (job.ask("status", name)["result"] for name in started)
+    assert first["release"] == second["release"]
+    assert release_digests(first["release"]) == job.expected
+    assert first["changed"] + second["changed"] == 1
+
+
+def test_a_wrong_token_secret_address_or_version_is_named(job, cluster, monkeypatch):
+    for name, value, cause in [
+        ("RAY_AUTH_TOKEN", "wrong", "refused the token"),
+        ("AWS_SECRET_ACCESS_KEY", "wrong", "refused the credentials"),
+        ("QUANTFLEET_ADDRESS", "ray://127.0.0.1:10001", "must be its dashboard's"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setenv(name, value)
+            assert cause in job.run(exit_code=2)["error"]
+    monkeypatch.setattr("jobs.launch.our_version", lambda: "99.0")
+    assert "This client is quantfleet 99.0, and the cluster has" in job.run(exit_code=2)["error"]
+
+
+def test_doctor_sees_the_store_and_the_gpus(job):
+    checks = {check["name"]: check for check in job.ask("doctor")["checks"]}
+    assert {checks[name]["status"] for name in ("store", "conditional writes", "cluster")} == {"passed"}
+    assert checks["GPUs"]["detail"] == "Ray counts 2."
+    assert cli("doctor", "--store", "s3://no-such-bucket").exit_code == 1
+
+
+def test_a_killed_node(job, cluster):
+    killed = job.at("/results/collect/", lambda: cluster.tell("remove") or DROP)
+    job.check(job.run())
+    assert killed.locked()

@@ -1,0 +1,94 @@
+"""Faults of a folder store and of embedded Ray."""
+
+import os
+import subprocess
+
+import psutil
+import pytest
+import yaml
+
+import jobs
+from cluster.blobs import blob_key
+from cluster.outputs import Result
+from tests.support.runs import COMMAND, cli_json, published, release_digests
+from tests.support.servers import wait_for
+
+
+def results(store):
+    return {path: path.stat().st_mtime_ns for path in (store / "results").rglob("*.json")}
+
+
+@pytest.mark.parametrize("stage", ["ingest", "collect", "quantize", "export"])
+def test_a_corrupt_blob_is_made_again_and_nothing_else_is(model, quantize, tmp_path, stage):
+    store = tmp_path / "store"
+    first = quantize(model, "Q4_K_M", eval_tokens=0)
+    expected = release_digests(quantize(model, "Q4_K_M", "Q8_0", store=tmp_path / "clean").release)
+    before = results(store)
+    records = {path: Result.from_bytes(path.read_bytes(), "") for path in before if path.parent.name == stage}
+    victim = max(
+        (path for path in records if "hidden" not in records[path].value),
+        key=lambda p: records[p].blobs[0].size,
+    )
+    blob = store / blob_key(records[victim].blobs[0].sha256)
+    blob.write_bytes(bytes(blob.stat().st_size))
+
+    assert release_digests(quantize(model, "Q4_K_M", "Q8_0").release) == expected
+    redone = {path for path, written in before.items() if path.stat().st_mtime_ns != written}
+    # Damage to an encoded tensor goes unnoticed while the exported file is whole.
+    assert redone == (set() if stage == "quantize" else {victim})
+    assert release_digests(first.release).items() <= expected.items()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk]).returncode:
+        pytest.skip("Mounting a small disk needs root")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_fails_clearly_and_leaves_latest_alone(model, quantize, small_disk, tmp_path):
+    store = small_disk / "store"
+    quantize(model, "Q4_K_M", store=store)
+    releases, latest = published(store), (store / "releases/tiny/latest.json").read_bytes()
+    (small_disk / "filler").write_bytes(bytes(psutil.disk_usage(str(small_disk)).free - 8 * 2**20))
+    with pytest.raises(jobs.JobFailed, match="The disk is full") as caught:
+        quantize(model, "Q4_K_M", "F32", store=store)
+    assert caught.value.exit_code == 1
+    assert (published(store), (store / "releases/tiny/latest.json").read_bytes()) == (releases, latest)
+
+    (small_disk / "filler").unlink()
+    before = results(store)
+    finished = quantize(model, "Q4_K_M", "F32", store=store)
+    assert before.items() <= results(store).items()
+    assert release_digests(finished.release) == release_digests(quantize(model, "Q4_K_M", "F32").release)
+
+
+def test_a_killed_embedded_driver_shows_as_lost_and_a_detached_retry_finishes(
+    model, small_data, quantize, tmp_path
+):
+    store, recipe = tmp_path / "killed", tmp_path / "recipe.yaml"
+    recipe.write_text(yaml.dump({"model": str(model), "variants": ["Q8_0"], **small_data}))
+    command = [*COMMAND, "submit", "quantize", "--recipe", recipe, "--store", store]
+    driver = psutil.Popen(
+        command, env=os.environ | {"QUANTFLEET_HEARTBEAT": "0.1"}, stderr=subprocess.DEVNULL
+    )
+    wait_for(lambda: any(store.glob("results/collect/*")), "a collected shard")
+    family = [driver, *driver.children(recursive=True)]
+    for process in family:
+        if process.is_running():
+            process.kill()
+    driver.wait()
+    wait_for(
+        lambda: cli_json("list", "--store", store)["jobs"][0]["status"] == "lost", "the heartbeat to lapse"
+    )
+    before, job = results(store), cli_json("list", "--store", store)["jobs"][0]["job"]
+
+    again = cli_json("retry", job[-6:], "--store", store, "--detach")["job"]
+    cli_json("logs", "--follow", again, "--store", store)
+    record = cli_json("status", again, "--store", store)
+    assert (record["status"], record["retry_of"]) == ("succeeded", job)
+    assert before.items() <= results(store).items()
+    assert release_digests(record["release"]) == release_digests(quantize(model, "Q8_0").release)
