@@ -63,12 +63,12 @@ class Graph:
         """Say which output made blobs that others name directly, so that a lost one can be made again."""
         self._makers.update(dict.fromkeys(blobs, maker.key))
 
+    def maker_of(self, blob: Blob) -> str | None:
+        return None if blob in self.given else self._makers.get(blob)
+
     def inputs_of(self, key: str) -> set[str]:
         node = self.nodes[key]
-        makers = {
-            self._makers[blob] for blob in node.blobs if blob in self._makers and blob not in self.given
-        }
-        return (makers - {key}) | node.refs
+        return {maker for maker in map(self.maker_of, node.blobs) if maker and maker != key} | node.refs
 
     def tasks(self) -> list[Task]:
         return list(dict.fromkeys(node.task for node in self.nodes.values()))

@@ -14,6 +14,7 @@ from cluster.errors import DamagedBlob, InputError, OutOfMemory, QuantfleetError
 from cluster.graph import Graph, Needs, Task
 from cluster.outputs import Output, Ref
 from cluster.placement import Assignment
+from cluster.prefetch import Fetch, Prefetcher
 
 if TYPE_CHECKING:
     from cluster.ray_pool import Done, RayPool
@@ -105,6 +106,7 @@ class _Round:
     def __init__(self, graph: Graph, batches: dict[Task, list[Output]], runner: Runner) -> None:
         self.graph, self.batches = graph, batches
         self.cache, self.pool, self.observer = runner.cache, runner.pool, runner.observer
+        self.prefetcher = Prefetcher(graph, {} if runner.cache.store.is_local else batches)
         self.tasks = list(batches)
         self.rank = {task: rank for rank, task in enumerate(self.tasks)}
         self.needs = [task.needs for task in self.tasks]
@@ -129,10 +131,14 @@ class _Round:
         while self.ready or self.pool.is_busy:
             while assignment := self.pool.choose(self._candidates()):
                 self._submit(assignment)
+            while assignment := self.pool.placement.choose(self._fetches()):
+                self.pool.submit(assignment, [self.prefetcher.begin(assignment.task)], {})
             self.observer.tick()
             match self.pool.wait(_POLL_SECONDS):
                 case None:
                     self._check_nodes_remain()
+                case (task, _) if task.stage == Fetch.stage:
+                    pass  # Whatever stopped a fetch, the task that needs the blobs will meet and report.
                 case (task, Done() as done):
                     self.cache.results.update(done.results)
                     self.observer.finished(task, done)
@@ -146,6 +152,9 @@ class _Round:
     def _candidates(self) -> list[tuple[Task, Needs]]:
         return [(self.tasks[rank], self.needs[rank]) for rank in self.ready[:CANDIDATES]]
 
+    def _fetches(self) -> list[tuple[Task, Needs]]:
+        return self.prefetcher.upcoming(len(self.pool.placement.nodes))
+
     def _submit(self, assignment: Assignment) -> None:
         task = assignment.task
         self.ready.remove(self.rank[task])
@@ -154,6 +163,7 @@ class _Round:
             key: self.cache.results[key] for output in batch for key in self.graph.nodes[output.key].refs
         }
         self.attempts[task] += 1
+        self.prefetcher.overtaken_by(task)
         self.pool.submit(assignment, batch, inputs)
 
     def _release_followers(self, task: Task) -> None:

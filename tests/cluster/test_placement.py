@@ -1,5 +1,6 @@
-from cluster.graph import Needs, Task
+from cluster.graph import Graph, Needs, Task
 from cluster.placement import Placement, Resources, gpu_share
+from cluster.prefetch import Fetch, Prefetcher
 
 GIB = 2**30
 
@@ -42,3 +43,22 @@ def test_cpus_are_a_wish_and_memory_is_not():
     placement = cluster()
     assert placement.request(Needs(cpus=16)).cpus == 4
     assert not placement.could_run(Needs(memory=65 * GIB))
+
+
+def test_prefetching_keeps_a_bounded_lead_and_skips_what_has_begun():
+    graph = Graph()
+    tasks = [Task("s", str(number), locality=f"range {number}") for number in range(9)]
+    for task in tasks:
+        graph.add(Fetch(blobs=[graph.give(task.label.encode())]), task)
+    prefetcher = Prefetcher(graph, {node.task: [node.output] for node in graph.nodes.values()})
+
+    def fetch_all_due():
+        fetched = []
+        while due := prefetcher.upcoming(nodes=1):
+            fetched += [graph.given[blob] for blob in prefetcher.begin(due[0][0]).blobs]
+        return fetched
+
+    prefetcher.overtaken_by(tasks[0])
+    assert fetch_all_due() == [b"1", b"2", b"3"]
+    prefetcher.overtaken_by(tasks[1])
+    assert fetch_all_due() == [b"4"]

@@ -40,12 +40,13 @@ def test_gc_beside_a_running_job_costs_it_nothing(model, quantize, tmp_path):
     store = tmp_path / "store"
     quantize(model, "Q4_K_M")
     expected = quantize(model, "Q4_K_M", "Q6_K", store=tmp_path / "undisturbed")
+    earlier = set(store.glob("jobs/*/lease.json"))
     stop, rounds = threading.Event(), []
 
     def keep_collecting():
         # From when the job has leased its whole graph, and everything it needs is older than the retention.
         while not stop.wait(0.02):
-            if any(path.read_text().count("export/") == 2 for path in store.glob("jobs/*/lease.json")):
+            if any("export/" in path.read_text() for path in set(store.glob("jobs/*/lease.json")) - earlier):
                 rounds.append(
                     collect_garbage(open_store(str(store)), keep_releases=0, keep_days=0, dry_run=False)
                 )

@@ -33,9 +33,9 @@ def proxy(s3_client):
 
 @pytest.fixture(scope="module")
 def recipe(tmp_path_factory, small_data):
-    """Two ranges of blocks, and a file large enough to be uploaded in parts."""
+    """The F32 file is large enough to be uploaded in parts."""
     folder = tmp_path_factory.mktemp("cluster")
-    model = make_model(folder / "tiny", num_hidden_layers=9, shard_size="4MB")
+    model = make_model(folder / "tiny", vocab_size=6400, shard_size="4MB")
     (folder / "recipe.yaml").write_text(
         yaml.dump({"model": str(model), "variants": ["Q4_K_M", "F32"], **small_data})
     )
@@ -112,7 +112,7 @@ def test_both_workers_share_every_stage_and_no_secret_is_kept(job, cluster):
     stages = job.ask("status", result["job"])["stages"]
     assert {stage: len(stages[stage]["nodes"]) for stage in SHARDED} == dict.fromkeys(SHARDED, 2)
     # All but the tasks that only add up results.
-    assert stages["collect"]["gpu_tasks"] == stages["collect"]["ran"] - 2
+    assert stages["collect"]["gpu_tasks"] == stages["collect"]["ran"] - 1
     assert stages["evaluate"]["gpu_tasks"] == stages["evaluate"]["ran"] - 2
     assert stages["export"]["gpu_tasks"] == 0
     assert manifest_of(result["release"]).device == "cuda"

@@ -1,0 +1,110 @@
+"""How the runner scales: real stages on 1 and 2 workers, and its overhead for each task.
+
+python -m benchmarks.workers stages --calibration TEXT
+python -m benchmarks.workers overhead
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from typing import Self
+
+from cluster.cache import Cache
+from cluster.documents import Value
+from cluster.embedded import embedded_ray
+from cluster.graph import Graph, Task
+from cluster.outputs import Context, Output, Ref
+from cluster.runner import Runner
+from cluster.store import open_store
+from jobs import load_recipe
+from jobs.graphs.job import JobDraft
+from jobs.planner.plan import Plan, make_plan
+from jobs.planner.request import pin
+
+
+class _Quiet:
+    def starting(self, *_: object) -> None:
+        pass
+
+    planned = finished = note = tick = starting
+
+
+def _time_stages(plan: Plan) -> dict[str, float]:
+    seconds = {}
+    with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), _Quiet()) as runner:  # type: ignore[arg-type]
+        while (draft := JobDraft(plan, runner.cache, "cpu")).waiting:
+            runner.run(draft.graph, draft.waiting)
+        for stage in ("collect", "quantize"):
+            targets = [Ref(key=key) for key, node in draft.graph.nodes.items() if node.task.stage == stage]
+            started = time.perf_counter()
+            runner.run(draft.graph, targets)
+            seconds[stage] = time.perf_counter() - started
+    return seconds
+
+
+def stages(model: str, calibration: str, tokens: int) -> None:
+    def plan(**keys: int) -> Plan:
+        settings = {
+            "model": model,
+            "calibration": calibration,
+            "variants": ["Q4_K_M", "Q6_K", "Q8_0", "NVFP4"],
+        }
+        return make_plan(pin(load_recipe(**settings, method="imatrix", eval_tokens=0, **keys)))
+
+    seconds = {}
+    for workers in (1, 2):
+        with embedded_ray(cpus=workers):
+            _time_stages(
+                plan(calibration_tokens=64, window_tokens=32, shard_windows=1)
+            )  # Starts every worker.
+            seconds[workers] = _time_stages(plan(calibration_tokens=tokens))
+    for stage, alone in seconds[1].items():
+        together = seconds[2][stage]
+        print(f"{stage}: 1 worker {alone:.1f} s, 2 workers {together:.1f} s, ratio {alone / together:.2f}")
+
+
+class _Nothing(Output):
+    stage = "nothing"
+
+    number: int
+    after: Ref | None
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Value]]:
+        return ((output, Value()) for output in batch)
+
+
+def overhead() -> None:
+    """Tasks that do nothing, in chains of ten. The time covers the graph, cache lookups and records too."""
+    with embedded_ray():
+        for count in (200, 1_000, 10_000):
+            with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), _Quiet()) as runner:  # type: ignore[arg-type]
+                started, graph, refs = time.perf_counter(), Graph(), list[Ref]()
+                for number in range(count):
+                    output = _Nothing(number=number, after=refs[-1] if number % 10 else None)
+                    refs.append(graph.add(output, Task("nothing", str(number))))
+                runner.run(graph, refs[9::10])
+                each = (time.perf_counter() - started) / count
+            if count > 200:  # The first round only starts the workers.
+                print(f"{count:,} tasks: {1000 * each:.2f} ms each")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("overhead")
+    real = commands.add_parser("stages")
+    real.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    real.add_argument("--calibration", required=True)
+    real.add_argument("--tokens", type=int, default=8192)
+    arguments = parser.parse_args()
+    if arguments.command == "overhead":
+        overhead()
+    else:
+        stages(arguments.model, arguments.calibration, arguments.tokens)
+
+
+if __name__ == "__main__":
+    import_module("benchmarks.workers").main()  # Ray's workers must be able to import _Nothing by name.

@@ -1,0 +1,55 @@
+"""Uses idle nodes to fetch the weights of tasks that are still waiting.
+
+Tasks that form a chain would otherwise each begin with a download, one after another.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
+
+from cluster.blobs import Blob
+from cluster.documents import Value
+from cluster.graph import Graph, Needs, Task
+from cluster.outputs import Context, Output
+
+_AHEAD_PER_NODE = 3  # More would push unused weights out of a node's cache.
+
+
+class Fetch(Output):
+    stage = "prefetch"
+    cached = False
+
+    blobs: tuple[Blob, ...]
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Value]]:
+        for output in batch:
+            context.blobs.store.each(lambda blob: len(context.blobs.get(blob)), output.blobs)
+            yield output, Value()
+
+
+class Prefetcher:
+    def __init__(self, graph: Graph, batches: Mapping[Task, Sequence[Output]]) -> None:
+        self._cold: dict[str | None, set[Blob]] = {}
+        self._ahead: set[str | None] = set()
+        made_here = {output.key for batch in batches.values() for output in batch}
+        for task, batch in batches.items():
+            blobs = {blob for output in batch for blob in graph.nodes[output.key].blobs}
+            if task.locality and (
+                stored := {blob for blob in blobs if graph.maker_of(blob) not in made_here}
+            ):
+                self._cold.setdefault(task.locality, set()).update(stored)
+
+    def upcoming(self, nodes: int) -> list[tuple[Task, Needs]]:
+        """The next fetch, if one is due."""
+        if not self._cold or len(self._ahead) >= _AHEAD_PER_NODE * nodes:
+            return []
+        locality, needs = next(iter(self._cold)), Needs(memory=2**29)
+        return [(Task(Fetch.stage, str(locality), needs, locality), needs)]
+
+    def begin(self, fetch: Task) -> Fetch:
+        self._ahead.add(fetch.locality)
+        return Fetch(blobs=tuple(self._cold.pop(fetch.locality)))
+
+    def overtaken_by(self, task: Task) -> None:
+        self._cold.pop(task.locality, None)
+        self._ahead.discard(task.locality)
