@@ -12,14 +12,15 @@ KERNEL_REVISION = 1  # Raise this when the same arguments would give other bytes
 
 
 class Grid(NamedTuple):
-    """The numbers that a field can hold, and their bit patterns: integers or a small float type."""
+    """The numbers that a field can hold, and their bit patterns: integers, a small float type or a table."""
 
     low: float
     high: float
     finest_spacing: float = 1.0
     relative_spacing: float = 0.0  # 2 ** -mantissa_bits; zero for integers.
-    bias: float = 0.0  # An integer is stored as value + bias, in two's complement.
+    bias: float = 0.0  # Added to the bit pattern. Negative integers are in two's complement.
     sign_bit: float = 0.0  # What a minus sign adds to a float's bit pattern.
+    is_table: bool = False  # The points are TABLE_POINTS, stored by index. Only codes can be.
 
 
 def integers(low: int, high: int, bias: int = 0) -> Grid:
@@ -30,6 +31,9 @@ FP16 = Grid(-65504.0, 65504.0, 2.0**-24, 2.0**-10, sign_bit=2.0**15)
 E2M1 = Grid(-6.0, 6.0, 2.0**-1, 2.0**-1, sign_bit=2.0**3)
 UE4M3 = Grid(0.0, 448.0, 2.0**-9, 2.0**-3)
 UE4M3_SMALLEST_NORMAL = 2.0**-6
+E8M0 = Grid(2.0**-30, 2.0**40, 2.0**-30, 1.0, bias=96.0)  # The part of it whose squares float32 can sum.
+TABLE_POINTS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+TABLE = Grid(float(TABLE_POINTS[0]), float(TABLE_POINTS[-1]), is_table=True)
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,18 @@ class Format:
     def is_float(self) -> bool:
         return self.scheme is None
 
+    @property
+    def takes_feedback(self) -> bool:
+        """Whether error feedback is worth its time: at 8 bits there is too little error to feed back."""
+        return self.block_bytes < self.block_size
+
     def row_bytes(self, columns: int) -> int:
         return columns // self.block_size * self.block_bytes
 
 
+_FOUR_BITS = integers(0, 15)
 _SIX_BITS = integers(0, 63)
+_SIGNED_SIX_BITS = integers(-32, 31, bias=32)
 
 FORMATS: dict[str, Format] = {
     fmt.name: fmt
@@ -73,13 +84,29 @@ FORMATS: dict[str, Format] = {
         Format("BF16", 1, 2),
         # -128 is left out: ggml's x86 dot products negate codes.
         Format("Q8_0", 32, 34, Scheme(32, integers(-127, 127), FP16), uses_importance=True),
+        Format("Q4_0", 32, 18, Scheme(32, integers(-8, 7, bias=8), FP16), uses_importance=True),
+        Format("Q4_1", 32, 20, Scheme(32, _FOUR_BITS, FP16, FP16), uses_importance=True),
         Format("Q5_0", 32, 22, Scheme(32, integers(-16, 15, bias=16), FP16), uses_importance=True),
         Format("Q5_1", 32, 24, Scheme(32, integers(0, 31), FP16, FP16), uses_importance=True),
+        Format(
+            "Q2_K",
+            256,
+            84,
+            Scheme(16, integers(0, 3), _FOUR_BITS, _FOUR_BITS, has_block_units=True),
+            uses_importance=True,
+        ),
+        Format(
+            "Q3_K",
+            256,
+            110,
+            Scheme(16, integers(-4, 3, bias=4), _SIGNED_SIX_BITS, has_block_units=True),
+            uses_importance=True,
+        ),
         Format(
             "Q4_K",
             256,
             144,
-            Scheme(32, integers(0, 15), _SIX_BITS, _SIX_BITS, has_block_units=True),
+            Scheme(32, _FOUR_BITS, _SIX_BITS, _SIX_BITS, has_block_units=True),
             uses_importance=True,
         ),
         Format(
@@ -93,9 +120,18 @@ FORMATS: dict[str, Format] = {
             "Q6_K",
             256,
             210,
-            Scheme(16, integers(-32, 31, bias=32), integers(-128, 127), has_block_units=True),
+            Scheme(16, _SIGNED_SIX_BITS, integers(-128, 127), has_block_units=True),
             uses_importance=True,
         ),
+        Format("IQ4_NL", 32, 18, Scheme(32, TABLE, FP16), uses_importance=True),
+        Format(
+            "IQ4_XS",
+            256,
+            136,
+            Scheme(32, TABLE, _SIGNED_SIX_BITS, has_block_units=True),
+            uses_importance=True,
+        ),
+        Format("MXFP4", 32, 17, Scheme(32, E2M1, E8M0), uses_importance=True),
         Format("NVFP4", 64, 36, Scheme(16, E2M1, UE4M3), uses_importance=True, has_tensor_scale=True),
     )
 }

@@ -38,8 +38,12 @@ def _fp16(symbol: int) -> list[Byte]:
     return [[Bits(symbol, 0, 8)], [Bits(symbol, 8, 8)]]
 
 
+def _four_bit_codes(at: SymbolMap, count: int = 32) -> list[Byte]:
+    return _plane(at.codes, count, 4, stride=16)
+
+
 def _five_bit_codes(at: SymbolMap) -> list[Byte]:
-    return _plane(at.codes, 32, 1, first_bit=4) + _plane(at.codes, 32, 4, stride=16)
+    return _plane(at.codes, 32, 1, first_bit=4) + _four_bit_codes(at)
 
 
 def _six_bit_header(at: SymbolMap) -> list[Byte]:
@@ -55,8 +59,23 @@ def _six_bit_header(at: SymbolMap) -> list[Byte]:
 
 LAYOUTS: dict[str, Callable[[SymbolMap], list[Byte]]] = {
     "Q8_0": lambda at: _fp16(at.scales) + _plane(at.codes, 32, 8),
+    "Q4_0": lambda at: _fp16(at.scales) + _four_bit_codes(at),
+    "Q4_1": lambda at: _fp16(at.scales) + _fp16(at.offsets) + _four_bit_codes(at),
     "Q5_0": lambda at: _fp16(at.scales) + _five_bit_codes(at),
     "Q5_1": lambda at: _fp16(at.scales) + _fp16(at.offsets) + _five_bit_codes(at),
+    "Q2_K": lambda at: (
+        [[Bits(at.scales + group, 0, 4), Bits(at.offsets + group, 0, 4)] for group in range(16)]
+        + _plane(at.codes, 256, 2, stride=32)
+        + _fp16(at.scale_unit)
+        + _fp16(at.offset_unit)
+    ),
+    "Q3_K": lambda at: (
+        _plane(at.codes, 256, 1, stride=32, first_bit=2)
+        + _plane(at.codes, 256, 2, stride=32)
+        + _plane(at.scales, 16, 4, stride=8)
+        + _plane(at.scales, 16, 2, stride=4, first_bit=4)
+        + _fp16(at.scale_unit)
+    ),
     "Q4_K": lambda at: _six_bit_header(at) + _plane(at.codes, 256, 4, stride=32),
     "Q5_K": lambda at: (
         _six_bit_header(at)
@@ -69,6 +88,14 @@ LAYOUTS: dict[str, Callable[[SymbolMap], list[Byte]]] = {
         + _plane(at.scales, 16, 8)
         + _fp16(at.scale_unit)
     ),
+    "IQ4_NL": lambda at: _fp16(at.scales) + _four_bit_codes(at),
+    "IQ4_XS": lambda at: (
+        _fp16(at.scale_unit)
+        + _plane(at.scales, 8, 2, first_bit=4)
+        + _plane(at.scales, 8, 4)
+        + _four_bit_codes(at, 256)
+    ),
+    "MXFP4": lambda at: _plane(at.scales, 1, 8) + _four_bit_codes(at),
     "NVFP4": lambda at: _plane(at.scales, 4, 8) + _plane(at.codes, 64, 4, stride=8),
 }
 

@@ -1,6 +1,8 @@
 """Rounding vectors onto a grid, and spelling grid points as bits. Codes and scales both use these."""
 
-from quantfleet_kernels.formats import Grid
+import numpy as np
+
+from quantfleet_kernels.formats import TABLE_POINTS, Grid
 from quantfleet_kernels.jit import helper
 from quantfleet_kernels.simd import (
     Vector,
@@ -9,6 +11,7 @@ from quantfleet_kernels.simd import (
     maximum,
     minimum,
     round_even,
+    splat,
     to_bits,
     to_floats,
     to_ints,
@@ -18,6 +21,8 @@ from quantfleet_kernels.simd import (
 _EXPONENT_MASK = 0x7F800000
 _MANTISSA_BITS = 23
 _ROUNDER = 1.5 * 2.0**_MANTISSA_BITS  # A float32 of this size has no bits left for a fraction.
+_POINTS = np.array(TABLE_POINTS, np.float32)
+_MIDPOINTS = (_POINTS[:-1] + _POINTS[1:]) / 2
 
 
 @helper
@@ -34,7 +39,7 @@ def spacing(value: Vector, grid: Grid) -> Vector:
 
 @helper
 def snap(value: Vector, grid: Grid) -> Vector:
-    """Return the nearest point of the grid, ties to even."""
+    """Return the nearest point of a grid that is not a table, ties to even."""
     value = clamp(value, grid.low, grid.high)
     if grid.relative_spacing == 0:
         return round_even(value)
@@ -49,5 +54,27 @@ def bit_pattern(point: Vector, grid: Grid) -> Vector:
         return to_ints(point + grid.bias)
     gap = spacing(point, grid)
     doublings = to_floats(to_bits(gap * (1 / grid.finest_spacing)) >> _MANTISSA_BITS) - 127
-    unsigned = magnitude(point) / gap + doublings * (1 / grid.relative_spacing)
+    unsigned = magnitude(point) / gap + doublings * (1 / grid.relative_spacing) + grid.bias
     return to_ints(where(point < 0, unsigned + grid.sign_bit, unsigned))
+
+
+@helper
+def snap_code(value: Vector, grid: Grid) -> Vector:
+    """Like snap, for any grid. A table's ties, and NaN, go to the lower point."""
+    if not grid.is_table:
+        return snap(value, grid)
+    point = splat(_POINTS[0])
+    for index in range(len(_MIDPOINTS)):
+        point = where(value > _MIDPOINTS[index], _POINTS[index + 1], point)
+    return point
+
+
+@helper
+def code_pattern(point: Vector, grid: Grid) -> Vector:
+    """Like bit_pattern, for any grid."""
+    if not grid.is_table:
+        return bit_pattern(point, grid)
+    position = splat(0)
+    for index in range(len(_MIDPOINTS)):
+        position = where(point > _MIDPOINTS[index], index + 1, position)
+    return to_ints(position)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantfleet_kernels.formats import FP16, Format
-from quantfleet_kernels.grids import bit_pattern, clamp, snap
+from quantfleet_kernels.grids import bit_pattern, clamp, code_pattern, snap, snap_code
 from quantfleet_kernels.jit import helper, kernel, read_only
 from quantfleet_kernels.scales import Floats, choose_stored, choose_unit, fit_group, offset_for
 from quantfleet_kernels.search import Search, plan_search
@@ -100,5 +100,5 @@ def _solve_block(
         store(symbols, places.offsets + group, bit_pattern(offset, search.offsets))
         inverse, origin = 1 / (scale * scale_unit), offset * offset_unit
         for column in range(start, stop):
-            code = snap((load(values, column) - origin) * inverse, search.codes)
-            store(symbols, places.codes + column, bit_pattern(code, search.codes))
+            code = snap_code((load(values, column) - origin) * inverse, search.codes)
+            store(symbols, places.codes + column, code_pattern(code, search.codes))

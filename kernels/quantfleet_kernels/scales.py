@@ -1,14 +1,15 @@
 """The scale search for one group, in 16 rows at once.
 
 values: float32 [group_size, LANES]. weights: float32 [group_size], positive and summing to one.
-A step is never zero, so dividing by it needs no guard and no group is erased.
+A step is never zero, so dividing by it needs no guard and no group is erased. The exception is a table,
+which has no code for zero: there a stored scale of zero is the only way to spell a group of zeros.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantfleet_kernels.formats import FP16, Grid
-from quantfleet_kernels.grids import clamp, snap, spacing
+from quantfleet_kernels.grids import clamp, snap, snap_code, spacing
 from quantfleet_kernels.jit import helper
 from quantfleet_kernels.search import Search
 from quantfleet_kernels.simd import Vector, load, magnitude, maximum, minimum, multiply_add, splat, where
@@ -17,6 +18,7 @@ Floats = NDArray[np.float32]
 
 _SMALLEST_STEP = 2.0**-30  # Under anything storable, yet its square is a normal float32.
 _SMALLEST_VARIANCE = 1e-6
+_TABLE_SPACING = 16
 _UNIT_TRIALS = 6
 _UNIT_STRIDE = 0.6  # Each trial moves the block's largest group this far down its grid.
 
@@ -33,7 +35,7 @@ def residual_moments(
     mean_r = mean_rr = mean_rt = splat(0)
     for column in range(len(weights)):
         t = (load(values, column) - offset) * inverse
-        r = t - snap(t, codes)
+        r = t - snap_code(t, codes)
         weighted = r * weights[column]
         mean_r = mean_r + weighted
         mean_rr = multiply_add(weighted, r, mean_rr)
@@ -97,7 +99,7 @@ def fit_group(values: Floats, weights: Floats, search: Search) -> tuple[Vector, 
 
     mean, variance = _mean_and_variance(values, weights, search.has_offsets)
     # A refit moves the far end by one code at most, which bounds the clipping of unimportant columns.
-    largest_stretch = 1 / reach
+    largest_stretch = (_TABLE_SPACING if search.codes.is_table else 1) / reach
     least_error = splat(np.inf)
     for trial in range(len(search.overshoots) + 1):
         step, offset = best_step, best_offset
@@ -182,6 +184,8 @@ def choose_stored(
     size = maximum(size - spacing(size, search.scales) * search.stored_below, search.smallest_scale)
 
     best_scale, best_offset, least_error = splat(search.smallest_scale), splat(0), splat(np.inf)
+    if search.codes.is_table:
+        best_scale, least_error = splat(0), _mean_and_variance(values, weights, False)[1]
     for _ in range(search.stored_trials):
         scale = snap(size * sign, search.scales)
         size = magnitude(scale) + spacing(scale, search.scales)
@@ -189,7 +193,7 @@ def choose_stored(
         offset = splat(0)
         if search.has_offsets:
             offset = snap(offset_for(step, fit) / offset_unit, search.offsets)
-        if search.stored_trials == 1:
+        if search.stored_trials == 1 and not search.codes.is_table:
             return scale, offset
         error = residual_moments(values, weights, search.codes, step, offset * offset_unit)[1] * step * step
         better = error < least_error

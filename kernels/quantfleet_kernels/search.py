@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantfleet_kernels.formats import FP16, UE4M3_SMALLEST_NORMAL, Format, Grid
+from quantfleet_kernels.formats import FP16, TABLE, UE4M3_SMALLEST_NORMAL, Format, Grid
 from quantfleet_kernels.jit import read_only
 
 
 class Effort(NamedTuple):
     # Each trial puts a group's extremes so many codes beyond the (near, far) ends of the grid: positive
-    # clips them and negative leaves codes unused. Without offsets only the far end counts.
+    # clips them and negative leaves codes unused. Without offsets only the far end counts, and one that
+    # goes back past zero mirrors the grid.
     overshoots: tuple[tuple[float, float], ...]
     # Then come stored_trials consecutive storable scales, from stored_below spacings under the best fit.
     stored_trials: int = 1
@@ -22,19 +23,33 @@ def _far_end(first: float, last: float, count: int) -> tuple[tuple[float, float]
     return tuple((0.0, float(far)) for far in np.linspace(first, last, count))
 
 
+def _mirrored(grid: Grid, first: float, last: float, count: int) -> tuple[tuple[float, float], ...]:
+    """Overshoots of the grid's shorter side."""
+    return tuple((near, grid.low - grid.high - far) for near, far in _far_end(first, last, count))
+
+
 def _both_ends(first: float, last: float, count: int) -> tuple[tuple[float, float], ...]:
     """Every pair of overshoots but the four most extreme, which seldom win."""
     ends = np.linspace(first, last, count).tolist()
     return tuple((near, far) for near in ends for far in ends if not {near, far} <= {first, last})
 
 
+_TABLE_ENDS = _far_end(14, -16, 6) + _mirrored(TABLE, 14, -10, 5)
+
 EFFORTS: dict[str, Effort] = {
     "Q8_0": Effort(_far_end(0, -4, 4)),
+    "Q4_0": Effort(_far_end(0.9, -1.8, 9)),
+    "Q4_1": Effort(_both_ends(0.6, -0.7, 4)),
     "Q5_0": Effort(_far_end(0.8, -3, 11)),
     "Q5_1": Effort(_both_ends(0.6, -0.9, 4)),
+    "Q2_K": Effort(_both_ends(0.6, -0.4, 4), stored_trials=3, stored_below=1.0),
+    "Q3_K": Effort(_far_end(0.8, -1.2, 7), stored_trials=2, stored_below=0.5),
     "Q4_K": Effort(_both_ends(0.6, -0.7, 4), stored_trials=2, stored_below=0.5),
     "Q5_K": Effort(_both_ends(0.6, -0.9, 4), stored_trials=3, stored_below=1.0),
     "Q6_K": Effort(_far_end(0.3, -6, 10), stored_trials=2, stored_below=0.5),
+    "IQ4_NL": Effort(_TABLE_ENDS),
+    "IQ4_XS": Effort(_TABLE_ENDS, stored_trials=2, stored_below=0.5),
+    "MXFP4": Effort((), stored_trials=3, stored_below=0.5),
     "NVFP4": Effort((), stored_trials=10, stored_below=2.0),
 }
 
