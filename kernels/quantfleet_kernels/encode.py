@@ -62,6 +62,10 @@ def _check(
             raise ValueError(f"importance has shape {list(importance.shape)}, but needs [{columns}].")
         if not (np.isfinite(importance) & (importance >= 0)).all():
             raise ValueError("importance must be finite and not negative.")
+    check_tensor_scale(fmt, tensor_scale)
+
+
+def check_tensor_scale(fmt: Format, tensor_scale: float) -> None:
     lowest, highest = TENSOR_SCALE_RANGE if fmt.has_tensor_scale else (1, 1)
     if not lowest <= tensor_scale <= highest:
         raise ValueError(f"{fmt.name} cannot take a tensor scale of {tensor_scale}; use tensor_scale().")

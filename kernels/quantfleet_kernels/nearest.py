@@ -8,7 +8,7 @@ from quantfleet_kernels.grids import bit_pattern, clamp, code_pattern, snap, sna
 from quantfleet_kernels.jit import helper, kernel, read_only
 from quantfleet_kernels.scales import Floats, choose_stored, choose_unit, fit_group, offset_for
 from quantfleet_kernels.search import Search, plan_search
-from quantfleet_kernels.simd import LANES, load, maximum, splat, store, transpose
+from quantfleet_kernels.simd import LANES, Vector, load, maximum, splat, store, transpose
 from quantfleet_kernels.symbols import SymbolMap, symbol_map
 from quantfleet_kernels.weighting import Weighting
 
@@ -20,13 +20,13 @@ def solve(weight: Floats, fmt: Format, weighting: Weighting, tensor_scale: float
     search, places = plan_search(fmt, tensor_scale), symbol_map(fmt)
     rows, columns = weight.shape
     symbols = np.empty((rows // LANES, columns // fmt.block_size, places.total, LANES), np.uint16)
-    values = _aligned_floats(fmt.block_size, LANES)
-    fits = _aligned_floats(4, fmt.block_size // search.group_size, LANES)
+    values = aligned_floats(fmt.block_size, LANES)
+    fits = aligned_floats(4, fmt.block_size // search.group_size, LANES)
     solve_tiles(read_only(weight), weighting, 1 / tensor_scale, search, places, values, fits, symbols)
     return symbols
 
 
-def _aligned_floats(*shape: int) -> Floats:
+def aligned_floats(*shape: int) -> Floats:
     """Return scratch space in which no vector straddles two cache lines."""
     size = int(np.prod(shape))
     buffer = np.empty(size + LANES, np.float32)
@@ -59,7 +59,7 @@ def solve_tiles(
 
 
 @helper
-def _solve_block(
+def fit_block(
     values: Floats,
     weights: Floats,
     shares: Floats,
@@ -67,7 +67,8 @@ def _solve_block(
     places: SymbolMap,
     fits: Floats,
     symbols: NDArray[np.uint16],
-) -> None:
+) -> tuple[Vector, Vector]:
+    """Fit every group into fits, then store the block's units. Return what multiplies scales and offsets."""
     # depths are the negated offsets, which formats with block units store.
     steps, offsets, mean_codes, depths = fits[0], fits[1], fits[2], fits[3]
     for group in range(len(steps)):
@@ -89,7 +90,21 @@ def _solve_block(
         offset_unit = 0 - dmin
         store(symbols, places.scale_unit, bit_pattern(scale_unit, FP16))
         store(symbols, places.offset_unit, bit_pattern(dmin, FP16))
+    return scale_unit, offset_unit
 
+
+@helper
+def _solve_block(
+    values: Floats,
+    weights: Floats,
+    shares: Floats,
+    search: Search,
+    places: SymbolMap,
+    fits: Floats,
+    symbols: NDArray[np.uint16],
+) -> None:
+    scale_unit, offset_unit = fit_block(values, weights, shares, search, places, fits, symbols)
+    steps, offsets, mean_codes = fits[0], fits[1], fits[2]
     for group in range(len(steps)):
         start, stop = group * search.group_size, (group + 1) * search.group_size
         fit = load(steps, group), load(offsets, group), load(mean_codes, group)

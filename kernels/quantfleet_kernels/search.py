@@ -53,6 +53,9 @@ EFFORTS: dict[str, Effort] = {
     "NVFP4": Effort((), stored_trials=10, stored_below=2.0),
 }
 
+# Beside the matrix products of error feedback, a wider search costs little.
+FEEDBACK_EFFORTS: dict[str, Effort] = {**EFFORTS}
+
 
 class Search(NamedTuple):
     """A format's scheme and effort, in one type, so that one compiled kernel serves every format."""
@@ -70,9 +73,9 @@ class Search(NamedTuple):
     stored_below: float
 
 
-def plan_search(fmt: Format, tensor_scale: float) -> Search:
+def plan_search(fmt: Format, tensor_scale: float, *, with_feedback: bool = False) -> Search:
     assert fmt.scheme is not None
-    scheme, effort = fmt.scheme, EFFORTS[fmt.name]
+    scheme, effort = fmt.scheme, (FEEDBACK_EFFORTS if with_feedback else EFFORTS)[fmt.name]
     largest_unit = FP16.high if scheme.has_block_units else 1.0
     largest_multiple = scheme.offsets.high if scheme.offsets else scheme.scales.high * scheme.codes.high
     return Search(

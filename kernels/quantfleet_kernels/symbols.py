@@ -5,6 +5,9 @@ Symbols are uint16 [tiles, blocks, SymbolMap.total, LANES]; row r is lane r % LA
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from quantfleet_kernels.formats import Format
 
 
@@ -24,3 +27,17 @@ def symbol_map(fmt: Format) -> SymbolMap:
     groups = fmt.block_size // fmt.scheme.group_size
     units = fmt.block_size + 2 * groups
     return SymbolMap(0, fmt.block_size, fmt.block_size + groups, units, units + 1, units + 2)
+
+
+def symbol_places(fmt: Format, order: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return where each symbol of a row lies, [blocks * total], if its columns were solved in that order.
+
+    order: [columns], a permutation that splits no group or block.
+    """
+    assert fmt.scheme is not None
+    at, group_size = symbol_map(fmt), fmt.scheme.group_size
+    block, column = np.divmod(np.argsort(order).reshape(-1, fmt.block_size), fmt.block_size)
+    group = column[:, ::group_size] // group_size
+    units = np.broadcast_to([at.scale_unit, at.offset_unit], (len(block), 2))
+    within = np.concatenate([at.codes + column, at.scales + group, at.offsets + group, units], axis=1)
+    return (block[:, :1] * at.total + within).ravel()

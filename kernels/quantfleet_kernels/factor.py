@@ -1,0 +1,70 @@
+"""From moments to the one factor that serves every format: shrinkage, chosen on held-out tokens."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantfleet_kernels.moments import InputMoments
+from quantfleet_kernels.panels import Panel, decompose, noise_gain, split_hessian, sweep_order
+
+# Held-out windows resemble the others more than real use does, so they would settle for too little. The
+# grid therefore starts well above zero, and a step up is taken even at a small loss.
+_SHRINKAGES = (0.1, 0.3, 1.0, 3.0)
+_TOLERATED_LOSS = 1.0
+_DEFAULT_SHRINKAGE = 0.3  # The least that is tried without held-out tokens.
+_RIDGE = 0.01  # Of the median energy, so that columns which calibration hardly woke still count.
+_LOOKUP_RIDGE = 1.0  # The same for an embedding, whose plain error reaches the model too.
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A damped Hessian, factorized for the sweep."""
+
+    order: Tensor  # int64 [columns]: the column at each step of the sweep.
+    panels: list[Panel]
+    shrinkage: float  # The multiple of its own diagonal that was added to the Hessian.
+    sketch: Tensor | None  # [n, columns] in the weight's own order: stands for the held-out tokens.
+    lookup_cost: float  # What plain squared error costs, in the units of the sketch.
+
+
+@torch.no_grad()
+def factorize(moments: InputMoments, *, also_looked_up: bool = False) -> Factor | None:
+    """Return the factor, or None if the inputs were all zero or not finite. This uses up moments.
+
+    also_looked_up: the weight is a tied embedding, so its rows are inputs of the model as well.
+    """
+    hessian, moments.hessian = moments.hessian, moments.hessian.new_empty(0, 0)
+    if len(hessian) == 0:
+        raise ValueError("these moments are empty, or were factorized already.")
+    energy = hessian.diagonal().clone()
+    if not (energy.isfinite().all() and energy.any()):
+        return None
+    typical = energy[energy > 0].median()
+    order = sweep_order(energy)
+    strips = split_hessian(hessian.div_(typical), order)
+    del hessian
+
+    sketch, lookup_cost = None, 0.0
+    if moments.sketch.any() and moments.sketch.square().sum().isfinite():
+        sketch = moments.sketch[: moments.held_out_tokens]
+        if also_looked_up:
+            lookup_cost = _LOOKUP_RIDGE * float(sketch.square().sum(dim=0).median())
+    ridge = _RIDGE + (_LOOKUP_RIDGE if also_looked_up else 0)
+    tokens = None if sketch is None else sketch[:, order]
+
+    best, least_gain = None, math.inf
+    for shrinkage in _SHRINKAGES:
+        if tokens is None and shrinkage < _DEFAULT_SHRINKAGE:
+            continue
+        panels = decompose(strips, shrinkage * (energy[order] / typical) + ridge)
+        if panels is None:
+            continue
+        gain = math.inf if tokens is None else noise_gain(panels, tokens)
+        if best is not None and not gain < least_gain * _TOLERATED_LOSS:
+            break
+        best, least_gain = Factor(order, panels, shrinkage, sketch, lookup_cost), gain
+        if tokens is None:
+            break
+    return best

@@ -1,0 +1,53 @@
+"""What calibration learns about one input of a model: its Hessian, and a sketch of held-out tokens."""
+
+import torch
+from torch import Tensor
+
+_STRIP = 256  # Rows of the Hessian in one product.
+_SKETCH_ROWS = 256
+_LARGEST_ENERGY = 4.0  # Of a token, over the median in its window.
+
+
+class InputMoments:
+    """Sums over the tokens that reach one input, on one device.
+
+    hessian: float32 [columns, columns], the sum of outer products. Only its lower triangle is valid.
+    sketch: float32 [rows, columns], held-out tokens summed with random signs. Its Gram matrix estimates
+    their Hessian without bias, at a cost that does not grow with their number.
+    """
+
+    def __init__(self, columns: int, device: torch.device) -> None:
+        self.hessian = torch.zeros(columns, columns, dtype=torch.float32, device=device)
+        self.sketch = torch.zeros(_SKETCH_ROWS, columns, dtype=torch.float32, device=device)
+        self.held_out_tokens = 0
+        self._signs = torch.Generator().manual_seed(0)  # On the CPU, so that devices agree.
+
+    @torch.no_grad()
+    def add(self, inputs: Tensor, *, held_out: bool) -> None:
+        """Take in one window, [tokens, columns] of any float dtype."""
+        columns = len(self.hessian)
+        if inputs.ndim != 2 or inputs.shape[1] != columns:
+            raise ValueError(f"inputs has shape {list(inputs.shape)}, but needs [tokens, {columns}].")
+        if len(inputs) == 0:
+            return
+        tokens = _tame(inputs.to(self.hessian))
+        if held_out:
+            self._add_to_sketch(tokens)
+            return
+        for top in range(0, columns, _STRIP):
+            stop = top + _STRIP
+            self.hessian[top:stop, :stop].addmm_(tokens[:, top:stop].T, tokens[:, :stop])
+
+    def _add_to_sketch(self, tokens: Tensor) -> None:
+        for chunk in tokens.split(_SKETCH_ROWS):
+            signs = torch.randint(2, (len(chunk), 1), generator=self._signs) * 2 - 1
+            rows = (torch.arange(len(chunk)) + self.held_out_tokens) % _SKETCH_ROWS
+            self.sketch[rows.to(chunk.device)] += chunk * signs.to(chunk)
+            self.held_out_tokens += len(chunk)
+
+
+def _tame(tokens: Tensor) -> Tensor:
+    """Scale down huge tokens, such as a window's first, which would outweigh all the others together."""
+    norms = torch.linalg.vector_norm(tokens, dim=1, keepdim=True)
+    limit = norms.median() * _LARGEST_ENERGY**0.5
+    return tokens * torch.where((norms > limit) & (limit > 0), limit / norms, 1.0)
