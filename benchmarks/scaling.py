@@ -28,7 +28,7 @@ from jobs import load_recipe
 from jobs.graphs.job import JobDraft
 from jobs.graphs.needs import parameters
 from jobs.planner.plan import make_plan
-from jobs.planner.request import Inputs, Request
+from jobs.planner.request import DataFile, Inputs, Request
 from workers.architectures import read_architecture
 from workers.sources.source import Source, WeightFile
 from workers.stages.evaluate import Score
@@ -43,7 +43,7 @@ GB = 10**9
 STREAM_RATE = 0.1 * GB  # One S3 connection.
 CACHE_RATE = 1.5 * GB  # Reading, hashing and widening cached bfloat16, for each CPU.
 DECODE_RATE = 0.15e9  # Weights a second through the gguf package, for each CPU.
-ENCODE_RATE = 0.18e9
+ENCODE_RATE = 0.18e9  # As on a CPU. The GPU kernels have never been timed.
 GPU_FLOPS = 30e12  # In float32.
 NODE_CPUS, NODE_MEMORY, GPU_MEMORY = 12, 120 * GB, 80 * GB  # For each GPU. A node has up to 8.
 
@@ -99,7 +99,10 @@ def draft_for(shape: Shape, empty_store: str) -> JobDraft:
         source=Source(
             kind="s3", id="x", revision=None, weights=tuple(weights), side_files=side_files, unused_files=()
         ),
-        texts={name: Blob.of(data) for name, data in texts.items()},
+        texts={
+            n: DataFile(name=n, content=Blob.of(data), **Blob.of(data).model_dump())
+            for n, data in texts.items()
+        },
         imatrices={},
         candidate=(),
         candidate_vocabulary=None,

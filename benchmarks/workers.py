@@ -33,7 +33,7 @@ class _Quiet:
 
 def _time_stages(plan: Plan) -> dict[str, float]:
     seconds = {}
-    with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), _Quiet()) as runner:  # type: ignore[arg-type]
+    with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), _Quiet()) as runner:
         while (draft := JobDraft(plan, runner.cache, "cpu")).waiting:
             runner.run(draft.graph, draft.waiting)
         for stage in ("collect", "quantize"):
@@ -51,7 +51,7 @@ def stages(model: str, calibration: str, tokens: int) -> None:
             "calibration": calibration,
             "variants": ["Q4_K_M", "Q6_K", "Q8_0", "NVFP4"],
         }
-        return make_plan(pin(load_recipe(**settings, method="imatrix", eval_tokens=0, **keys)))
+        return make_plan(pin(load_recipe(None, **settings, method="imatrix", eval_tokens=0, **keys)))
 
     seconds = {}
     for workers in (1, 2):
@@ -80,7 +80,7 @@ def overhead() -> None:
     """Tasks that do nothing, in chains of ten. The time covers the graph, cache lookups and records too."""
     with embedded_ray():
         for count in (200, 1_000, 10_000):
-            with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), _Quiet()) as runner:  # type: ignore[arg-type]
+            with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), _Quiet()) as runner:
                 started, graph, refs = time.perf_counter(), Graph(), list[Ref]()
                 for number in range(count):
                     output = _Nothing(number=number, after=refs[-1] if number % 10 else None)

@@ -51,7 +51,7 @@ class Blobs:
         self._cache = None
         if node_cache and not store.is_local:
             limit = settings.size("QUANTFLEET_CACHE_SIZE", "20GB")
-            self._cache = NodeCache(settings.cache_folder() / BLOBS, limit)
+            self._cache = NodeCache(settings.cache_folder(), limit)
 
     def has(self, blob: Blob) -> bool:
         entry = self.store.stat(blob.key)

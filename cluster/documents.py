@@ -24,7 +24,10 @@ class DamagedDocument(StoreError):
 
 
 class Document(Value):
-    """A stored value. A subclass raises the default of `format_version` when its fields change."""
+    """A stored value. Readers skip fields they do not know, so one with a default may be added freely.
+
+    For any other change, a subclass raises the default of `format_version`.
+    """
 
     format_version: int = 1
 
@@ -45,7 +48,7 @@ class Document(Value):
                 "Upgrade quantfleet."
             )
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, extra="ignore")
         except ValidationError as error:
             raise DamagedDocument(f"{where} is damaged: {describe_invalid(error)}") from None
 

@@ -30,12 +30,14 @@ def ray_is_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
-def machine_has_gpu() -> bool:
-    """Whether embedded Ray would find a GPU that torch can use, without the cost of starting either."""
+def machine_gpu_memory() -> int:
+    """The size of the smallest GPU that torch could use, or 0, without the cost of starting torch or Ray."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if hidden or not shutil.which("nvidia-smi") or version("torch").endswith("+cpu"):
-        return False
-    return "GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+        return 0
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    lines = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
+    return min((int(line) for line in lines if line.strip().isdecimal()), default=0) * 2**20
 
 
 def choose_device() -> str:
@@ -45,13 +47,17 @@ def choose_device() -> str:
         raise InputError(f"QUANTFLEET_DEVICE is {chosen!r}. Set it to auto, cpu or cuda.")
     if chosen != "auto":
         return chosen
-    has_gpu = sys.modules["ray"].cluster_resources().get("GPU") if ray_is_running() else machine_has_gpu()
+    has_gpu = sys.modules["ray"].cluster_resources().get("GPU") if ray_is_running() else machine_gpu_memory()
     return "cuda" if has_gpu else "cpu"
 
 
 @contextmanager
 def embedded_ray(cpus: int | None = None) -> Iterator[None]:
+    gpu_memory = machine_gpu_memory()
+    # Ray would also count GPUs that torch cannot use, and later jobs would choose them.
+    may_use_gpus = gpu_memory or choose_device() == "cuda"
     environment = {
+        "QUANTFLEET_GPU_MEMORY": os.environ.get("QUANTFLEET_GPU_MEMORY") or str(gpu_memory or ""),
         **LOOPBACK_ENVIRONMENT,
         **WORKER_ENVIRONMENT,
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Or Ray writes one into the home folder.
@@ -75,6 +81,7 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
                 ray.init(
                     address="local",
                     num_cpus=cpus,
+                    num_gpus=None if may_use_gpus else 0,
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,

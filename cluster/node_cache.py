@@ -1,6 +1,7 @@
 """A bounded folder of blobs on each node, so that weights cross the network once."""
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from cluster.store.folder import FolderStore
 
 # Each process looks at the folder's size after adding this share of the limit.
 _TRIM_EVERY = 1 / 32
+_ABANDONED_SECONDS = 3 * 3600  # A killed export leaves its scratch file here.
 
 
 class NodeCache:
@@ -37,6 +39,7 @@ class NodeCache:
 
     def _trim(self) -> None:
         self._added_since_trim = 0
+        self._files.clear_unfinished_writes(time.time() - _ABANDONED_SECONDS, dry_run=False)
         kept = 0
         for entry in sorted(self._files.entries(), key=lambda entry: -entry.modified):
             kept += entry.size

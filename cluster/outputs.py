@@ -57,6 +57,10 @@ class Output(Value):
         identity = [type(self).__name__, self.revision, self.model_dump(mode="json")]
         return f"{self.stage}/{fingerprint(identity)}"
 
+    def fields(self) -> dict[str, Any]:
+        """For making a changed copy. `model_copy` would carry the old key along."""
+        return {name: getattr(self, name) for name in type(self).model_fields}
+
     @classmethod
     @abstractmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Value]]:

@@ -125,7 +125,8 @@ class RayPool:
         raise InputError(
             f"No node can run `{task}`: it needs {describe(self.placement.request(task.needs))}, and "
             f"{f'the nodes have {nodes}' if nodes else 'no node has CPUs'}. {task.needs.way_out} "
-            "If the cluster adds nodes on demand, set QUANTFLEET_AUTOSCALES=1 on its head."
+            "On the head, set QUANTFLEET_GPU_MEMORY to the size of one GPU, and QUANTFLEET_AUTOSCALES=1 if "
+            "the cluster adds nodes on demand."
         )
 
     def choose(self, ready: Sequence[tuple[Task, Needs]]) -> Assignment | None:

@@ -20,8 +20,8 @@ def seconds(name: str, default: float) -> float:
 
 def cache_folder() -> Path:
     if folder := os.environ.get("QUANTFLEET_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantfleet"
+        return Path(os.path.expanduser(folder)) / "blobs"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantfleet/blobs"
 
 
 def size(name: str, default: str) -> int:

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Callable
 from importlib.metadata import version
 
-from cluster.embedded import machine_has_gpu
+from cluster.embedded import machine_gpu_memory
 from cluster.errors import QuantfleetError, StoreError
 from cluster.ray_jobs import RayJobs
 from cluster.sizes import format_size
@@ -73,7 +73,7 @@ def _cluster_checks(address: str | None) -> list[Check]:
         return [
             _skipped("cluster", f"No address was given, so jobs use embedded Ray {version('ray')}."),
             gpus
-            if machine_has_gpu()
+            if machine_gpu_memory()
             else _skipped("GPUs", "None that torch can use: jobs compute on the CPU."),
         ]
     nodes: list[dict[str, float]] = []

@@ -7,7 +7,14 @@ from jobs.graphs.tokens import keep_written_text
 from jobs.planner.plan import Plan
 from jobs.releases.describe import describe_release
 from jobs.releases.manifest import File, Manifest, Measurement
-from jobs.releases.publish import add_placements, manifest_key, move_latest, release_folder, wait_for_deletion
+from jobs.releases.publish import (
+    add_placements,
+    latest_release,
+    manifest_key,
+    move_latest,
+    release_folder,
+    wait_for_deletion,
+)
 from jobs.releases.reports import REPORT_NAME, Report, describe_report
 from jobs.results import JobResult, VariantSummary
 from jobs.tracking.monitor import Monitor
@@ -43,7 +50,7 @@ def _summary(
 def _place(draft: JobDraft, files: list[File], folder: str, runner: Runner, monitor: Monitor) -> None:
     for ref in (ref for refs in draft.exports.values() for ref in refs):
         draft.graph.credit(ref, runner.cache.results[ref.key].blobs)
-    monitor.lease_folder(folder)
+    monitor.extend_lease(folders={folder})
     wait_for_deletion(runner.cache.store, folder, monitor.tick)
     runner.run(draft.graph, add_placements(draft.graph, runner.cache.store, folder, files))
     monitor.check_cancelled()
@@ -60,11 +67,31 @@ def _publish_release(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobRe
         runner,
         monitor,
     )
-    manifest = store.load(key, Manifest) or store.create(key, manifest)
+    existing, before = store.load(key, Manifest), latest_release(store, manifest.name)
+    manifest = existing or store.create(key, manifest)
     changed = move_latest(store, manifest, job, draft.inputs.request.pinned_at)
+    warnings = []
+    if not changed and latest_release(store, manifest.name) != manifest.id:
+        warnings.append("`latest` names another release, whose job read its inputs later than this one.")
+    replaced = store.load(manifest_key(manifest.name, before), Manifest) if changed and before else None
+    if replaced and (replaced.source.id, replaced.source.parameters) != (
+        manifest.source.id,
+        manifest.source.parameters,
+    ):
+        warnings.append(
+            f"{manifest.name} was a release of another model, {replaced.source.id}. Consider --name."
+        )
     uri = store.locate(folder)
     variants = [_summary(v.name, v.files, v.bits_per_weight, v.quality, f"{uri}/") for v in manifest.variants]
-    return JobResult(job=job, status="succeeded", release=uri, changed=changed, variants=variants)
+    return JobResult(
+        job=job,
+        status="succeeded",
+        release=uri,
+        changed=changed,
+        is_new=not existing,
+        variants=variants,
+        warnings=warnings,
+    )
 
 
 def _publish_report(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobResult:
@@ -91,4 +118,5 @@ def build(plan: Plan, runner: Runner, monitor: Monitor) -> JobResult:
     monitor.tally.know(draft.graph.tasks())
     runner.run(draft.graph, draft.targets)
     publish = _publish_release if plan.inputs.request.kind == "quantize" else _publish_report
-    return publish(draft, runner, monitor).model_copy(update={"warnings": plan.warnings})
+    result = publish(draft, runner, monitor)
+    return result.model_copy(update={"warnings": plan.warnings + result.warnings})

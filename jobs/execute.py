@@ -48,7 +48,9 @@ def _run_nightly(
         else:
             details = result.model_dump(include={"release", "variants", "warnings"})
             entries.append(
-                NightlyEntry(name=name, status="built" if result.changed else "unchanged", **details)
+                NightlyEntry(
+                    name=name, status="built" if result.changed or result.is_new else "unchanged", **details
+                )
             )
     entries.sort(key=lambda entry: entry.name)
     runner.cache.store.save(
@@ -81,6 +83,15 @@ def _run(record: JobRecord, runner: Runner, monitor: Monitor, made: Sequence[Pla
     return build(plans[0][1](), runner, monitor)
 
 
+def stopped(job: str, cause: BaseException) -> JobResult:
+    if isinstance(cause, Exception):
+        code = cause.exit_code if isinstance(cause, QuantfleetError) else 1
+        return JobResult(job=job, status="failed", error=_explain(cause), exit_code=code)
+    message = "The job was cancelled. Finished tasks are kept, so the same command goes on from there."
+    code = 1 if isinstance(cause, Cancelled) else INTERRUPTED
+    return JobResult(job=job, status="cancelled", error=message, exit_code=code)
+
+
 def execute(
     store: Store,
     record: JobRecord,
@@ -90,16 +101,11 @@ def execute(
     join_cluster: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> JobResult:
     """Every end, a bug's too, is recorded and returned. `plans` spares a submitter from planning twice."""
-    job, monitor = record.job, Monitor(store, record, display)
+    monitor = Monitor(store, record, display)
     try:
         with monitor, join_cluster(), Runner(Cache(store), monitor) as runner:
             monitor.check_cancelled()
             result = _run(record, runner, monitor, plans)
-    except (Cancelled, KeyboardInterrupt, SystemExit) as stop:
-        message = "The job was cancelled. Finished tasks are kept, so the same command goes on from there."
-        code = 1 if isinstance(stop, Cancelled) else INTERRUPTED
-        result = JobResult(job=job, status="cancelled", error=message, exit_code=code)
-    except Exception as error:
-        code = error.exit_code if isinstance(error, QuantfleetError) else 1
-        result = JobResult(job=job, status="failed", error=_explain(error), exit_code=code)
+    except BaseException as cause:
+        result = stopped(record.job, cause)
     return monitor.end(result)

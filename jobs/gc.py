@@ -16,7 +16,7 @@ from cluster.errors import InputError
 from cluster.store import Entry, Store
 from cluster.store.marker import MARKER_KEY
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
-from jobs.releases.publish import RELEASES, Latest, deletion_key, latest_key, manifest_key, release_folder
+from jobs.releases.publish import RELEASES, deletion_key, latest_release, manifest_key, release_folder
 from jobs.tracking.records import JOBS, Lease, job_ids, job_key, list_records
 
 _BATCH = 500
@@ -73,17 +73,17 @@ class _InUse:
         return entry.key not in self.keys and entry.modified < self.before
 
 
-def _latest(store: Store, name: str) -> str | None:
-    latest = store.load(latest_key(name), Latest)
-    return latest.release if latest else None
-
-
 def _surplus_releases(store: Store, name: str, keep: int) -> list[str]:
     """Ids of old releases, and of folders that a failed job left without a manifest."""
     ids = store.folders(f"{RELEASES}/{name}")
-    manifests = [m for release in ids if (m := store.load(manifest_key(name, release), Manifest))]
+    manifests, unreadable = [], []
+    for release in ids:
+        try:
+            manifests += [manifest] if (manifest := store.load(manifest_key(name, release), Manifest)) else []
+        except DamagedDocument:
+            unreadable.append(release)  # Its files may be sound, so a person should decide.
     newest = sorted(manifests, key=lambda manifest: manifest.created, reverse=True)[:keep]
-    kept = {_latest(store, name), *(manifest.id for manifest in newest)}
+    kept = {latest_release(store, name), *unreadable, *(manifest.id for manifest in newest)}
     return [release for release in ids if release not in kept]
 
 
@@ -95,7 +95,7 @@ def _remove_release(store: Store, name: str, release: str, in_use: _InUse, dry_r
     store.save(deletion_key(folder), Document())
     try:
         in_use.refresh()
-        if folder in in_use.folders or _latest(store, name) == release:
+        if folder in in_use.folders or latest_release(store, name) == release:
             return []
         # The manifest goes first, so that what remains at any moment is not a release.
         entries = sorted(store.entries(folder), key=lambda entry: not entry.key.endswith(MANIFEST_NAME))

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cluster.documents import now
-from cluster.errors import InputError, QuantfleetError
+from cluster.errors import InputError
 from cluster.ray_jobs import RayJobs
 from cluster.store import Store
 from cluster.store.marker import connect_store, store_uri
-from jobs.execute import execute
+from jobs.execute import execute, stopped
 from jobs.planner.plan import Plan
 from jobs.results import JobFailed, JobResult, NightlyEntry
 from jobs.submission import our_version, store_submission
 from jobs.tracking.follow import follow
-from jobs.tracking.monitor import Display, Monitor, without_secrets
-from jobs.tracking.records import JobKind, JobRecord, new_job_id, save_record
+from jobs.tracking.monitor import Display, Monitor
+from jobs.tracking.records import JobKind, JobRecord, new_job_id
 
 _DRIVER_START_SECONDS = 900  # Ray gives up on a job that has not started by then.
 
@@ -75,18 +75,16 @@ def launch(
         lost_after_seconds=_DRIVER_START_SECONDS,
     )
     display.note(f"Job {record.job}")
+    monitor = Monitor(store, record, display)
     try:
-        # The heartbeat keeps the lease alive during a long upload.
-        with Monitor(store, record, display):
-            store_submission(store, record.job, plans, list(refused), to.cluster is not None, display.note)
-        save_record(store, record.model_copy(update={"heartbeat": now()}))
+        with monitor:  # The heartbeat keeps the lease alive during a long upload.
+            nightly = refused if kind == "nightly" else None
+            store_submission(store, plans, nightly, monitor, upload_weights=to.cluster is not None)
+        monitor.hand_over()
         if to.cluster or detach:
             _start_driver(to, record.job)
-    except QuantfleetError as error:
-        failure = JobResult(
-            job=record.job, status="failed", error=without_secrets(str(error)), exit_code=error.exit_code
-        )
-        raise JobFailed(Monitor(store, record, display).end(failure)) from None
+    except BaseException as cause:
+        raise JobFailed(monitor.end(stopped(record.job, cause))) from None
     if detach:
         return JobResult(job=record.job, status="pending")
     result = (

@@ -9,7 +9,7 @@ from jobs.results import DryRun, PlannedVariantSummary, StageCounts, TaskCounts
 
 
 def _describe(corpus: Corpus) -> str:
-    origin = ", ".join(name for name, _ in corpus.files) or "text that the model writes"
+    origin = corpus.file_names or "text that the model writes"
     return f"{corpus.purpose}: {corpus.count} windows of {corpus.width} tokens from {origin}"
 
 

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cluster.documents import Document, Value
 from cluster.sizes import parse_size
-from jobs.policy.mixes import MIXES
+from jobs.policy.mixes import ALIASES, MIXES
 from jobs.policy.rules import did_you_mean, parse_rule
 
 MAX_TOKENS = 2**22
@@ -26,11 +26,12 @@ def _check_name(name: str) -> str:
 
 
 def _known_variant(name: str) -> str:
-    if name.strip().upper() not in MIXES:
+    known = ALIASES.get(name.strip().upper(), name.strip().upper())
+    if known not in MIXES:
         raise ValueError(
             f"unknown variant {name!r}.{did_you_mean(name, list(MIXES))} The variants are {', '.join(MIXES)}"
         )
-    return name.strip().upper()
+    return known
 
 
 def _as_list(value: Any) -> Any:
@@ -46,7 +47,7 @@ def _size(value: Any) -> Any:
 
 
 Name = Annotated[str, AfterValidator(_check_name)]
-Method = Annotated[Literal["rtn", "imatrix"], BeforeValidator(_lower)]
+Method = Annotated[Literal["rtn", "imatrix", "gptq"], BeforeValidator(_lower)]
 Location = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
 Files = Annotated[tuple[Location, ...], BeforeValidator(_as_list), Field(max_length=1024)]
 Rule = Annotated[str, AfterValidator(lambda text: str(parse_rule(text)))]
@@ -123,6 +124,11 @@ class Recipe(Settings, Document):
             raise ValueError(f"this quantfleet reads format_version 1, not {self.format_version}. Upgrade it")
         if 0 < self.eval_tokens < MIN_WINDOW:
             raise ValueError(f"eval_tokens must be {MIN_WINDOW} or more, or 0 to skip evaluation")
+        for variant in self.variants:
+            if variant.method == "gptq" and self.imatrix and not variant.calibration:
+                raise ValueError(
+                    f"{variant.label} uses gptq, which needs calibration text and not an imatrix"
+                )
         labels = [variant.label.lower() for variant in self.variants]
         if repeated := [
             variant.label for variant in self.variants if labels.count(variant.label.lower()) > 1
@@ -133,7 +139,7 @@ class Recipe(Settings, Document):
     def settled(self, variant: Variant) -> Variant:
         """The variant with the recipe's settings filled in. Its own rules come first."""
         data = variant if variant.calibration or variant.imatrix else self
-        method = variant.method or ("imatrix" if variant.imatrix else self.method) or "imatrix"
+        method = variant.method or ("imatrix" if data.imatrix else self.method) or "gptq"
         uses_data = method != "rtn"
         return Variant(
             type=variant.type,

@@ -3,7 +3,6 @@
 import os
 import posixpath
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
@@ -97,7 +96,7 @@ def anchor_paths(recipe: Recipe, recipe_path: str) -> Recipe:
             return path
         if is_s3(folder):
             return "s3://" + posixpath.normpath(posixpath.join(folder[len("s3://") :], path))
-        return os.path.abspath(Path(folder).expanduser() / path)
+        return os.path.abspath(os.path.join(os.path.expanduser(folder), path))
 
     is_path = recipe.model.startswith(".") or os.path.isdir(anchored(recipe.model))
     return map_paths(recipe, anchored).model_copy(update={"model": anchored(recipe.model)} if is_path else {})

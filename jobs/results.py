@@ -39,6 +39,7 @@ class JobResult(Value):
     release: str | None = None  # The folder or URI of what was published.
     tasks: TaskCounts = TaskCounts()
     changed: bool = False  # Whether `latest` moved.
+    is_new: bool = False  # Whether the release did not exist before.
     variants: list[VariantSummary] = []
     files: list[str] = []  # Of an imatrix or eval job.
     models: list[NightlyEntry] = []  # Of a nightly job.

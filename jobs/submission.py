@@ -1,7 +1,6 @@
 """A job's pinned inputs in the store: all that a driver anywhere, or a retry, needs to run it."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from importlib.metadata import version
 
 from cluster.blobs import Blob, Blobs
@@ -15,7 +14,8 @@ from jobs.graphs.job import JobDraft
 from jobs.planner.plan import Plan
 from jobs.planner.request import Inputs, Request
 from jobs.results import NightlyEntry
-from jobs.tracking.records import Lease, job_key
+from jobs.tracking.monitor import Monitor
+from jobs.tracking.records import job_key
 from workers.sources.files import is_local
 from workers.stages.ingest import Ingest
 
@@ -29,35 +29,42 @@ def our_version() -> str:
     return version("quantfleet")
 
 
-def _local_ingests(plans: Sequence[Plan], cache: Cache) -> dict[str, Ingest]:
-    outputs = (node.output for plan in plans for node in JobDraft(plan, cache, "cpu").graph.nodes.values())
-    return {out.key: out for out in outputs if isinstance(out, Ingest) and is_local(out.file.location)}
+def _upload_weights(plan: Plan, cache: Cache, monitor: Monitor) -> None:
+    """Run here the ingest tasks of files that only this machine can see."""
+    graph = JobDraft(plan, cache, "cpu").graph
+    outputs = (node.output for node in graph.nodes.values())
+    local = {out.key: out for out in outputs if isinstance(out, Ingest) and is_local(out.file.location)}
+    monitor.extend_lease(results=set(local))
+    stored = cache.find_whole(local)
+    for output in (output for key, output in local.items() if key not in stored):
+        monitor.check_cancelled()
+        monitor.note(f"Uploading {output.file.name} ({format_size(output.file.size)}) to {cache.store.uri}")
+        make_outputs([output], Context(cache.blobs, {}))
 
 
 def store_submission(
     store: Store,
-    job: str,
     plans: Sequence[Plan],
-    refused: list[NightlyEntry],
+    refused: Sequence[NightlyEntry] | None,
+    monitor: Monitor,
+    *,
     upload_weights: bool,
-    note: Callable[[str], None],
 ) -> None:
-    """Blobs go up by hash, so what the store already has is not sent again."""
-    cache = Cache(store)
+    """Blobs go up by hash, so what the store has is not sent again. `refused` is None outside a nightly."""
+    cache, requests, failed = Cache(store), [], list(refused or ())
     contents = {blob: data for plan in plans for blob, data in plan.inputs.contents.items()}
-    ingests = _local_ingests(plans, cache) if upload_weights else {}
-    lease = Lease(results=sorted(ingests), blobs=sorted(blob.sha256 for blob in contents), folders=[])
-    store.save(job_key(job, "lease.json"), lease, durable=False)
+    monitor.extend_lease(blobs={blob.sha256 for blob in contents})
     store.each(cache.blobs.put, [contents[blob] for blob in cache.absent(contents)])
-    stored = cache.find_whole(ingests)
-    if missing := [output for key, output in ingests.items() if key not in stored]:
-        note(
-            f"Uploading {format_size(sum(output.file.size for output in missing))} of weights to {store.uri}"
-        )
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda output: make_outputs([output], Context(cache.blobs, {})), missing))
-    submission = Submission(requests=[plan.inputs.request for plan in plans], refused=refused)
-    store.save(job_key(job, "submission.json"), submission)
+    for plan in plans:
+        try:
+            if upload_weights:
+                _upload_weights(plan, cache, monitor)
+            requests.append(plan.inputs.request)
+        except InputError as error:
+            if refused is None:
+                raise
+            failed.append(NightlyEntry(name=plan.inputs.request.name, status="failed", error=str(error)))
+    store.save(job_key(monitor.job, "submission.json"), Submission(requests=requests, refused=failed))
 
 
 def load_submission(store: Store, job: str) -> Submission:

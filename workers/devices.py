@@ -1,7 +1,7 @@
 """Chooses where a task computes, from what Ray assigned and never from what happens to be visible."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -21,7 +21,8 @@ def assigned_devices(context: Context) -> Iterator[list[torch.device]]:
     # The rounding of a CPU matrix product depends on the number of threads.
     torch.set_num_threads(context.threads if on_gpu else 1)
     try:
-        with torch.no_grad():
+        # Triton launches on the current device, and any use of another would open a context there.
+        with torch.no_grad(), torch.cuda.device(context.gpus[0]) if on_gpu else nullcontext():
             yield [torch.device("cuda", index) for index in context.gpus] if on_gpu else [torch.device("cpu")]
     except torch.OutOfMemoryError:
         raise OutOfMemory("A GPU ran out of memory. Check that QUANTFLEET_GPU_MEMORY is right.") from None

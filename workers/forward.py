@@ -1,8 +1,8 @@
 """Runs transformers' own layers in float32, one block at a time."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from cluster.errors import InputError
 from cluster.parallel import read_ahead
-from workers.architectures.base import Architecture, Role, TensorSpec
+from workers.architectures.base import Architecture, Role, TensorSpec, input_groups
 from workers.weights import WeightReader
 
 # Called with the matrices that share an input, and that input as [tokens, columns].
@@ -41,13 +41,8 @@ def set_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         setattr(model.get_submodule(module), parameter, nn.Parameter(tensor, requires_grad=False))
 
 
-def input_groups(specs: Iterable[TensorSpec]) -> list[list[TensorSpec]]:
-    """A block's matrices, grouped by the input that they read."""
-    groups: dict[str, list[TensorSpec]] = {}
-    for spec in specs:
-        if spec.role == Role.MATRIX:
-            groups.setdefault(spec.fused or spec.name, []).append(spec)
-    return list(groups.values())
+class _SeenEnough(Exception):
+    pass
 
 
 class BlockRunner:
@@ -83,29 +78,51 @@ class BlockRunner:
             with self._holding(weights):
                 yield block
 
-    def run(self, block: int, hidden: Tensor, watch: InputWatcher | None = None) -> Tensor:
-        """Pass hidden states through the block that is being held."""
-        architecture = self._architecture
-        layer = self._model.get_submodule(f"{architecture.blocks_module}.{block}")
-        arguments = {}
+    def _layer(self, block: int, hidden: Tensor) -> Callable[[Tensor], Tensor]:
+        """With no mask, transformers' attention is causal."""
+        architecture, arguments = self._architecture, {}
         if architecture.rotary_module:
             positions = torch.arange(hidden.shape[1], device=hidden.device)[None]
             arguments["position_embeddings"] = getattr(self._model, architecture.rotary_module)(
                 hidden, positions
             )
+        return functools.partial(
+            self._model.get_submodule(f"{architecture.blocks_module}.{block}"), **arguments
+        )
+
+    @contextmanager
+    def watching(self, block: int, watch: InputWatcher) -> Iterator[None]:
         with ExitStack() as hooks:
-            if watch:
-                for group in input_groups(architecture.tensors_of_block(block)):
-                    module = self._model.get_submodule(group[0].name.removesuffix(".weight"))
-                    hook = functools.partial(_show_input, watch, group)
-                    hooks.enter_context(module.register_forward_pre_hook(hook))
-            # With no mask, transformers' attention is causal.
-            result = torch.cat([layer(window[None], **arguments) for window in hidden])
+            for group in input_groups(self._architecture.tensors_of_block(block)):
+                module = self._model.get_submodule(group[0].name.removesuffix(".weight"))
+                hooks.enter_context(
+                    module.register_forward_pre_hook(functools.partial(_show_input, watch, group))
+                )
+            yield
+
+    def run(self, block: int, hidden: Tensor) -> Tensor:
+        """Pass hidden states through the block that is being held."""
+        layer = self._layer(block, hidden)
+        result = torch.cat([layer(window[None]) for window in hidden])
         if not result.isfinite().all():
             raise InputError(
                 f"Block {block} gives values that are not finite. The model's weights are damaged."
             )
         return result
+
+    def inputs_of(self, block: int, window: Tensor, matrices: Sequence[str]) -> dict[str, Tensor]:
+        """What the named matrices read from one window. The block runs no further than it must."""
+        seen = {}
+
+        def keep(group: list[TensorSpec], inputs: Tensor) -> None:
+            if group[0].name in matrices:
+                seen[group[0].name] = inputs
+            if len(seen) == len(matrices):
+                raise _SeenEnough
+
+        with self.watching(block, keep), suppress(_SeenEnough):
+            self._layer(block, window[None])(window[None])
+        return seen
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         with self._holding(self._read(self._architecture.final_norm_tensors())):

@@ -49,7 +49,7 @@ class FolderStore(Store):
     streams = 1
 
     def __init__(self, folder: str | Path) -> None:
-        self.root = Path(folder).expanduser().absolute()
+        self.root = Path(os.path.expanduser(folder)).absolute()
         self.uri = str(self.root)
 
     def _path(self, key: str) -> Path:

@@ -17,6 +17,7 @@ from botocore.config import Config
 from cluster import settings
 from cluster.errors import InputError, MissingKey, QuantfleetError, StoreError, Unavailable
 from cluster.store.base import CHUNK_BYTES, REMOTE_STREAMS, Chunks, Entry, Store, check_key
+from cluster.store.folder import FolderStore
 
 T = TypeVar("T")
 
@@ -206,7 +207,7 @@ class S3Store(Store):
         return True
 
     def scratch_folder(self) -> Path:
-        return settings.cache_folder() / "scratch"
+        return FolderStore(settings.cache_folder()).scratch_folder()
 
     def adopt(self, key: str, path: Path) -> None:
         with path.open("rb") as file:

@@ -73,7 +73,8 @@ def quantize(
     ] = None,
     recipe: options.RecipeFile = None,
     method: Annotated[
-        str | None, Option(metavar="NAME", help="rtn (no data), or imatrix (the default).")
+        str | None,
+        Option(metavar="NAME", help="rtn (no data), imatrix (fast), or gptq (best, and the default)."),
     ] = None,
     calibration: options.Calibration = None,
     calibration_tokens: options.CalibrationTokens = None,

@@ -4,18 +4,19 @@ from collections import defaultdict
 from functools import cache as remember
 
 from cluster.cache import Cache
-from cluster.graph import Task
+from cluster.graph import Needs, Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft
 from jobs.graphs.passes import add_evaluation, add_reference, add_statistics, block_ranges, locality
 from jobs.graphs.tokens import add_tokens
 from jobs.planner.corpus import Corpus
-from jobs.planner.plan import GivenImatrix, Plan, PlannedTensor, PlannedVariant
+from jobs.planner.plan import Plan, PlannedTensor, PlannedVariant
+from jobs.planner.request import DataFile
 from quantfleet_kernels.formats import FORMATS, tensor_scale
-from workers.architectures.base import Role, TensorSpec
+from workers.architectures.base import Role, TensorSpec, input_groups
 from workers.stages.export import ExportGguf, ExportImatrix
-from workers.stages.quantize import Encode, Importance
+from workers.stages.quantize import BlockActivity, Encode, Feedback, Importance
 
 
 class JobDraft(Draft):
@@ -31,7 +32,10 @@ class JobDraft(Draft):
         self._blocks: dict[int | None, list[TensorSpec]] = defaultdict(list)
         for spec in self.model.tensors:
             self._blocks[spec.block].append(spec)
-        self._task_of_block = remember(self._block_task)
+        self._fed_back = {
+            t.spec.name for variant in plan.variants for t in variant.tensors if t.method == "gptq"
+        }
+        self._task_of_block, self._activity = remember(self._block_task), remember(self._add_activity)
         # The files that the job makes or judges, by variant.
         self.exports = {variant.name: self._add_variant(variant) for variant in plan.variants}
         if candidate := plan.inputs.request.candidate:
@@ -50,41 +54,56 @@ class JobDraft(Draft):
         return list(self.graph.missing([*self.waiting, *self.later, *self.targets], self.cache))
 
     def _add_imatrix_files(self, corpus: Corpus) -> Ref:
-        datasets = tuple(name for name, _ in corpus.files) or ("model-written",)
+        datasets = tuple(file.name for file in corpus.files) or ("model-written",)
         output = ExportImatrix(ranges=tuple(self.statistics[corpus].merged), datasets=datasets)
         return self.graph.add(output, Task("export", "imatrix", needs.COPYING))
+
+    def _needs(self, specs: list[TensorSpec]) -> Needs:
+        names = {spec.name for spec in specs}
+        return needs.encoding(specs, self.device, feedback=not names.isdisjoint(self._fed_back))
 
     def _block_task(self, block: int) -> Task:
         blocks = next(blocks for blocks in block_ranges(self.model) if block in blocks)
         return Task(
-            "quantize", f"block {block}", needs.encoding(self._blocks[block]), locality("source", blocks)
+            "quantize", f"block {block}", self._needs(self._blocks[block]), locality("source", blocks)
         )
 
     def _task(self, spec: TensorSpec) -> Task:
         if spec.block is not None:
             return self._task_of_block(spec.block)
         if spec.role in (Role.EMBEDDING, Role.HEAD):
-            return Task("quantize", spec.gguf, needs.encoding([spec]))
+            return Task("quantize", spec.gguf, self._needs([spec]))
         return Task("quantize", "tensors outside the blocks", needs.COPYING)
+
+    def _sharing_input(self, spec: TensorSpec) -> list[TensorSpec]:
+        return next((group for group in input_groups(self._blocks[spec.block]) if spec in group), [spec])
+
+    def _add_activity(self, corpus: Corpus, block: int | None) -> BlockActivity:
+        return BlockActivity(
+            architecture=self.model.architecture,
+            block=block,
+            weights=self.source_weights([] if block is None else self._blocks[block]),
+            shards=self.statistics[corpus].add_inputs_of(block),
+        )
+
+    def _feedback(self, variant: PlannedVariant, tensor: PlannedTensor) -> Feedback | None:
+        if tensor.method != "gptq":
+            return None
+        activity = self._activity(variant.statistics, tensor.spec.block)
+        return Feedback(activity=activity, input=self._sharing_input(tensor.spec)[0].name)
 
     def _tensor_scale(self, tensor: PlannedTensor) -> float:
         """Runtimes that fuse matrices keep one scale for them, so a fused group shares its largest."""
         if not tensor.is_scaled:
             return 1.0
-        spec = tensor.spec
-        group = (
-            [other for other in self._blocks[spec.block] if other.fused == spec.fused]
-            if spec.fused
-            else [spec]
-        )
-        return tensor_scale(FORMATS[tensor.type], max(map(self.peak, group)))
+        return tensor_scale(FORMATS[tensor.type], max(map(self.peak, self._sharing_input(tensor.spec))))
 
     def _importance(self, variant: PlannedVariant, tensor: PlannedTensor) -> Importance | None:
         data, entry = variant.statistics, tensor.imatrix_entry
         if data is None or entry is None:
             return None
-        if isinstance(data, GivenImatrix):
-            return Importance(imatrix=data.blob, entry=entry)
+        if isinstance(data, DataFile):
+            return Importance(imatrix=data.content, entry=entry)
         return Importance(imatrix=self.statistics[data].imatrix_of(tensor.spec.block), entry=entry)
 
     def _add_variant(self, variant: PlannedVariant) -> list[Ref]:
@@ -97,7 +116,9 @@ class JobDraft(Draft):
                 shape=spec.shape,
                 format=tensor.type,
                 importance=self._importance(variant, tensor),
+                feedback=self._feedback(variant, tensor),
                 tensor_scale=scale,
+                device="cpu" if FORMATS[tensor.type].is_float else self.device,
             )
             contents[spec.gguf] = self.graph.add(output, self._task(spec))
             # llama.cpp loads `.input_scale` and never reads it, so it is 1.

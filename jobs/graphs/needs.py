@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from cluster.graph import Needs
 from jobs.planner.model import Model
-from workers.architectures.base import TensorSpec
+from workers.architectures.base import TensorSpec, input_groups
 from workers.tensors import PIECE_ELEMENTS
 
 _MIB = 2**20
@@ -59,9 +59,15 @@ def writing_text(model: Model, windows: int, width: int, device: str) -> Needs:
     return _computing((4 if device == "cpu" else 2) * elements, staged, device, way_out)
 
 
-def encoding(specs: list[TensorSpec]) -> Needs:
+def encoding(specs: list[TensorSpec], device: str, *, feedback: bool) -> Needs:
     # A tensor with a transform is held whole, twice. Others stream by pieces.
-    whole = max(2 * 4 * parameters([spec]) if spec.transform else 0 for spec in specs)
-    return Needs(
-        memory=_PLAIN_PROCESS + whole + 6 * _PIECE, cpus=min(4, 1 + parameters(specs) // (200 * 10**6))
-    )
+    staged = max(2 * 4 * parameters([spec]) if spec.transform else 0 for spec in specs) + 6 * _PIECE
+    if device == "cpu" and not feedback:
+        return Needs(memory=_PLAIN_PROCESS + staged, cpus=min(4, 1 + parameters(specs) // (200 * 10**6)))
+    working = staged if device == "cpu" else 96 * _PIECE
+    if feedback:
+        hessians = [4 * group[0].shape[-1] ** 2 for group in input_groups(specs) or [specs]]
+        replayed = 4 * parameters(spec for spec in specs if spec.block is not None)
+        # All the Hessians beside the block's weights; then the largest beside two of its factors.
+        working += sum(hessians) + max(replayed, 2 * max(hessians))
+    return _computing(working, staged + (0 if device == "cpu" else 32 * _PIECE), device)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cluster.blobs import Blob
-from cluster.graph import Task
+from cluster.graph import Graph, Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft
@@ -71,25 +71,36 @@ def _add_passes(
 
 @dataclass(frozen=True)
 class Statistics:
+    """The head, which is in no block, is measured with the last range."""
+
+    graph: Graph
     ranges: list[range]
+    passes: list[list[Ref]]  # By range, then by shard.
     merged: list[Ref]  # A StoredImatrix for each range.
 
+    def _range_of(self, block: int | None) -> int:
+        return next((index for index, blocks in enumerate(self.ranges) if block in blocks), -1)
+
     def imatrix_of(self, block: int | None) -> Ref:
-        """The head, which is in no block, is measured with the last range."""
-        return next(
-            (ref for blocks, ref in zip(self.ranges, self.merged, strict=True) if block in blocks),
-            self.merged[-1],
+        return self.merged[self._range_of(block)]
+
+    def add_inputs_of(self, block: int | None) -> tuple[Ref, ...]:
+        """Ask the passes through a block to keep its inputs too. Returns a BlockInputs for each shard."""
+        nodes = (self.graph.nodes[ref.key] for ref in self.passes[self._range_of(block)])
+        return tuple(
+            self.graph.add(Collect(**node.output.fields() | {"keeps": "inputs"}), node.task) for node in nodes
         )
 
 
 def add_statistics(draft: Draft, tokens: Tokens) -> Statistics:
     ranges, merged = block_ranges(draft.model), []
-    for blocks, shards in zip(ranges, _add_passes(draft, Collect, tokens, "source"), strict=True):
+    passes = _add_passes(draft, Collect, tokens, "source")
+    for blocks, shards in zip(ranges, passes, strict=True):
         task = Task(
             "collect", f"sums of blocks {blocks.start}-{blocks.stop - 1} over {tokens.label}", needs.SMALL
         )
         merged.append(draft.graph.add(MergeShards(shards=tuple(shards)), task))
-    return Statistics(ranges, merged)
+    return Statistics(draft.graph, ranges, passes, merged)
 
 
 def add_reference(draft: Draft, tokens: Tokens) -> list[Ref]:

@@ -41,7 +41,7 @@ def kept_corpus_key(draft: Draft, corpus: Corpus) -> str:
 def _tokenized(draft: Draft, corpus: Corpus) -> Windows | None:
     tokenizer = draft.model.tokenizer
     output = TokenizeText(
-        texts=tuple(blob for _, blob in corpus.files),
+        texts=tuple(file.content for file in corpus.files),
         tokenizer=draft.graph.give(tokenizer.file),
         encoding=tokenizer.encoder.settings,
         parse_special=draft.recipe.parse_special,
@@ -49,7 +49,7 @@ def _tokenized(draft: Draft, corpus: Corpus) -> Windows | None:
         count=corpus.count,
         spread=corpus.purpose == "calibration",
     )
-    label = f"{corpus.purpose} text {', '.join(name for name, _ in corpus.files)}"
+    label = f"{corpus.purpose} text {corpus.file_names}"
     return draft.result(draft.graph.add(output, Task("calibrate", label, needs.TOKENIZING)), Windows)
 
 

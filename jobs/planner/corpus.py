@@ -1,14 +1,12 @@
 """Plans the text for calibration and evaluation, and refuses too little of it."""
 
-import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from cluster.blobs import Blob
 from cluster.errors import InputError
 from jobs.planner.model import Model
-from jobs.planner.request import Inputs
+from jobs.planner.request import DataFile, Inputs
 from workers.data.prompts import CALIBRATION_PROMPTS, EVALUATION_PROMPTS, Prompt
 from workers.stages.calibrate import CHARACTERS_PER_TOKEN, join_texts
 from workers.tokenizer.chat import render_chat
@@ -24,12 +22,16 @@ class Corpus:
     purpose: Purpose
     width: int
     count: int
-    files: tuple[tuple[str, Blob], ...] = ()  # Names without their folders.
+    files: tuple[DataFile, ...] = ()
     prompts: tuple[tuple[int, ...], ...] = ()
 
     @property
     def tokens(self) -> int:
         return self.count * self.width
+
+    @property
+    def file_names(self) -> str:
+        return ", ".join(file.name for file in self.files)
 
 
 def _prompt_tokens(model: Model, prompt: Prompt, width: int) -> tuple[int, ...]:
@@ -54,8 +56,8 @@ def _count_tokens(model: Model, text: str, wanted: int, parse_special: bool) -> 
     return count
 
 
-def _joined(inputs: Inputs, files: Sequence[tuple[str, Blob]]) -> str:
-    return join_texts([inputs.contents[blob].decode() for _, blob in files])
+def _joined(inputs: Inputs, files: Sequence[DataFile]) -> str:
+    return join_texts([inputs.contents[file.content].decode() for file in files])
 
 
 def plan_corpus(inputs: Inputs, model: Model, purpose: Purpose, paths: Sequence[str]) -> Corpus:
@@ -67,8 +69,10 @@ def plan_corpus(inputs: Inputs, model: Model, purpose: Purpose, paths: Sequence[
         prompts = CALIBRATION_PROMPTS if purpose == "calibration" else EVALUATION_PROMPTS
         rendered = [_prompt_tokens(model, prompt, width) for prompt in prompts[:count]]
         return Corpus(purpose, width, count, prompts=tuple(rendered[i % len(rendered)] for i in range(count)))
-    files = tuple((posixpath.basename(path), inputs.request.texts[path]) for path in paths)
-    available = _count_tokens(model, _joined(inputs, files), wanted, recipe.parse_special)
+    files = tuple(inputs.request.texts[path] for path in paths)
+    available = sum(
+        _count_tokens(model, _joined(inputs, [file]), wanted, recipe.parse_special) for file in files
+    )
     least = min(count, 2) * width
     if available < least:
         raise InputError(

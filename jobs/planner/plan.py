@@ -1,16 +1,14 @@
 """The plan: every tensor's type and method, every file's size, and the text that will be used."""
 
-import posixpath
 from dataclasses import dataclass
 from functools import cache
 
-from cluster.blobs import Blob
 from cluster.errors import InputError
 from jobs.planner.candidate import check_candidate
 from jobs.planner.corpus import Corpus, plan_corpus, shares_text
 from jobs.planner.gguf_files import PlannedFile, model_metadata, plan_files
 from jobs.planner.model import Model, read_model
-from jobs.planner.request import Inputs
+from jobs.planner.request import DataFile, Inputs
 from jobs.policy.assign import Choice, Policy
 from jobs.policy.mixes import MIXES
 from jobs.policy.rules import parse_rule
@@ -43,17 +41,11 @@ class PlannedTensor:
 
 
 @dataclass(frozen=True)
-class GivenImatrix:
-    name: str
-    blob: Blob
-
-
-@dataclass(frozen=True)
 class PlannedVariant:
     name: str
     type: str
     method: str
-    statistics: Corpus | GivenImatrix | None
+    statistics: Corpus | DataFile | None  # Text, or an imatrix.
     tensors: list[PlannedTensor]
     files: list[PlannedFile]
     bits_per_weight: float
@@ -93,7 +85,7 @@ def _plan_tensor(
     if variant.method != "rtn" and fmt.uses_importance and (spec.role == Role.MATRIX or is_head):
         entry = _entry_for(spec, is_head, given, str(variant.imatrix)) if given else spec.gguf
         if entry:
-            method = variant.method
+            method = variant.method if fmt.takes_feedback else "imatrix"
         else:
             fallbacks += ("not in the imatrix, so made without data",)
     return PlannedTensor(spec, choice.type, choice.rule, fallbacks, choice.is_scaled, method, entry)
@@ -105,7 +97,7 @@ def _plan_tensors(inputs: Inputs, model: Model, variant: Variant) -> list[Planne
     policy.check_rules()
     given = None
     if path := variant.imatrix:
-        given = parse_imatrix(inputs.contents[inputs.request.imatrices[path]], path)
+        given = parse_imatrix(inputs.contents[inputs.request.imatrices[path].content], path)
         if not any(spec.gguf in given.sums for spec in model.tensors):
             raise InputError(f"{path} names no tensor of {model.source.id}. It was made for another model.")
     head = model.architecture.head.name
@@ -119,7 +111,7 @@ def _plan_variant(
     model: Model,
     variant: Variant,
     tensors: list[PlannedTensor],
-    data: Corpus | GivenImatrix | None,
+    data: Corpus | DataFile | None,
 ) -> PlannedVariant:
     request = inputs.request
     table: list[TensorInfo] = [
@@ -131,7 +123,7 @@ def _plan_variant(
     metadata = model_metadata(model, request.name, MIXES[variant.type].file_type)
     files = plan_files(f"{request.name}-{variant.label}", metadata, table, request.recipe.split_size)
     bits = 8 * sum(stored_bytes(*info[1:]) for info in table) / model.parameters
-    method = str(variant.method) if data else "rtn"
+    method = next((name for name in ("gptq", "imatrix") if any(t.method == name for t in tensors)), "rtn")
     return PlannedVariant(variant.label, variant.type, method, data, tensors, files, bits)
 
 
@@ -140,7 +132,7 @@ def _corpus_warnings(inputs: Inputs, calibrations: list[Corpus], evaluation: Cor
     for corpus in [*calibrations, *([evaluation] if evaluation else [])]:
         wanted = recipe.eval_tokens if corpus is evaluation else recipe.calibration_tokens
         if corpus.tokens + corpus.width <= wanted:
-            names = ", ".join(name for name, _ in corpus.files)
+            names = corpus.file_names
             warnings.append(
                 f"{names} gives only {corpus.tokens:,} of the {wanted:,} {corpus.purpose} tokens wanted."
             )
@@ -155,12 +147,10 @@ def _plan_variants(inputs: Inputs, model: Model) -> list[PlannedVariant]:
     variants = []
     for variant in map(recipe.settled, recipe.variants):
         tensors = _plan_tensors(inputs, model, variant)
-        data: Corpus | GivenImatrix | None = None
+        data: Corpus | DataFile | None = None
         if any(tensor.imatrix_entry for tensor in tensors):
             if variant.imatrix:
-                data = GivenImatrix(
-                    posixpath.basename(variant.imatrix), inputs.request.imatrices[variant.imatrix]
-                )
+                data = inputs.request.imatrices[variant.imatrix]
             else:
                 data = calibration(variant.calibration)
         variants.append(_plan_variant(inputs, model, variant, tensors, data))
@@ -179,6 +169,15 @@ def make_plan(inputs: Inputs) -> Plan:
     if request.kind == "eval":
         check_candidate(request, model)
     warnings = _corpus_warnings(inputs, calibrations, evaluation)
+    warnings += model.tokenizer.warnings
+    for variant, planned in zip(map(recipe.settled, recipe.variants), variants, strict=False):
+        used = {tensor.rule for tensor in planned.tensors}
+        idle = [
+            rule for rule in variant.tensor_types if f"rule {rule}" not in used and not rule.endswith("=F32")
+        ]
+        warnings += [
+            f"In {planned.name}, an earlier rule or protection leaves nothing to {rule}." for rule in idle
+        ]
     if variants and (recipe.calibration or recipe.imatrix) and not any(v.statistics for v in variants):
         warnings.append("No variant uses the calibration data that was given.")
     return Plan(inputs, model, variants, calibrations, evaluation, warnings)

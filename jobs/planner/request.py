@@ -1,12 +1,13 @@
 """A recipe with everything it names pinned, so that the job means the same wherever and whenever it runs."""
 
+import posixpath
 import re
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, TypeVar
 
-from cluster.blobs import Blob
-from cluster.documents import Value, now
+from cluster.blobs import Blob, Sha256
+from cluster.documents import Value, now, sha256_hex
 from cluster.errors import InputError
 from jobs.policy.rules import parse_rule
 from jobs.recipe import Recipe, Settings
@@ -21,13 +22,20 @@ Kind = Literal["quantize", "imatrix", "eval"]
 S = TypeVar("S", bound=Settings)
 
 
+class DataFile(Value):
+    name: str  # Without its folder.
+    size: int  # This and the digest are of the file as the user saved it.
+    sha256: Sha256
+    content: Blob  # Clean UTF-8 however it was saved, or an imatrix in GGUF form.
+
+
 class Request(Value):
     kind: Kind
     recipe: Recipe
     name: str
     source: Source
-    texts: dict[str, Blob]  # By the path in the recipe. Clean UTF-8, however the file was saved.
-    imatrices: dict[str, Blob]  # Likewise, in GGUF form.
+    texts: dict[str, DataFile]  # By the path in the recipe.
+    imatrices: dict[str, DataFile]
     candidate: tuple[WeightFile, ...]  # The parts of the GGUF that an `eval` job judges.
     candidate_vocabulary: str | None  # A hash of its tokens.
     pinned_at: datetime
@@ -77,11 +85,19 @@ def pin(recipe: Recipe, kind: Kind = "quantize", gguf: str | None = None) -> Inp
     everywhere: list[Settings] = [recipe, *recipe.variants]
     purposes = {path: "calibration file" for settings in everywhere for path in settings.calibration}
     purposes |= {recipe.eval_text: "evaluation file"} if recipe.eval_text else {}
-    texts = {path: keep(read_corpus(path, what).encode()) for path, what in purposes.items()}
-    imatrices = {
-        path: keep(parse_imatrix(read_file(path, "imatrix", MAX_IMATRIX_BYTES), path).to_gguf())
-        for path in {settings.imatrix for settings in everywhere if settings.imatrix}
-    }
+
+    def data_file(path: str, data: bytes, content: bytes) -> DataFile:
+        return DataFile(
+            name=posixpath.basename(path), size=len(data), sha256=sha256_hex(data), content=keep(content)
+        )
+
+    texts, imatrices = {}, {}
+    for path, purpose in purposes.items():
+        data, text = read_corpus(path, purpose)
+        texts[path] = data_file(path, data, text.encode())
+    for path in {settings.imatrix for settings in everywhere if settings.imatrix}:
+        data = read_file(path, "imatrix", MAX_IMATRIX_BYTES)
+        imatrices[path] = data_file(path, data, parse_imatrix(data, path).to_gguf())
     source = resolve_source(recipe.model, keep)
     candidate, vocabulary = resolve_gguf(gguf) if gguf else ((), None)
     request = Request(

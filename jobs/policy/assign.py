@@ -89,6 +89,8 @@ class Policy:
             return mix.default, f"{name}: pure"
         if is_head:
             return mix.head, f"{name}: output head"
+        if spec.role == Role.EMBEDDING and mix.embedding:
+            return mix.embedding, f"{name}: embeddings"
         if spec.block is not None:
             model = self.architecture
             place = Place(spec.block, model.block_count, model.queries_per_key, self.is_calibrated)

@@ -42,22 +42,78 @@ def _is_sensitive(at: Place) -> bool:
     return at.block < eighth or at.block >= 7 * at.blocks // 8 or (at.block - eighth) % 3 == 2
 
 
+_ALL = Where("in every block", lambda at: True)
 _SENSITIVE = Where("in the outer eighths and every third block", _is_sensitive)
+_FIRST_TWO = Where("in the first two blocks", lambda at: at.block < 2)
+_FIRST_FOUR = Where("in the first four blocks", lambda at: at.block < 4)
+_FIRST_SIXTEENTH = Where("in the first sixteenth", lambda at: at.block < at.blocks // 16)
+_FIRST_EIGHTH = Where("in the first eighth", lambda at: at.block < at.blocks // 8)
+_EARLY_WITH_DATA = Where(
+    "in the first eighth, with data", lambda at: at.is_calibrated and _FIRST_EIGHTH.holds(at)
+)
+_EARLY_WITHOUT_DATA = Where(
+    "in the first eighth, without data", lambda at: not at.is_calibrated and _FIRST_EIGHTH.holds(at)
+)
+_SHARED_KEYS = Where("where four or more query heads share a key", lambda at: at.queries_per_key >= 4)
 _LIKE_70B = Where("in 80-block grouped-query models", lambda at: at.blocks == 80 and at.queries_per_key > 1)
-_VALUES = ("attn_v", "attn_qkv")
-_DOWN = ("ffn_down",)
+
+_VALUES, _DOWN, _OUT = ("attn_v", "attn_qkv"), ("ffn_down",), ("attn_output",)
+_VALUES_OF_70B = Widen(_VALUES, "Q5_K", _LIKE_70B)
+_SENSITIVE_TO_Q6_K = Widen(_VALUES + _DOWN, "Q6_K", _SENSITIVE)
+_IQ4 = (Widen(_VALUES, "Q5_K", _SHARED_KEYS), Widen(_DOWN, "Q5_K", _EARLY_WITHOUT_DATA))
+_SHARED_VALUES_TO_Q4_K = Widen(_VALUES, "Q4_K", _SHARED_KEYS)
+_SHARED_VALUES_OF_70B = Widen(
+    _VALUES, "Q5_K", Where(_LIKE_70B.description, lambda at: _LIKE_70B.holds(at) and _SHARED_KEYS.holds(at))
+)
 
 MIXES: dict[str, Mix] = {
-    "Q4_K_M": Mix(
-        15, "Q4_K", (Widen(_VALUES + _DOWN, "Q6_K", _SENSITIVE), Widen(_VALUES, "Q5_K", _LIKE_70B))
+    "Q2_K_S": Mix(
+        21, "Q2_K", (_SHARED_VALUES_OF_70B, _SHARED_VALUES_TO_Q4_K, Widen(_DOWN, "Q4_K", _FIRST_EIGHTH))
     ),
+    "Q2_K": Mix(
+        10, "Q2_K", (_VALUES_OF_70B, _SHARED_VALUES_TO_Q4_K, Widen(_VALUES + _DOWN + _OUT, "Q3_K", _ALL))
+    ),
+    "Q3_K_S": Mix(11, "Q3_K", (_VALUES_OF_70B,)),
+    "Q3_K_M": Mix(
+        12,
+        "Q3_K",
+        (
+            _VALUES_OF_70B,
+            Widen(_VALUES, "Q5_K", _FIRST_TWO),
+            Widen(_DOWN, "Q5_K", _FIRST_SIXTEENTH),
+            Widen(_VALUES + _DOWN + _OUT, "Q4_K", _ALL),
+        ),
+    ),
+    "Q3_K_L": Mix(13, "Q3_K", (Widen(_VALUES + _DOWN + _OUT, "Q5_K", _ALL),)),
+    "IQ4_XS": Mix(30, "IQ4_XS", _IQ4),
+    "IQ4_NL": Mix(25, "IQ4_NL", _IQ4),
+    "Q4_0": Mix(2, "Q4_0", (Widen(_DOWN, "Q4_1", _EARLY_WITH_DATA),)),
+    "Q4_1": Mix(3, "Q4_1"),
+    "Q4_K_S": Mix(
+        14, "Q4_K", (_VALUES_OF_70B, Widen(_VALUES, "Q5_K", _FIRST_FOUR), Widen(_DOWN, "Q5_K", _FIRST_EIGHTH))
+    ),
+    "Q4_K_M": Mix(15, "Q4_K", (_SENSITIVE_TO_Q6_K, _VALUES_OF_70B)),
+    "Q5_0": Mix(8, "Q5_0", (Widen(_DOWN, "Q5_1", _EARLY_WITH_DATA),)),
+    "Q5_1": Mix(9, "Q5_1"),
+    "Q5_K_S": Mix(16, "Q5_K"),
+    "Q5_K_M": Mix(17, "Q5_K", (_SENSITIVE_TO_Q6_K,)),
     "Q6_K": Mix(18, "Q6_K"),
     "Q8_0": Mix(7, "Q8_0", head="Q8_0"),
+    "MXFP4": Mix(38, "MXFP4", embedding="Q6_K"),
     "NVFP4": Mix(39, "NVFP4", embedding="F16", protects_ends=True),
     "F16": Mix(1, "F16", head="F16"),
     "BF16": Mix(32, "BF16", head="BF16"),
     "F32": Mix(0, "F32", head="F32"),
 }
+ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 # For rows that are not a whole number of blocks. Where this does not fit either, F16.
-ROW_FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "NVFP4": "Q5_0"}
+ROW_FALLBACKS = {
+    "Q2_K": "Q4_0",
+    "Q3_K": "Q4_0",
+    "Q4_K": "Q5_0",
+    "Q5_K": "Q5_1",
+    "Q6_K": "Q8_0",
+    "IQ4_XS": "IQ4_NL",
+    "NVFP4": "Q5_0",
+}

@@ -3,15 +3,15 @@
 import platform
 import posixpath
 from importlib.metadata import version
-from typing import TypeVar
 
 from cluster.blobs import Blob
-from cluster.documents import Document, fingerprint, now, sha256_hex
+from cluster.documents import fingerprint, now, sha256_hex
 from jobs.graphs.draft import Draft
 from jobs.graphs.job import JobDraft
 from jobs.graphs.tokens import Tokens
 from jobs.planner.model import Model
-from jobs.planner.plan import GivenImatrix, PlannedVariant
+from jobs.planner.plan import PlannedVariant
+from jobs.planner.request import DataFile
 from jobs.recipe_file import map_paths
 from jobs.releases.manifest import (
     Check,
@@ -27,9 +27,8 @@ from jobs.releases.manifest import (
 from workers.sources.resolve import LICENCE
 from workers.stages.evaluate import Quality
 from workers.stages.export import ExportedFile
+from workers.stages.quantize import Outcome
 from workers.tensors import TensorFile
-
-D = TypeVar("D", bound=Document)
 
 _TOOLS = ("quantfleet", "torch", "transformers", "tokenizers", "gguf", "numba", "numpy", "ray")
 MEASUREMENT_METHOD = (
@@ -38,7 +37,7 @@ MEASUREMENT_METHOD = (
 )
 
 
-def file_record(path: str, content: Blob | TensorFile) -> File:
+def file_record(path: str, content: Blob | DataFile | TensorFile) -> File:
     return File(path=path, size=content.size, sha256=content.sha256)
 
 
@@ -65,7 +64,7 @@ def data_record(draft: Draft, tokens: Tokens) -> DataRecord:
     ids, files = tokens.windows.array(), tokens.corpus.files
     return DataRecord(
         origin="files" if files else "model-written",
-        files=[file_record(name, blob) for name, blob in files],
+        files=[file_record(file.name, file) for file in files],
         tokens=ids.size,
         window_tokens=tokens.corpus.width,
         tokens_sha256=sha256_hex(ids.tobytes()),
@@ -73,9 +72,7 @@ def data_record(draft: Draft, tokens: Tokens) -> DataRecord:
     )
 
 
-def tensor_records(
-    model: Model, variant: PlannedVariant, notes: dict[str, tuple[str, ...]]
-) -> list[TensorRecord]:
+def tensor_records(model: Model, variant: PlannedVariant, outcomes: dict[str, Outcome]) -> list[TensorRecord]:
     def added(name: str, length: int, rule: str) -> TensorRecord:
         return TensorRecord(
             name=name,
@@ -92,6 +89,7 @@ def tensor_records(
     records = [added(name, len(values), "computed from config.json") for name, values in computed.items()]
     for tensor in variant.tensors:
         spec = tensor.spec
+        outcome = outcomes.get(spec.gguf, Outcome())
         records.append(
             TensorRecord(
                 name=spec.gguf,
@@ -100,8 +98,8 @@ def tensor_records(
                 type=tensor.type,
                 size=tensor.size,
                 rule=tensor.rule,
-                method=tensor.method,
-                fallbacks=tensor.fallbacks + notes.get(spec.gguf, ()),
+                method=outcome.method or tensor.method,
+                fallbacks=tensor.fallbacks + outcome.notes,
             )
         )
         records += [added(name, 1, "tensor scale") for name in tensor.scale_names]
@@ -117,17 +115,23 @@ def tool_versions() -> dict[str, str]:
     return {"python": platform.python_version(), **{tool: version(tool) for tool in _TOOLS}}
 
 
-def with_content_id(document: D) -> D:
-    """The same inputs and results give the same id, whichever job makes them and when."""
-    content = document.model_dump(mode="json", exclude={"id", "job", "created", "tools"})
-    return document.model_copy(update={"id": fingerprint(content)[:16]})
+def content_id(
+    name: str, source: SourceRecord, files: list[File], data: list[DataRecord | None], device: str
+) -> str:
+    """The same inputs and files give the same id, whichever job or version of quantfleet makes them.
+
+    So this names its fields one by one: changing it would make every unchanged release look new.
+    """
+    everything = [(file.path, file.sha256) for file in [*source.weights, *source.side_files, *files]]
+    tokens = [record and record.tokens_sha256 for record in data]
+    return fingerprint([name, source.id, source.revision, everything, tokens, device])[:16]
 
 
 def _variant_record(draft: JobDraft, variant: PlannedVariant) -> VariantRecord:
     exports = [draft.cache.results[ref.key].read(ExportedFile) for ref in draft.exports[variant.name]]
     calibration = None
-    if isinstance(data := variant.statistics, GivenImatrix):
-        calibration = DataRecord(origin="imatrix-file", files=[file_record(data.name, data.blob)])
+    if isinstance(data := variant.statistics, DataFile):
+        calibration = DataRecord(origin="imatrix-file", files=[file_record(data.name, data)])
     elif data:
         calibration = data_record(draft, draft.calibration[data])
     quality, evaluated = None, Check(name="evaluation", status="not run", detail="eval_tokens is 0")
@@ -135,7 +139,7 @@ def _variant_record(draft: JobDraft, variant: PlannedVariant) -> VariantRecord:
         quality = measurement(draft, variant.name)
         detail = "The files decode and give finite logits. No limit was set on their quality."
         evaluated = Check(name="evaluation", status="passed", detail=detail)
-    notes = {name: texts for export in exports for name, texts in export.notes.items()}
+    outcomes = {name: outcome for export in exports for name, outcome in export.outcomes.items()}
     return VariantRecord(
         name=variant.name,
         type=variant.type,
@@ -153,7 +157,7 @@ def _variant_record(draft: JobDraft, variant: PlannedVariant) -> VariantRecord:
             evaluated,
             Check(name="runtime", status="not run", detail="The job did not start llama.cpp."),
         ],
-        tensors=tensor_records(draft.model, variant, notes),
+        tensors=tensor_records(draft.model, variant, outcomes),
     )
 
 
@@ -181,4 +185,8 @@ def describe_release(draft: JobDraft, job: str) -> Manifest:
         ],
         warnings=draft.plan.warnings,
     )
-    return with_content_id(manifest)
+    files = [file for variant in manifest.variants for file in variant.files]
+    data = [manifest.evaluation, *(variant.calibration for variant in manifest.variants)]
+    return manifest.model_copy(
+        update={"id": content_id(request.name, manifest.source, files, data, draft.device)}
+    )

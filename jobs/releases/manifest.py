@@ -79,7 +79,7 @@ class VariantRecord(Value):
 
 
 class Manifest(Document):
-    """Describes one immutable release. Its id is a hash of every field but `job`, `created` and `tools`."""
+    """Describes one immutable release. Its id is a hash of its name, source, tokens, files and device."""
 
     name: str
     id: str

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from cluster.blobs import Blob
-from cluster.documents import Document
+from cluster.documents import Document, now
 from cluster.errors import MissingKey, Unavailable
 from cluster.graph import Graph, Task
 from cluster.outputs import Ref
@@ -17,6 +17,7 @@ from workers.stages.publish import PlaceFile
 RELEASES = "releases"
 DELETION_SECONDS = 300  # A marker older than this was left by a `gc` that died.
 _SWAP_ATTEMPTS = 50
+_CLOCK_TOLERANCE = timedelta(minutes=5)
 
 
 class Latest(Document):
@@ -61,6 +62,11 @@ def add_placements(graph: Graph, store: Store, folder: str, files: list[File]) -
     return refs
 
 
+def latest_release(store: Store, name: str) -> str | None:
+    latest = store.load(latest_key(name), Latest)
+    return latest.release if latest else None
+
+
 def move_latest(store: Store, manifest: Manifest, job: str, pinned_at: datetime) -> bool:
     """Point `latest` at a release and say whether it changed. Of overlapping jobs, later inputs win."""
     key = latest_key(manifest.name)
@@ -70,7 +76,8 @@ def move_latest(store: Store, manifest: Manifest, job: str, pinned_at: datetime)
             current = Latest.from_bytes(data, store.locate(key))
         except MissingKey:
             current, version = None, None
-        if current and current.pinned_at >= pinned_at:
+        # A time in the future came from a wrong clock, and must not block every job until then.
+        if current and pinned_at <= current.pinned_at <= now() + _CLOCK_TOLERANCE:
             return False
         if current and current.release == manifest.id:
             # Note the time even so: a slower job with older inputs must not replace what was just confirmed.

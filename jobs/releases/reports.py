@@ -5,12 +5,12 @@ from datetime import datetime
 from cluster.documents import Document, now
 from jobs.graphs.job import JobDraft
 from jobs.releases.describe import (
+    content_id,
     data_record,
     file_record,
     measurement,
     source_record,
     tool_versions,
-    with_content_id,
 )
 from jobs.releases.manifest import DataRecord, File, Measurement, SourceRecord
 from workers.stages.export import ImatrixFiles
@@ -57,4 +57,6 @@ def describe_report(draft: JobDraft, job: str) -> Report:
         quality=quality,
         warnings=draft.plan.warnings,
     )
-    return with_content_id(report)
+    return report.model_copy(
+        update={"id": content_id(report.name, report.source, files, [report.data], draft.device)}
+    )

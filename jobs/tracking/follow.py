@@ -1,7 +1,6 @@
 """Follows a job that runs elsewhere, through its record."""
 
 import time
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from cluster.errors import Unavailable
@@ -24,12 +23,15 @@ def _lost(record: JobRecord, cause: str, exit_code: int = 1) -> JobResult:
 
 
 def _look(store: Store, job: str, cluster: "RayJobs") -> JobRecord:
-    end = None
-    with suppress(Unavailable):  # If the cluster is gone for good, the heartbeat will show it.
+    try:
         end = cluster.driver_end(job)
+    except Unavailable:
+        return find_record(store, job)  # If the cluster is gone for good, the heartbeat will show it.
     record = find_record(store, job)  # Read second: a driver writes its record before it exits.
-    if end is None or record.result:
+    if record.result:
         return record
+    if end is None:  # The driver lives, however late its heartbeat looks by this machine's clock.
+        return record.model_copy(update={"status": "running"}) if record.status == "lost" else record
     if record.status == "pending":
         error = f"The job's driver did not start. {end.last_words}"
         record = record.ending(
@@ -44,8 +46,13 @@ def _look(store: Store, job: str, cluster: "RayJobs") -> JobRecord:
 def follow(store: Store, job: str, cluster: "RayJobs", display: Display) -> JobResult:
     """Return when the job ends, or at Ctrl-C, which leaves it running."""
     try:
-        while (record := _look(store, job, cluster)).is_active:
-            display.show(record)
+        while True:
+            try:
+                if not (record := _look(store, job, cluster)).is_active:
+                    break
+                display.show(record)
+            except Unavailable as error:
+                display.note(f"{error} The job goes on; still following it.")
             time.sleep(POLL_SECONDS)
     except KeyboardInterrupt:
         return JobResult(job=job, status="running")

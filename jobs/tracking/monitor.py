@@ -52,7 +52,7 @@ def without_secrets(text: str) -> str:
 class Monitor:
     def __init__(self, store: Store, record: JobRecord, display: Display) -> None:
         self.job, self.tally = record.job, Tally()
-        self._store, self._display = store, display
+        self._store, self._display, self._pending = store, display, record
         self._heartbeat_seconds = settings.seconds("QUANTFLEET_HEARTBEAT", 2)
         update = {"status": "running", "started": now(), "lost_after_seconds": 30 * self._heartbeat_seconds}
         self._record = record.model_copy(update=update)
@@ -60,7 +60,7 @@ class Monitor:
             results=[], blobs=[], folders=[]
         )
         self._lines: list[str] = []
-        self._log_parts = 0
+        self._log_parts = len(store.entries(job_key(self.job, "log")))  # The submitter may have begun it.
         self._refreshed_at = 0.0
         self._stopping, self._cancelled = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, daemon=True)
@@ -92,6 +92,11 @@ class Monitor:
             del self._lines[:count]
             self._log_parts += 1
 
+    def hand_over(self) -> None:
+        """Call this after leaving the `with` block, to leave the job pending for its driver."""
+        self._flush_log()
+        save_record(self._store, self._pending.model_copy(update={"heartbeat": now()}))
+
     def end(self, result: JobResult) -> JobResult:
         """Call this after leaving the `with` block, so that no heartbeat can follow the last record."""
         if result.error:
@@ -114,18 +119,15 @@ class Monitor:
         self.log(message)
         self._display.note(without_secrets(message))
 
-    def _extend_lease(self, **additions: set[str]) -> None:
+    def extend_lease(self, **additions: set[str]) -> None:
         grown = {field: sorted(more.union(getattr(self._lease, field))) for field, more in additions.items()}
         if (lease := self._lease.model_copy(update=grown)) != self._lease:
             self._store.save(job_key(self.job, "lease.json"), lease, durable=False)
             self._lease = lease
 
-    def lease_folder(self, folder: str) -> None:
-        self._extend_lease(folders={folder})
-
     def starting(self, graph: Graph) -> None:
         blobs = {blob.sha256 for node in graph.nodes.values() for blob in node.blobs}
-        self._extend_lease(results=set(graph.nodes), blobs=blobs)
+        self.extend_lease(results=set(graph.nodes), blobs=blobs)
 
     def planned(self, tasks: Sequence[Task]) -> None:
         self.tally.plan(tasks)

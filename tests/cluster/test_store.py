@@ -119,7 +119,8 @@ def test_newer_and_damaged_documents_are_refused(store):
     store.write(MARKER_KEY, [b'{"format_version": 2, "new": 1}'])
     with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
         connect_store(store.uri, create=True)
-    for data in (b"", b"[]", b'{"format_version": 1, "new": 1}', b"[" * 100_000):
+    assert Document.from_bytes(b'{"format_version": 1, "added_later": 1}', "somewhere") == Document()
+    for data in (b"", b"[]", b"{}", b"[" * 100_000):
         with pytest.raises(DamagedDocument):
             Document.from_bytes(data, "somewhere")
 

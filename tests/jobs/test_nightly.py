@@ -82,7 +82,7 @@ def test_the_example_loads():
 
 
 def test_a_slow_job_with_older_inputs_cannot_roll_latest_back(tmp_path):
-    store, start = open_store(str(tmp_path)), now()
+    store, start = open_store(str(tmp_path)), now() - timedelta(hours=1)
 
     def publish(release, minute):
         manifest = Manifest.model_construct(name="model", id=release)
@@ -97,3 +97,5 @@ def test_a_slow_job_with_older_inputs_cannot_roll_latest_back(tmp_path):
     ]
     latest = store.load(latest_key("model"), Latest)
     assert (latest.release, latest.generation) == ("c", 2)
+    assert publish("from a clock that is a day fast", 24 * 60)
+    assert publish("e", 5)

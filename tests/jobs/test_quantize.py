@@ -45,12 +45,12 @@ def test_a_second_run_does_nothing_and_a_new_variant_only_what_it_lacks(model, q
 
 
 def test_the_plan_is_exact_and_writes_nothing(model, quantize, small_data, tmp_path):
-    recipe = jobs.load_recipe(model=str(model), variants=["Q4_K_M", "NVFP4"], **small_data)
+    recipe = jobs.load_recipe(model=str(model), variants=["Q4_K_M", "NVFP4"], method="imatrix", **small_data)
     plan = jobs.dry_run(recipe, store=tmp_path / "store")
     assert not (tmp_path / "store").exists()
     assert not plan.cache_is_known
 
-    result = quantize(model, "Q4_K_M", "NVFP4")
+    result = quantize(model, "Q4_K_M", "NVFP4", method="imatrix")
     assert [v.size for v in plan.variants] == [Path(v.files[0]).stat().st_size for v in result.variants]
     assert [v.tensors for v in plan.variants] == [v.tensors for v in manifest_of(result.release).variants]
     assert {name: n.to_run for name, n in plan.stages.items()} | {"publish": 2} == ran(

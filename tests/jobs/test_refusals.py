@@ -40,9 +40,11 @@ def weights(change):
 
 
 def index(file):
-    return lambda model: (model / "model.safetensors.index.json").write_text(
-        json.dumps({"weight_map": {"a": file}})
-    )
+    def write(model):
+        (model / "model.safetensors").unlink()
+        (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": file}}))
+
+    return write
 
 
 DAMAGE = {

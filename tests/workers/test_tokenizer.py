@@ -49,16 +49,16 @@ def test_markers_become_control_ids_only_on_request(tmp_path, kind, marker, expe
     assert expected not in encoder.encode(f"a{marker}b", parse_special=False)
 
 
-def windows(tokenizer, text, count, spread):
+def windows(tokenizer, texts, count, spread):
     settings = {"encoding": tokenizer.encoder.settings, "parse_special": True, "width": 32}
-    return TokenizeText.model_construct(count=count, spread=spread, **settings).cut(tokenizer.encoder, text)
+    return TokenizeText.model_construct(count=count, spread=spread, **settings).cut(tokenizer.encoder, texts)
 
 
 def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(tmp_path):
     write_tokenizer(tmp_path, bos=True)
     tokenizer = read(tmp_path)
     chat = render_chat(tokenizer.chat_template, [{"role": "user", "content": "word " * 99}], {})
-    cut = windows(tokenizer, chat, 3, spread=False)
+    cut = windows(tokenizer, [chat], 3, spread=False)
     assert cut[:, 0].tolist() == [0, 0, 0]
     assert 0 not in cut[:, 1]
 
@@ -67,7 +67,7 @@ def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(tmp_path):
 def test_calibration_windows_come_from_all_of_the_text(tmp_path, length):
     write_tokenizer(tmp_path)
     tokenizer = read(tmp_path)
-    cut = windows(tokenizer, "".join(f"{digit} " * length for digit in "1234"), 8, spread=True)
+    cut = windows(tokenizer, ["1 " * length + "2 " * length, "", "3 " * 50, "4 " * 50], 8, spread=True)
     seen = "".join(tokenizer.tokens[token] for token in cut.ravel())
     assert cut.shape == (8, 32)
     assert all(digit in seen for digit in "1234")

@@ -1,6 +1,7 @@
 """What an architecture declares: its settings, its tensors, and their names and forms in GGUF."""
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Annotated, ClassVar
@@ -43,6 +44,15 @@ class TensorSpec:
     def stem(self) -> str:
         """`attn_q` for `blk.3.attn_q.weight`."""
         return self.gguf.split(".")[-2]
+
+
+def input_groups(specs: Iterable[TensorSpec]) -> list[list[TensorSpec]]:
+    """A block's matrices, grouped by the input that they read."""
+    groups: dict[str, list[TensorSpec]] = {}
+    for spec in specs:
+        if spec.role == Role.MATRIX:
+            groups.setdefault(spec.fused or spec.name, []).append(spec)
+    return list(groups.values())
 
 
 def linear(

@@ -53,10 +53,12 @@ def decode_text(data: bytes, where: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_corpus(uri: str, what: str) -> str:
+def read_corpus(uri: str, what: str) -> tuple[bytes, str]:
+    """The file as it is, and its text."""
     if uri.lower().endswith(_STRUCTURED):
         raise InputError(f"The {what} {uri} is not plain text. Save its text as a .txt file.")
-    return decode_text(read_file(uri, what, MAX_TEXT_BYTES), uri).strip("\n")
+    data = read_file(uri, what, MAX_TEXT_BYTES)
+    return data, decode_text(data, uri).strip("\n")
 
 
 def parse_json_object(data: bytes, where: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Turns what the user typed for a model into a pinned Source."""
 
+import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from workers.containers.safetensors_header import read_safetensors_header
 from workers.data.text import parse_json_object
 from workers.sources.files import describe_file, range_reader
 from workers.sources.source import RemoteFile, Source, WeightFile
+from workers.tokenizer.chat import TEMPLATES_FOLDER
 
 MAX_SIDE_FILE_BYTES = 128 * 2**20
 INDEX = "model.safetensors.index.json"
@@ -39,6 +41,9 @@ class _Folder:
     def __init__(self, uri: str) -> None:
         self._store = open_store(uri)
         self.names = [entry.key for entry in self._store.entries(recursive=False)]
+        for folder in self._store.folders(""):
+            is_read = folder == TEMPLATES_FOLDER
+            self.names += [entry.key for entry in self._store.entries(folder)] if is_read else [f"{folder}/"]
 
     def describe(self, name: str) -> RemoteFile:
         return describe_file(self._store, name)
@@ -48,6 +53,8 @@ class _Folder:
 
 
 def _weight_names(names: list[str], index: bytes | None, model: str) -> list[str]:
+    if "model.safetensors" in names:  # As in transformers, it outranks an index left from an earlier save.
+        return ["model.safetensors"]
     if index is not None:
         weight_map = parse_json_object(index, INDEX).get("weight_map")
         if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
@@ -58,8 +65,6 @@ def _weight_names(names: list[str], index: bytes | None, model: str) -> list[str
                 f"{model} is incomplete: {INDEX} lists {absent[0]}, which is missing. Copy it again."
             )
         return listed
-    if "model.safetensors" in names:
-        return ["model.safetensors"]
     if found := [name for name in names if name.endswith(".safetensors")]:
         return found
     pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in names)
@@ -77,7 +82,7 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
 
     kind: Literal["hub", "folder", "s3"]
     place: _Folder | HubRepository
-    path, revision = Path(model).expanduser(), None
+    path, revision = Path(os.path.expanduser(model)), None
     if is_s3(model):
         kind, place, identifier = "s3", _Folder(model), model.rstrip("/").rpartition("/")[2]
     elif path.is_dir():
@@ -98,7 +103,11 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
             raise InputError(f"{name} of {model} is over the limit of {format_size(MAX_SIDE_FILE_BYTES)}.")
         return place.read_whole(file)
 
-    wanted = [name for name in place.names if name in _SIDE_FILES or LICENCE.fullmatch(name)]
+    wanted = [
+        name
+        for name in place.names
+        if name in _SIDE_FILES or LICENCE.fullmatch(name) or name.startswith(f"{TEMPLATES_FOLDER}/")
+    ]
     with ThreadPoolExecutor(8) as pool:
         side_files = dict(zip(wanted, pool.map(read_side_file, wanted), strict=True))
         names = _weight_names(place.names, side_files.get(INDEX), model)
@@ -110,7 +119,7 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
         revision=revision,
         weights=weights,
         side_files={name: keep(data) for name, data in side_files.items()},
-        unused_files=tuple(name for name in unused if "/" not in name),
+        unused_files=tuple(sorted({re.sub("/.*", "/", name) for name in unused})),
     )
 
 

@@ -25,17 +25,28 @@ def join_texts(texts: Sequence[str]) -> str:
 def _thin(text: str, count: int, width: int) -> str:
     """Evenly spaced excerpts of a long text, enough for `count` windows."""
     length = width * CHARACTERS_PER_TOKEN
-    if len(text) <= max(_TOKENIZED_WHOLE, count * length):
+    if len(text) <= count * length:
         return text
     return join_texts([text[start : start + length] for start in np.arange(count) * len(text) // count])
 
 
 def _encode(encoder: Encoder, text: str, parse_special: bool) -> np.ndarray:
-    parts = []
+    parts = [np.zeros(0, np.int32)]
     for start in range(0, len(text), _TOKENIZED_WHOLE):
         ids = encoder.encode(text[start : start + _TOKENIZED_WHOLE], parse_special=parse_special)
         parts.append(np.array(ids[1:] if start and encoder.settings.bos is not None else ids, np.int32))
     return np.concatenate(parts)
+
+
+def _spread(count: int, starts: Sequence[int], available: int) -> np.ndarray:
+    """Window numbers in proportion to each file's length, but at least one from each while they last."""
+    firsts = np.unique(np.minimum(starts, available - 1))[:count]
+    lengths = np.diff([*firsts, available])
+    spare = (lengths - 1).cumsum() * (count - len(firsts)) // max(available - len(firsts), 1)
+    quotas = 1 + np.diff([0, *spare])
+    return np.concatenate(
+        [first + np.arange(n) * length // n for first, length, n in zip(firsts, lengths, quotas, strict=True)]
+    )
 
 
 class TokenizeText(Output):
@@ -55,18 +66,21 @@ class TokenizeText(Output):
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Windows]]:
         for output in batch:
             encoder = Encoder(context.blobs.get(output.tokenizer), output.encoding)
-            text = join_texts([context.blobs.get(text).decode() for text in output.texts])
-            yield output, Windows.of(output.cut(encoder, text))
+            texts = [context.blobs.get(text).decode() for text in output.texts]
+            yield output, Windows.of(output.cut(encoder, texts))
 
-    def cut(self, encoder: Encoder, text: str) -> np.ndarray:
-        if self.spread:
-            text = _thin(text, self.count, self.width)
-        else:
-            text = text[: self.count * self.width * CHARACTERS_PER_TOKEN]
-        tokens = _encode(encoder, text, self.parse_special)
+    def cut(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray:
+        enough, total = self.count * self.width * CHARACTERS_PER_TOKEN, sum(map(len, texts))
+        if not self.spread:
+            texts = [join_texts(texts)[:enough]]
+        elif total > max(_TOKENIZED_WHOLE, enough):
+            texts = [_thin(text, -(-self.count * len(text) // total), self.width) for text in texts]
+        streams = [_encode(encoder, text, self.parse_special) for text in texts]
+        tokens = np.concatenate(streams)
         available = len(tokens) // self.width
         count = min(self.count, available)
-        chosen = np.arange(count) * available // count if self.spread else np.arange(count)
+        starts = -(-np.cumsum([0, *map(len, streams[:-1])]) // self.width)
+        chosen = _spread(count, starts.tolist(), available) if self.spread else np.arange(count)
         windows = tokens[: available * self.width].reshape(available, self.width)[chosen]
         if (bos := self.encoding.bos) is not None:
             windows[windows[:, 1] != bos, 0] = bos

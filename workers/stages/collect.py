@@ -1,7 +1,7 @@
 """Measures how strongly each input column of each matrix is driven by the calibration text."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
@@ -30,20 +30,43 @@ def load_imatrix(source: Ref | Blob, context: Context) -> Imatrix:
     return parse_imatrix(context.blobs.get(blob), f"Blob {blob.sha256}")
 
 
+class BlockInputs(Value):
+    """The hidden states that enter each block of a range, and after the last range, the head."""
+
+    windows: int
+    blocks: dict[int, Blob]
+    head: Blob | None
+
+    def of(self, block: int | None) -> Blob:
+        blob = self.head if block is None else self.blocks[block]
+        assert blob is not None
+        return blob
+
+
 class Collect(Pass):
+    """What a pass keeps is two outputs, so that asking for the inputs later changes no key of the sums."""
+
     stage = "collect"
 
+    keeps: Literal["sums", "inputs"] = "sums"
+
     @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Collected]]:
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Collected | BlockInputs]]:
         from workers.devices import assigned_devices
 
+        # A task's outputs are all of one pass.
+        with assigned_devices(context) as (device, *_):
+            collected, inputs = batch[0]._collect(
+                context, device, any(out.keeps == "inputs" for out in batch)
+            )
         for output in batch:
-            with assigned_devices(context) as (device, *_):
-                collected = output._collect(context, device)
-            yield output, collected
+            yield output, collected if output.keeps == "sums" else inputs
 
-    def _collect(self, context: Context, device: "torch.device") -> Collected:
+    def _collect(
+        self, context: Context, device: "torch.device", keep_inputs: bool
+    ) -> tuple[Collected, BlockInputs]:
         totals: dict[str, torch.Tensor] = {}
+        kept = {}
 
         def add_squares(group: list[TensorSpec], inputs: "torch.Tensor") -> None:
             squares = inputs.square().sum(dim=0).double()
@@ -52,7 +75,10 @@ class Collect(Pass):
 
         runner, hidden = self.begin(context, device)
         for block in runner.blocks(self.blocks):
-            hidden = runner.run(block, hidden, add_squares)
+            if keep_inputs:
+                kept[block] = store_states(hidden, context)
+            with runner.watching(block, add_squares):
+                hidden = runner.run(block, hidden)
         if self.is_last:
             hidden = runner.final_norm(hidden)
             for window in hidden:
@@ -62,7 +88,12 @@ class Collect(Pass):
             raise InputError(f"The inputs of {spoiled[0]} overflow. The model's weights are damaged.")
         windows, width = hidden.shape[:2]
         imatrix = Imatrix(sums, dict.fromkeys(sums, np.array([windows * width], np.float32)), windows, width)
-        return Collected(hidden=store_states(hidden, context), imatrix=context.blobs.put(imatrix.to_gguf()))
+        collected = Collected(
+            hidden=store_states(hidden, context), imatrix=context.blobs.put(imatrix.to_gguf())
+        )
+        return collected, BlockInputs(
+            windows=windows, blocks=kept, head=collected.hidden if self.is_last else None
+        )
 
 
 class MergeShards(Output):

@@ -12,13 +12,13 @@ from cluster.parallel import map_in_order
 from workers.containers.gguf_header import padding, read_gguf_header
 from workers.containers.imatrix import Imatrix
 from workers.stages.collect import load_imatrix
-from workers.stages.quantize import EncodedTensor
+from workers.stages.quantize import EncodedTensor, Outcome
 from workers.tensors import StoredTensor, TensorFile
 
 
 class ExportedFile(TensorFile):
     file: Blob
-    notes: dict[str, tuple[str, ...]]
+    outcomes: dict[str, Outcome]
 
 
 class ExportGguf(Output):
@@ -36,11 +36,11 @@ class ExportGguf(Output):
         header = context.blobs.get(self.header)
         inline: dict[Blob | Span, bytes] = {}
         pieces: dict[str, Sequence[Blob | Span]] = {}
-        notes = {}
+        outcomes = {}
         for name, content in self.tensors.items():
             if isinstance(content, Ref):
                 encoded = context.load(content, EncodedTensor)
-                pieces[name], notes[name] = encoded.tensor.pieces, encoded.notes
+                pieces[name], outcomes[name] = encoded.tensor.pieces, encoded.outcome
             else:
                 data = np.array(content, "<f4").tobytes()
                 pieces[name], inline[Blob.of(data)] = [Blob.of(data)], data
@@ -63,8 +63,8 @@ class ExportGguf(Output):
                 spans.append(Span(file=file, offset=offset, size=part.size, sha256=part.sha256))
                 offset += part.size
             tensors[entry.name] = StoredTensor(type=entry.type, shape=entry.shape, pieces=tuple(spans))
-        notes = {name: texts for name, texts in notes.items() if texts}
-        return ExportedFile(sha256=file.sha256, size=file.size, tensors=tensors, file=file, notes=notes)
+        outcomes = {name: outcome for name, outcome in outcomes.items() if outcome != Outcome()}
+        return ExportedFile(sha256=file.sha256, size=file.size, tensors=tensors, file=file, outcomes=outcomes)
 
 
 class ImatrixFiles(Value):

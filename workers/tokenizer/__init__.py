@@ -25,6 +25,7 @@ class SourceTokenizer:
     special_texts: dict[str, str]  # Such as `bos_token`, for chat templates.
     chat_template: str | None
     gguf_metadata: Metadata
+    warnings: list[str]
 
 
 def _special_ids(vocabulary: Vocabulary, documents: Mapping[str, dict[str, Any]]) -> dict[str, int]:
@@ -66,7 +67,10 @@ def _read(files: Mapping[str, bytes], vocab_size: int) -> SourceTokenizer:
     elif described:
         vocabulary = from_tokenizer_json(described)
     else:
-        raise InputError("The model has neither tokenizer.json nor tokenizer.model. Copy it again.")
+        raise InputError(
+            "The model has neither tokenizer.json nor tokenizer.model. If it has vocab.json and merges.txt, "
+            "load its tokenizer with transformers and save it again."
+        )
     added = added_tokens(documents)
     vocabulary.finish(added, vocab_size)
     ids = _special_ids(vocabulary, documents)
@@ -101,8 +105,9 @@ def _read(files: Mapping[str, bytes], vocab_size: int) -> SourceTokenizer:
     }
     stops = documents["generation_config.json"].get("eos_token_id")
     stops = stops if isinstance(stops, list) else [stops]
-    if other_stops := [i for i in stops if type(i) is int and 0 <= i < vocab_size and i != ids["eos"]]:
-        metadata["eot_token_id"] = other_stops[-1]
+    others_that_stop = [i for i in stops if type(i) is int and 0 <= i < vocab_size and i != ids["eos"]]
+    if len(others_that_stop) == 1:  # Llama 3 has several, which llama.cpp knows by their text.
+        metadata["eot_token_id"] = others_that_stop[0]
     metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
     templates = read_chat_templates(files, settings)
     for name, template in templates.items():
@@ -110,7 +115,12 @@ def _read(files: Mapping[str, bytes], vocab_size: int) -> SourceTokenizer:
     if others := sorted(templates.keys() - {"default"}):
         metadata["tokenizer.chat_templates"] = others
     texts = {f"{role}_token": vocabulary.tokens[index] for role, index in ids.items()}
-    return SourceTokenizer(encoder, file, vocabulary.tokens, texts, templates.get("default"), metadata)
+    flagged = ", ".join([token.text for token in added if token.has_matching_flags][:5])
+    warnings = [f"llama.cpp ignores lstrip, rstrip and single_word, so ids may differ beside {flagged}."]
+    chat = templates.get("default")
+    return SourceTokenizer(
+        encoder, file, vocabulary.tokens, texts, chat, metadata, warnings if flagged else []
+    )
 
 
 def read_tokenizer(files: Mapping[str, bytes], vocab_size: int) -> SourceTokenizer:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import PurePosixPath
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from cluster.errors import InputError
 from workers.data.text import decode_text, parse_json_object
 
+TEMPLATES_FOLDER = "additional_chat_templates"
 # Some templates print today's date, which would make every night's calibration a new one.
 _FIXED_DATE = datetime(2025, 1, 1)
 
@@ -24,9 +26,14 @@ def read_chat_templates(files: Mapping[str, bytes], tokenizer_config: dict[str, 
         found = decode_text(files["chat_template.jinja"], "chat_template.jinja")
     elif not found and "chat_template.json" in files:
         found = parse_json_object(files["chat_template.json"], "chat_template.json").get("chat_template")
-    if isinstance(found, str):
-        return {"default": found}
-    return {re.sub(r"\W", "_", item["name"], flags=re.ASCII): str(item["template"]) for item in found or []}
+    named = (
+        {"default": found}
+        if isinstance(found, str)
+        else {item["name"]: item["template"] for item in found or []}
+    )
+    for path in sorted(path for path in files if path.startswith(f"{TEMPLATES_FOLDER}/")):
+        named[PurePosixPath(path).stem] = decode_text(files[path], path)
+    return {re.sub(r"\W", "_", name, flags=re.ASCII): str(template) for name, template in named.items()}
 
 
 def _refuse(message: str) -> NoReturn:

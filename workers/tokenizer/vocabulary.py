@@ -13,12 +13,14 @@ from workers.tokenizer.splitting import llama_cpp_splitter, prepends_space
 
 MAX_VOCABULARY = 2**22
 _NEVER_MERGED = -1e9
+_MATCHING_FLAGS = ("lstrip", "rstrip", "single_word")
 
 
 class AddedToken(NamedTuple):
     id: int
     text: str
     is_special: bool
+    has_matching_flags: bool  # GGUF cannot state them.
 
 
 @dataclass
@@ -56,13 +58,9 @@ def added_tokens(documents: Mapping[str, dict[str, Any]]) -> list[AddedToken]:
     for index, token in tokens.items():
         if index < 0 or not isinstance(token["content"], str):
             raise ValueError(f"added token {index} is not valid")
-        if flags := [flag for flag in ("lstrip", "rstrip", "single_word") if token.get(flag)]:
-            raise InputError(
-                f"The added token {token['content']!r} sets {flags[0]}, which GGUF cannot state, so "
-                "llama.cpp would split text differently. If that is acceptable, unset it in tokenizer.json."
-            )
     return [
-        AddedToken(index, token["content"], bool(token.get("special"))) for index, token in tokens.items()
+        AddedToken(index, token["content"], bool(token.get("special")), any(map(token.get, _MATCHING_FLAGS)))
+        for index, token in tokens.items()
     ]
 
 

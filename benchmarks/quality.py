@@ -1,0 +1,94 @@
+"""Mean KL of our files beside llama-quantize's with an imatrix, both judged by llama-perplexity.
+
+    python -m benchmarks.quality --model MODEL --variant Q4_K_M --calibration A --eval-text B --work DIR
+
+The evaluation file is text, or JSON Lines of `messages`, which go through the model's chat template.
+"""
+
+import argparse
+import json
+import statistics
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from benchmarks import llama_cpp
+from benchmarks.peer import Bench, made
+from workers.containers.gguf_header import read_gguf_header
+from workers.sources.files import range_reader
+from workers.tensors import TensorEntry
+from workers.tokenizer.chat import render_chat
+
+
+def _weights(path: Path) -> list[TensorEntry]:
+    tensors = read_gguf_header(range_reader(str(path)), path.stat().st_size, path.name).tensors
+    return [tensor for tensor in tensors if not tensor.name.endswith("scale")]
+
+
+def _peer_file(bench: Bench, variant: str) -> Path:
+    def make(output: Path) -> None:
+        if variant == "NVFP4":  # llama-quantize has no such mix, so its encoder is asked for by tensor.
+            llama_cpp.quantize(bench.source(), output, "Q8_0", "--tensor-type", r"blk\..*=nvfp4")
+        else:
+            llama_cpp.quantize(bench.source(), output, variant, "--imatrix", bench.peer_imatrix())
+
+    return made(bench.peer_path(variant), make)
+
+
+def _render_chats(bench: Bench, chats: Path, output: Path) -> None:
+    tokenizer, texts = bench.tokenizer, []
+    for line in filter(str.strip, chats.read_text().splitlines()):
+        turns = [turn for turn in json.loads(line)["messages"] if turn.get("content")]
+        texts.append(render_chat(str(tokenizer.chat_template), turns, tokenizer.special_texts))
+    output.write_text("".join(texts))
+
+
+def _kl(file: Path, name: str, logits: Path) -> llama_cpp.Kl:
+    def measure(output: Path) -> None:
+        output.write_text(json.dumps(asdict(llama_cpp.kl_divergence(file, logits))))
+
+    return llama_cpp.Kl(
+        **json.loads(made(logits.with_name(f"{name}-on-{logits.stem}.json"), measure).read_text())
+    )
+
+
+def compare(bench: Bench, variants: list[str], method: str | None, text: Path, windows: int) -> None:
+    if text.suffix == ".jsonl":
+        text = made(bench.folder / f"{text.stem}.txt", partial(_render_chats, bench, text))
+    logits = bench.folder / f"{text.stem}-{windows}.logits"
+    made(logits, lambda output: llama_cpp.perplexity(bench.source(), text, windows, logits=output))
+    peers = {variant: _peer_file(bench, variant) for variant in variants}
+    peer_kl = {variant: _kl(file, file.stem, logits) for variant, file in peers.items()}
+    files, usage = bench.quantize(variants, *bench.calibrating(), *(["--method", method] if method else []))
+    print(f"Our job: {usage.seconds:.0f} s, largest process {usage.largest_other_gib:.2f} GiB")
+    print("| Variant | Tensor bytes, ours / peer | Our KL | Peer's KL | Ratio |\n|---|---|---|---|---|")
+    ratios = []
+    for variant, file in files.items():
+        ours, theirs = _kl(file, f"{variant}-{file.parent.parent.name}", logits), peer_kl[variant]
+        sizes = [sum(tensor.size for tensor in _weights(path)) for path in (file, peers[variant])]
+        ratios.append(ours.mean / theirs.mean)
+        cells = [f"{kl.mean:.4f} ± {kl.error:.4f}" for kl in (ours, theirs)]
+        print(
+            f"| {variant} | {sizes[0]:,} / {sizes[1]:,} | {' | '.join(cells)} | {ratios[-1]:.2f} |",
+            flush=True,
+        )
+    print(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--variant", action="append", required=True, type=str.upper)
+    parser.add_argument("--method")
+    parser.add_argument("--calibration", type=Path, required=True)
+    parser.add_argument("--calibration-windows", type=int, default=32)
+    parser.add_argument("--eval-text", type=Path, required=True)
+    parser.add_argument("--eval-windows", type=int, default=16)
+    parser.add_argument("--work", type=Path, required=True, help="Files in it are reused by later runs.")
+    given = parser.parse_args()
+    bench = Bench(given.model, given.calibration, given.calibration_windows, given.work)
+    compare(bench, given.variant, given.method, given.eval_text, given.eval_windows)
+
+
+if __name__ == "__main__":
+    main()
