@@ -1,0 +1,82 @@
+"""Where the Triton kernels are run or compiled.
+
+Triton reads TRITON_INTERPRET as it is imported, so each mode gets a process, and imports wait until called.
+"""
+
+import importlib.util
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from quantfleet_kernels import feedback
+
+
+def require_triton():
+    if importlib.util.find_spec("triton") is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("triton is not installed")
+
+
+def _set_up(environment):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+
+
+@contextmanager
+def triton_process(**environment):
+    """Yield a function that calls its first argument on the others, in one process with that environment."""
+    require_triton()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (environment,)) as pool:
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def search(device, weight, *arguments):
+    from quantfleet_kernels.cuda.encode import encode_on_device
+
+    tensor = torch.tensor(weight, device=device)
+    with np.errstate(over="ignore"):  # The interpreter is numpy, and huge weights overflow to saturate.
+        packed = encode_on_device(tensor, *arguments)
+    np.testing.assert_array_equal(tensor.cpu(), weight)
+    return packed
+
+
+def sweep(device, sample, fmt, scale):
+    from quantfleet_kernels.cuda import sweep as twin
+
+    weight, factor = torch.tensor(sample.weight, device=device), sample.factor(torch.device(device))
+    # A GPU must reach the Triton sweep by itself. The interpreter's tensors are the CPU's, so it cannot.
+    route = {"sweep": None} if weight.is_cuda else {"sweep_panel": twin.sweep}
+    with mock.patch.multiple(feedback, **route):
+        return feedback.encode_with_feedback(weight, fmt, factor, scale)
+
+
+def compile_launches(capability, fmt):
+    """Return each kernel's (PTX, cubin), compiled for the very arguments that the launchers give it."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from quantfleet_kernels.cuda.nearest import solve
+    from quantfleet_kernels.cuda.sweep import sweep
+    from quantfleet_kernels.weighting import weigh_columns
+
+    driver = mock.Mock(["get_current_device", "get_current_stream", "get_current_target"])
+    driver.get_current_device.return_value = capability  # Triton keeps one target for each device.
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, **options):
+        stages = run(kernel, *arguments, **options | {"warmup": True}).asm
+        compiled[kernel.__name__] = stages["ptx"], stages["cubin"]
+
+    weight, importance = torch.zeros(16, 256), torch.ones(256)
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        solve(weight, fmt, weigh_columns(importance.numpy(), fmt), 1.0)
+        if fmt.takes_feedback:
+            sweep(weight, torch.eye(256), importance, fmt, 1.0)
+    return compiled

@@ -1,0 +1,64 @@
+"""The kernels compile for real GPUs, on a machine that has none."""
+
+import re
+
+import pytest
+
+from benchmarks.cuda_encoders import QUANTIZED
+from quantfleet_kernels.formats import FORMATS
+from quantfleet_kernels.search import plan_search
+from tests.kernels.cuda import backends
+
+# Every type is compiled for sm_90. For sm_80, to save time, only these, which take every branch.
+COVERING = ["Q4_1", "Q4_K", "IQ4_XS", "NVFP4"]
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("triton")
+    with backends.triton_process(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(cache)) as call:
+        yield call
+
+
+def branches(name):
+    """Return the compile-time conditions in the kernels, each with the way it goes for a type."""
+    taken = set()
+    for with_feedback in {False, FORMATS[name].takes_feedback}:
+        search = plan_search(FORMATS[name], 1.0, with_feedback=with_feedback)
+        conditions = {
+            "group size": search.group_size,
+            "offsets and units": (search.has_offsets, search.has_block_units),
+            "fits": len(search.overshoots) > 0,
+            "compares stored scales": search.stored_trials > 1 or search.codes.is_table,
+            "codes": (search.codes.is_table, search.codes.relative_spacing > 0),
+            "longer negative side": -search.codes.low > search.codes.high,
+            "float scales": search.scales.relative_spacing > 0,
+        }
+        taken |= {(with_feedback, *condition) for condition in conditions.items()}
+    return taken
+
+
+def test_the_covering_types_take_every_branch():
+    covered = set().union(*map(branches, COVERING))
+    for name in QUANTIZED:
+        assert not branches(name) - covered, f"add {name} to COVERING"
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"), [(name, 80) for name in COVERING] + [(name, 90) for name in QUANTIZED]
+)
+def test_every_kernel_compiles(name, capability, compiler):
+    fmt = FORMATS[name]
+    kernels = compiler(backends.compile_launches, capability, fmt)
+
+    needed = {
+        "solve_tiles": True,
+        "sweep_groups": fmt.takes_feedback,
+        "fit_units": fmt.scheme.has_block_units,
+    }
+    assert set(kernels) == {kernel for kernel, is_needed in needed.items() if is_needed}
+    for ptx, cubin in kernels.values():
+        assert f".target sm_{capability}" in ptx and cubin.startswith(b"\x7fELF")
+        # The interpreter would show none of these: lost precision, or weights loaded one at a time.
+        assert not re.search(r"\.tf32|\.ftz", ptx)
+        assert "ld.global.v4" in ptx
