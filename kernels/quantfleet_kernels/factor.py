@@ -9,13 +9,12 @@ from torch import Tensor
 from quantfleet_kernels.moments import InputMoments
 from quantfleet_kernels.panels import Panel, decompose, noise_gain, split_hessian, sweep_order
 
-# Held-out windows resemble the others more than real use does, so they would settle for too little. The
-# grid therefore starts well above zero, and a step up is taken even at a small loss.
-_SHRINKAGES = (0.1, 0.3, 1.0, 3.0)
-_TOLERATED_LOSS = 1.0
-_DEFAULT_SHRINKAGE = 0.3  # The least that is tried without held-out tokens.
-_RIDGE = 0.01  # Of the median energy, so that columns which calibration hardly woke still count.
-_LOOKUP_RIDGE = 1.0  # The same for an embedding, whose plain error reaches the model too.
+# Held-out windows resemble the others more than real use does, so they would settle for too little damping.
+# The grid therefore starts well above zero, and the ridge is not theirs to choose.
+_SHRINKAGES = (0.1, 0.4, 1.6)
+_DEFAULT_SHRINKAGE = 0.4  # The least that is tried without held-out tokens.
+_RIDGE = 0.2  # Of the median energy: columns that are quiet in calibration may not be so in use.
+_LOOKUP_RIDGE = 1.0  # Added for an embedding, whose plain error reaches the model too.
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Factor:
 
     order: Tensor  # int64 [columns]: the column at each step of the sweep.
     panels: list[Panel]
-    shrinkage: float  # The multiple of its own diagonal that was added to the Hessian.
+    shrinkage: float  # The multiple of each column's energy that was added to the Hessian's diagonal.
     sketch: Tensor | None  # [n, columns] in the weight's own order: stands for the held-out tokens.
     lookup_cost: float  # What plain squared error costs, in the units of the sketch.
 
@@ -38,11 +37,11 @@ def factorize(moments: InputMoments, *, also_looked_up: bool = False) -> Factor 
     hessian, moments.hessian = moments.hessian, moments.hessian.new_empty(0, 0)
     if len(hessian) == 0:
         raise ValueError("these moments are empty, or were factorized already.")
-    energy = hessian.diagonal().clone()
+    energy = moments.energy
     if not (energy.isfinite().all() and energy.any()):
         return None
     typical = energy[energy > 0].median()
-    order = sweep_order(energy)
+    order = sweep_order(hessian.diagonal())
     strips = split_hessian(hessian.div_(typical), order)
     del hessian
 
@@ -62,7 +61,7 @@ def factorize(moments: InputMoments, *, also_looked_up: bool = False) -> Factor 
         if panels is None:
             continue
         gain = math.inf if tokens is None else noise_gain(panels, tokens)
-        if best is not None and not gain < least_gain * _TOLERATED_LOSS:
+        if best is not None and not gain < least_gain:
             break
         best, least_gain = Factor(order, panels, shrinkage, sketch, lookup_cost), gain
         if tokens is None:

@@ -60,6 +60,10 @@ def sweep_panel(
     Returns the symbols as int16 [tiles, blocks, SymbolMap.total, LANES], and the decoded values.
     Block units are chosen on reaching a block, and scales on reaching a group, from the values as updated.
     """
+    if values.is_cuda:
+        from quantfleet_kernels.cuda.sweep import sweep as sweep_on_device  # Only CUDA hosts have Triton.
+
+        return sweep_on_device(values, carry, importance, fmt, tensor_scale)
     arrays = values.cpu().numpy(), carry.cpu().numpy(), importance.cpu().numpy()
     symbols, decoded = sweep(*arrays, fmt, tensor_scale)
     return torch.from_numpy(symbols.view(np.int16)), torch.from_numpy(decoded).to(values.device)

@@ -5,35 +5,44 @@ from torch import Tensor
 
 _STRIP = 256  # Rows of the Hessian in one product.
 _SKETCH_ROWS = 256
-_LARGEST_ENERGY = 4.0  # Of a token, over the median in its window.
+_LARGEST_NORM = 32.0  # Of a token, over its window's median. Far beyond it, float32 would lose the others.
+_ORDINARY_NORM = 2.0
+_FIRST_TOKEN_SHARE = 1 / 16  # Of its window. Every later token attends to it, and so inherits its error.
 
 
 class InputMoments:
     """Sums over the tokens that reach one input, on one device.
 
     hessian: float32 [columns, columns], the sum of outer products. Only its lower triangle is valid.
+    energy: float32 [columns], what its diagonal would be if no token were huge or counted extra.
     sketch: float32 [rows, columns], held-out tokens summed with random signs. Its Gram matrix estimates
     their Hessian without bias, at a cost that does not grow with their number.
     """
 
     def __init__(self, columns: int, device: torch.device) -> None:
         self.hessian = torch.zeros(columns, columns, dtype=torch.float32, device=device)
+        self.energy = torch.zeros(columns, dtype=torch.float32, device=device)
         self.sketch = torch.zeros(_SKETCH_ROWS, columns, dtype=torch.float32, device=device)
         self.held_out_tokens = 0
         self._signs = torch.Generator().manual_seed(0)  # On the CPU, so that devices agree.
 
     @torch.no_grad()
     def add(self, inputs: Tensor, *, held_out: bool) -> None:
-        """Take in one window, [tokens, columns] of any float dtype."""
+        """Take in one window, [tokens, columns] of any float dtype, from its first token on."""
         columns = len(self.hessian)
         if inputs.ndim != 2 or inputs.shape[1] != columns:
             raise ValueError(f"inputs has shape {list(inputs.shape)}, but needs [tokens, {columns}].")
         if len(inputs) == 0:
             return
-        tokens = _tame(inputs.to(self.hessian))
+        inputs = inputs.to(self.hessian)
+        norms = torch.linalg.vector_norm(inputs, dim=1)
+        multipliers = _limiters(norms, _LARGEST_NORM)
+        multipliers[0] *= max(1.0, len(inputs) * _FIRST_TOKEN_SHARE) ** 0.5
+        tokens = inputs * multipliers[:, None]
         if held_out:
             self._add_to_sketch(tokens)
             return
+        self.energy += _limiters(norms, _ORDINARY_NORM).square() @ inputs.square()
         for top in range(0, columns, _STRIP):
             stop = top + _STRIP
             self.hessian[top:stop, :stop].addmm_(tokens[:, top:stop].T, tokens[:, :stop])
@@ -46,8 +55,7 @@ class InputMoments:
             self.held_out_tokens += len(chunk)
 
 
-def _tame(tokens: Tensor) -> Tensor:
-    """Scale down huge tokens, such as a window's first, which would outweigh all the others together."""
-    norms = torch.linalg.vector_norm(tokens, dim=1, keepdim=True)
-    limit = norms.median() * _LARGEST_ENERGY**0.5
-    return tokens * torch.where((norms > limit) & (limit > 0), limit / norms, 1.0)
+def _limiters(norms: Tensor, ratio: float) -> Tensor:
+    """Return the multipliers that bring every norm within ratio times their median."""
+    limit = norms.median() * ratio
+    return torch.where((norms > limit) & (limit > 0), limit / norms, 1.0)

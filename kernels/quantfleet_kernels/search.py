@@ -53,8 +53,13 @@ EFFORTS: dict[str, Effort] = {
     "NVFP4": Effort((), stored_trials=10, stored_below=2.0),
 }
 
-# Beside the matrix products of error feedback, a wider search costs little.
-FEEDBACK_EFFORTS: dict[str, Effort] = {**EFFORTS}
+# Beside the matrix products of error feedback, a wider search costs little. These types gain from one.
+FEEDBACK_EFFORTS: dict[str, Effort] = {
+    **EFFORTS,
+    "Q4_K": Effort(_both_ends(0.8, -0.9, 6), stored_trials=4, stored_below=1.5),
+    "Q6_K": Effort(_far_end(0.5, -8, 24), stored_trials=5, stored_below=2.0),
+    "IQ4_NL": Effort(_far_end(24, -28, 12) + _mirrored(TABLE, 24, -20, 12)),
+}
 
 
 class Search(NamedTuple):

@@ -80,7 +80,8 @@ def test_a_diagonal_hessian_is_about_as_good_as_importance(fmt):
     signs = torch.ones(1, 1)
     while len(signs) < COLUMNS:  # Orthogonal columns, in tokens of equal length.
         signs = torch.kron(signs, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
-    assert 0.8 < error_ratio(fmt, factor_of([signs * sizes]), signs * sizes) < 1.02
+    inputs = signs * sizes
+    assert 0.8 < error_ratio(fmt, factor_of(inputs.split(16)), inputs) < 1.02
 
 
 @pytest.mark.parametrize(("name", "points"), [("Q4_0", range(-8, 8)), ("IQ4_NL", TABLE_POINTS)])
@@ -91,9 +92,10 @@ def test_the_sweep_agrees_with_textbook_gptq_given_its_scales(name, points):
     packed = encode_with_feedback(torch.from_numpy(weight), fmt, factor)
     steps = packed.reshape(16, -1, fmt.block_bytes)[:, :, :2].copy().view(np.float16)[:, :, 0].astype(float)
 
-    hessian = (inputs.double().T @ inputs.double()).numpy()
-    energy = hessian.diagonal()
-    hessian = hessian + np.diag(factor.shrinkage * energy + 0.01 * np.median(energy))
+    tokens = inputs.double().numpy()
+    energy = np.square(tokens).sum(axis=0)
+    hessian = tokens.T @ tokens + (len(tokens) / 16 - 1) * np.outer(tokens[0], tokens[0])
+    hessian += np.diag(factor.shrinkage * energy + 0.2 * np.quantile(energy, 0.5, method="lower"))
     upper = np.linalg.cholesky(np.linalg.inv(hessian[order][:, order])).T
     values, ours = weight[:, order].astype(float), decode(packed, fmt)[:, order]
     for index, column in enumerate(order):
@@ -118,12 +120,20 @@ def test_shrinkage_grows_when_correlations_do_not_hold_up(factor):
     assert factor_of([noise[0]], [noise[1]]).shrinkage >= 1 > factor.shrinkage > 0
 
 
-def test_a_huge_first_token_does_not_drown_the_others(factor):
+def test_a_huge_first_token_is_served_without_drowning_the_others(factor):
     windows = [correlated(seed) for seed in range(5)]
     for window in windows:
-        window[0] = 1e4
+        window[0] = 1e6
     tamed, fresh = factor_of(windows[:4], windows[4:]), correlated(5)
-    assert error_ratio(Q4_0, tamed, fresh) < 1.1 * error_ratio(Q4_0, factor, fresh)
+    assert error_ratio(Q4_0, tamed, fresh) < 1.2 * error_ratio(Q4_0, factor, fresh)
+    assert error_ratio(Q4_0, tamed, windows[0][:1]) < 0.05
+
+
+def test_a_windows_first_token_counts_for_more_than_the_others():
+    window = correlated(0, 2048)
+    window[0] = window[0].roll(1)  # Out of the subspace, so that no other token speaks for it.
+    first, last = factor_of([window]), factor_of([window.flip(0)])
+    assert error_ratio(Q4_0, first, window[:1]) < 0.3 * error_ratio(Q4_0, last, window[:1])
 
 
 @feedback_formats
@@ -150,11 +160,11 @@ def test_useless_inputs_give_no_factor(value):
     assert factor_of([torch.full((8, 64), value)]) is None
 
 
-@pytest.mark.parametrize(("correlation", "shrinkage"), [(1.5, 1.0), (100.0, None), (np.nan, None)])
+@pytest.mark.parametrize(("correlation", "shrinkage"), [(2.0, 1.6), (100.0, None), (np.nan, None)])
 def test_an_indefinite_hessian_is_damped_more_and_then_given_up(correlation, shrinkage):
     moments = InputMoments(32, CPU)
     moments.add(torch.eye(32), held_out=False)
-    moments.hessian[1, 0] = correlation
+    moments.hessian[2, 1] = correlation
     factor = factorize(moments)
     assert (factor and factor.shrinkage) == shrinkage
 
@@ -181,7 +191,9 @@ def test_held_out_error_estimates_the_output_error_and_adds_up(factor):
     decoded = with_feedback(weight, Q4_0, factor)
     pair = torch.from_numpy(weight), torch.from_numpy(decoded)
     whole = held_out_error(*pair, factor)
-    assert whole == pytest.approx(output_error(weight, decoded, correlated(4)), rel=0.1)
+    tokens = correlated(4)
+    tokens[0] *= 32**0.5
+    assert whole == pytest.approx(output_error(weight, decoded, tokens), rel=0.1)
     parts = [held_out_error(pair[0][rows], pair[1][rows], factor) for rows in (slice(9), slice(9, None))]
     assert sum(parts) == pytest.approx(whole, rel=1e-5)
     assert held_out_error(*pair, factor_of([correlated(0)])) == 0
@@ -194,6 +206,16 @@ def test_a_tied_embedding_stays_nearer_to_its_weights(factor):
     assert squared_error(weight, near) < 0.95 * squared_error(weight, far)
     pair = torch.from_numpy(weight), torch.from_numpy(far)
     assert held_out_error(*pair, tied) > held_out_error(*pair, factor)
+
+
+def test_moments_refuse_other_widths_and_a_second_factorization():
+    moments = InputMoments(32, CPU)
+    with pytest.raises(ValueError, match=r"needs \[tokens, 32\]"):
+        moments.add(torch.eye(64), held_out=False)
+    moments.add(torch.eye(32), held_out=False)
+    assert factorize(moments) is not None
+    with pytest.raises(ValueError, match="factorized already"):
+        factorize(moments)
 
 
 @pytest.mark.parametrize(
