@@ -1,5 +1,7 @@
 """The command line. Results go to stdout; progress, warnings and errors to stderr."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -35,6 +37,8 @@ def _options(
 def main() -> None:
     from huggingface_hub.utils import disable_progress_bars, logging
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # Cron often has an ASCII locale.
     disable_progress_bars()
     logging.set_verbosity_error()
     app()

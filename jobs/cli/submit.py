@@ -4,27 +4,29 @@ import json
 import shlex
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
 
+from cluster.errors import InputError
+from cluster.store import open_file
 from jobs import api
 from jobs.cli import options
 from jobs.cli.output import explained, say
 from jobs.cli.progress import progress_display
 from jobs.cli.reports import print_plan, print_result
 from jobs.nightly import load_nightly
-from jobs.planner.request import Kind
 from jobs.policy.mixes import MIXES
-from jobs.recipe import Recipe
 from jobs.recipe_file import load_recipe
-from jobs.results import JobFailed, JobResult
+from jobs.results import DryRun, JobFailed, JobResult
+from workers.containers.imatrix import MAX_IMATRIX_BYTES
+from workers.data.text import read_file
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Start a job.")
 
 
-def run_and_report(start: Callable[..., JobResult], store: str | None, as_json: bool) -> None:
+def run_and_report(start: Callable[..., JobResult], store: str | None, as_json: bool) -> NoReturn:
     try:
         with progress_display() as display:
             result = start(store=store, display=display)
@@ -44,24 +46,21 @@ def run_and_report(start: Callable[..., JobResult], store: str | None, as_json: 
     raise typer.Exit(result.exit_code)
 
 
-def _submit(
-    recipe: Recipe,
-    kind: Kind,
-    store: str | None,
-    address: str | None,
-    detach: bool,
-    dry_run: bool,
-    as_json: bool,
-    gguf: str | None = None,
-) -> None:
-    if not dry_run:
-        run_and_report(
-            partial(api.submit, recipe, kind=kind, gguf=gguf, address=address, detach=detach), store, as_json
-        )
-    elif as_json:
-        print(api.dry_run(recipe, kind=kind, gguf=gguf, store=store).model_dump_json())
+def _show_plan(plan: DryRun, as_json: bool) -> NoReturn:
+    if as_json:
+        print(plan.model_dump_json())
     else:
-        print_plan(api.dry_run(recipe, kind=kind, gguf=gguf, store=store))
+        print_plan(plan)
+    raise typer.Exit
+
+
+def _copy_imatrix(result: JobResult, output: str) -> JobResult:
+    if result.status != "succeeded":
+        return result
+    stored = result.files[1 if output.lower().endswith(".dat") else 0]
+    folder, name = open_file(output)
+    folder.write(name, [read_file(stored, "imatrix", MAX_IMATRIX_BYTES)])
+    return result.model_copy(update={"files": [*result.files, folder.locate(name)]})
 
 
 @app.command()
@@ -125,7 +124,9 @@ def quantize(
             split_size=split_size,
             name=name,
         )
-        _submit(settings, "quantize", store, address, detach, dry_run, as_json)
+        if dry_run:
+            _show_plan(api.dry_run(settings, store=store), as_json)
+        run_and_report(partial(api.submit, settings, address=address, detach=detach), store, as_json)
 
 
 @app.command()
@@ -134,6 +135,10 @@ def imatrix(
     recipe: options.RecipeFile = None,
     calibration: options.Calibration = None,
     calibration_tokens: options.CalibrationTokens = None,
+    output: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Also copy it here: the legacy form if this ends in .dat, else GGUF."),
+    ] = None,
     name: options.Name = None,
     store: options.Store = None,
     address: options.Address = None,
@@ -155,7 +160,16 @@ def imatrix(
             calibration_tokens=calibration_tokens,
             name=name,
         )
-        _submit(settings, "imatrix", store, address, detach, dry_run, as_json)
+        if dry_run:
+            _show_plan(api.dry_run(settings, kind="imatrix", store=store), as_json)
+        if output and detach:
+            raise InputError("--output waits for the job, so it cannot go with --detach.")
+
+        def start(**common: Any) -> JobResult:
+            result = api.submit(settings, kind="imatrix", address=address, detach=detach, **common)
+            return _copy_imatrix(result, output) if output else result
+
+        run_and_report(start, store, as_json)
 
 
 @app.command("eval")
@@ -180,7 +194,10 @@ def evaluate(
     """
     with explained(as_json):
         settings = load_recipe(recipe, model=model, eval_text=eval_text, eval_tokens=eval_tokens, name=name)
-        _submit(settings, "eval", store, address, detach, dry_run, as_json, gguf)
+        if dry_run:
+            _show_plan(api.dry_run(settings, kind="eval", gguf=gguf, store=store), as_json)
+        start = partial(api.submit, settings, kind="eval", gguf=gguf, address=address, detach=detach)
+        run_and_report(start, store, as_json)
 
 
 @app.command()

@@ -75,3 +75,19 @@ def test_eval_measures_someone_elses_file_as_llama_perplexity_does(model, quanti
         assert (
             cause in cli_json("submit", "eval", theirs, "--model", other, "--dry-run", exit_code=2)["error"]
         )
+
+
+def test_an_imatrix_is_copied_out_in_the_form_that_its_name_asks_for(ray_session, model, texts, tmp_path):
+    data = [
+        "--calibration",
+        texts / "calibration.txt",
+        "--calibration-tokens",
+        64,
+        "--store",
+        tmp_path / "store",
+    ]
+    for name in ("out.gguf", "out.DAT"):
+        cli_json("submit", "imatrix", "--model", model, *data, "--output", tmp_path / name)
+        written = (tmp_path / name).read_bytes()
+        assert written.startswith(b"GGUF") == name.endswith("gguf")
+        assert len(parse_imatrix(written, name).sums) == 2 * 7 + 1
