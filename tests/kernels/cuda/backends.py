@@ -7,7 +7,7 @@ import importlib.util
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import numpy as np
@@ -46,12 +46,10 @@ def search(device, weight, *arguments):
 
 
 def sweep(device, sample, fmt, scale):
-    from quantfleet_kernels.cuda import sweep as twin
-
     weight, factor = torch.tensor(sample.weight, device=device), sample.factor(torch.device(device))
-    # A GPU must reach the Triton sweep by itself. The interpreter's tensors are the CPU's, so it cannot.
-    route = {"sweep": None} if weight.is_cuda else {"sweep_panel": twin.sweep}
-    with mock.patch.multiple(feedback, **route):
+    # The interpreter's tensors pose as a GPU's. Either way, falling back to the CPU's sweep must fail.
+    posing = nullcontext() if weight.is_cuda else mock.patch.object(torch.Tensor, "is_cuda", True)
+    with posing, mock.patch.object(feedback, "sweep", None):
         return feedback.encode_with_feedback(weight, fmt, factor, scale)
 
 
