@@ -1,4 +1,4 @@
-"""Documents as each released format wrote them, without the weights. They must always open: never edit them."""
+"""Documents as each released format wrote them, less the weights. They must always open, unedited."""
 
 import shutil
 from pathlib import Path
