@@ -44,7 +44,7 @@ class Silent:
 def without_secrets(text: str) -> str:
     """A library's error message may quote a credential."""
     for name, value in os.environ.items():
-        if re.search(r"SECRET|TOKEN$|PASSWORD|ACCESS_KEY", name) and len(value) >= 12:
+        if re.search(r"SECRET|TOKEN$|PASSWORD", name) and len(value) >= 12:
             text = text.replace(value, f"<{name}>")
     return text
 

@@ -169,3 +169,8 @@ def test_a_missing_or_gated_hub_model(tmp_path, name, cause):
     assert result.returncode == 2
     assert result.stderr.startswith(f"Error: {name} {cause}")
     assert not (tmp_path / "quantfleet-store").exists()
+
+
+def test_a_secret_that_an_error_quotes_is_hidden(refusal, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_pasted_by_mistake")
+    assert "./<HF_TOKEN> does not exist" in refusal("./hf_pasted_by_mistake")

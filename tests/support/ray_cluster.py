@@ -64,7 +64,13 @@ def serve(port):
 
     def add_node(**resources):
         os.environ["QUANTFLEET_CACHE"] = tempfile.mkdtemp(dir=Path.home())  # No two nodes share a cache.
-        return cluster.add_node(node_ip_address="127.0.0.1", object_store_memory=80 * 2**20, **resources)
+        # The default port of the agent, which starts jobs, may belong to the test run's embedded Ray.
+        return cluster.add_node(
+            node_ip_address="127.0.0.1",
+            dashboard_agent_listen_port=free_ports(1)[0],
+            object_store_memory=80 * 2**20,
+            **resources,
+        )
 
     add_node(num_cpus=0, include_dashboard=True, dashboard_host="127.0.0.1", dashboard_port=port)
     print("done", flush=True)
