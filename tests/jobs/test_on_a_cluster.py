@@ -165,12 +165,24 @@ def test_a_full_store_then_detaching_and_cancelling(job):
     assert "is full" in job.run(exit_code=1)["error"]
     assert published(job.store) == []
 
-    resume = threading.Event()
-    held = job.at("/results/export/", lambda: (resume.wait(S3_TIMEOUT - 1) and None) or DROP)
+    held, resume = threading.Event(), threading.Event()
+
+    def hold_the_export(method, path):
+        if method == "PUT" and "/results/export/" in path and not resume.is_set():
+            held.set()
+            resume.wait(S3_TIMEOUT)
+            return DROP
+        return None
+
+    job.proxy.meddle = hold_the_export
     client = subprocess.Popen(
-        [*COMMAND, *job.command, "--json"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        [*COMMAND, *job.command, "--json"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        # A test run that was started in the background ignores Ctrl-C, and its children would too.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    wait_for(held.locked, "the export")
+    wait_for(held.is_set, "the export")
     client.send_signal(signal.SIGINT)
     detached = json.loads(client.communicate()[0])
     assert (client.returncode, detached["status"]) == (0, "running")
