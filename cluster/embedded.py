@@ -70,6 +70,10 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
     ):
         import ray
         from ray._private import node, ray_constants
+        from ray._raylet import AuthenticationTokenLoader
+
+        # Ray reads its token once for each process, and another Ray may come before or after this one.
+        forget_token = AuthenticationTokenLoader.instance().reset_cache
 
         with (
             # The constant is read at import, which a program that embeds us may have done already.
@@ -78,6 +82,7 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
             mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
         ):
             try:
+                forget_token()
                 ray.init(
                     address="local",
                     num_cpus=cpus,
@@ -91,3 +96,4 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
                 yield
             finally:
                 ray.shutdown()
+                forget_token()

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import psutil
 import pytest
 
@@ -129,3 +132,9 @@ def test_embedded_ray_stays_on_loopback(bench):
     assert not any("dashboard/dashboard.py" in " ".join(process.cmdline()) for process in ours)
     hosts = {end.ip for p in ours for link in p.net_connections() for end in (link.laddr, link.raddr) if end}
     assert hosts and hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_one_process_can_start_embedded_ray_twice():
+    program = "from cluster.embedded import embedded_ray\nfor n in range(2):\n with embedded_ray(1): print(n)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
+    assert done.stdout.split() == ["0", "1"], done.stderr
