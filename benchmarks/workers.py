@@ -5,11 +5,15 @@ python -m benchmarks.workers overhead
 """
 
 import argparse
+import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib import import_module
-from typing import Self
+from typing import TYPE_CHECKING, Self
+
+import psutil
 
 from cluster.cache import Cache
 from cluster.documents import Value
@@ -23,25 +27,44 @@ from jobs.graphs.job import JobDraft
 from jobs.planner.plan import Plan, make_plan
 from jobs.planner.request import pin
 
+if TYPE_CHECKING:
+    from cluster.ray_pool import Done
+
 
 class _Quiet:
+    task_seconds = 0.0
+
     def starting(self, *_: object) -> None:
         pass
 
-    planned = finished = note = tick = starting
+    planned = note = tick = starting
+
+    def finished(self, task: Task, done: "Done") -> None:
+        self.task_seconds += done.seconds
 
 
-def _time_stages(plan: Plan) -> dict[str, float]:
-    seconds = {}
-    with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), _Quiet()) as runner:
+def _time_stages(plan: Plan) -> dict[str, tuple[float, float]]:
+    """For each stage, the seconds that passed and the seconds that its tasks took in all."""
+    seconds, watch = {}, _Quiet()
+    with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), watch) as runner:
         while (draft := JobDraft(plan, runner.cache, "cpu")).waiting:
             runner.run(draft.graph, draft.waiting)
         for stage in ("collect", "quantize"):
             targets = [Ref(key=key) for key, node in draft.graph.nodes.items() if node.task.stage == stage]
-            started = time.perf_counter()
+            started, watch.task_seconds = time.perf_counter(), 0
             runner.run(draft.graph, targets)
-            seconds[stage] = time.perf_counter() - started
+            seconds[stage] = time.perf_counter() - started, watch.task_seconds
     return seconds
+
+
+def _confine_workers(cores: int) -> None:
+    """A worker is one CPU. Left free, a lone worker would read ahead on a second core as well."""
+    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            if process.name().startswith("ray::IDLE"):
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, allowed)
 
 
 def stages(model: str, calibration: str, tokens: int) -> None:
@@ -49,7 +72,7 @@ def stages(model: str, calibration: str, tokens: int) -> None:
         settings = {
             "model": model,
             "calibration": calibration,
-            "variants": ["Q4_K_M", "Q6_K", "Q8_0", "NVFP4"],
+            "variants": ["Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "NVFP4"],
         }
         return make_plan(pin(load_recipe(None, **settings, method="imatrix", eval_tokens=0, **keys)))
 
@@ -59,10 +82,13 @@ def stages(model: str, calibration: str, tokens: int) -> None:
             _time_stages(
                 plan(calibration_tokens=64, window_tokens=32, shard_windows=1)
             )  # Starts every worker.
+            _confine_workers(workers)
             seconds[workers] = _time_stages(plan(calibration_tokens=tokens))
-    for stage, alone in seconds[1].items():
-        together = seconds[2][stage]
-        print(f"{stage}: 1 worker {alone:.1f} s, 2 workers {together:.1f} s, ratio {alone / together:.2f}")
+    for stage in seconds[1]:
+        for workers in (1, 2):
+            elapsed, in_tasks = seconds[workers][stage]
+            print(f"{stage} on {workers}: {elapsed:.1f} s, workers busy {in_tasks / workers / elapsed:.0%}")
+        print(f"{stage}: ratio {seconds[1][stage][0] / seconds[2][stage][0]:.2f}")
 
 
 class _Nothing(Output):
