@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 PANEL_WIDTH = 256  # A multiple of every block size.
-_RUNS = (16, 32, 64, 256)  # Every group and block size.
+_RUNS = (16, 32, 64, 128, 256)  # Every group and block size.
 
 
 class Panel(NamedTuple):
