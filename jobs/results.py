@@ -6,7 +6,8 @@ from cluster.documents import Value
 from cluster.errors import QuantfleetError
 from jobs.releases.manifest import TensorRecord
 
-Status = Literal["pending", "running", "succeeded", "failed", "cancelled", "lost"]
+Status = Literal["pending", "running", "succeeded", "refused", "failed", "cancelled", "lost"]
+REFUSED = 3  # The exit code when a gate refuses a release.
 
 
 class TaskCounts(Value):

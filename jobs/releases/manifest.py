@@ -27,10 +27,20 @@ class SourceRecord(Value):
     revision: str | None
     architecture: str
     parameters: int
+    license: str | None = None  # The Hub's identifier, from the recipe or from what the source declares.
+    is_quantized: bool = False
     weights: list[File]
-    side_files: list[File]  # Read, and carried into the GGUF header or the release's folder.
+    side_files: list[File]  # Read, and carried into a GGUF header or a variant's folder.
     dropped_files: list[Dropped]
     dropped_tensors: list[Dropped]
+
+
+class Coverage(Value):
+    """How many of a mixture's experts the calibration text reached."""
+
+    experts: int
+    reached: int
+    fewest_tokens: int
 
 
 class DataRecord(Value):
@@ -41,6 +51,8 @@ class DataRecord(Value):
     window_tokens: int | None = None
     tokens_sha256: Sha256 | None = None
     special_tokens_parsed: bool | None = None
+    tokens_by_file: list[int] | None = None  # In the order of `files`.
+    coverage: Coverage | None = None
 
 
 class TensorRecord(Value):
@@ -62,18 +74,56 @@ class Check(Value):
     name: str
     status: Literal["passed", "failed", "not run"]
     detail: str
+    required: bool = False
+
+    @property
+    def refuses(self) -> bool:
+        return self.status == "failed" or (self.required and self.status == "not run")
+
+
+class Reply(Value):
+    """What a runtime answered to one prompt."""
+
+    prompt: str
+    text: str
+    stopped: bool
+    source_text: str | None = None  # The source's own answer, where it was served too.
+    source_agreement: float | None = None  # The share of the reply's tokens that the source ranks first.
+
+
+class Serving(Value):
+    """Measured on one server."""
+
+    startup_seconds: float
+    tokens_per_second: float
+    memory: int | None  # Bytes that the weights took, where the runtime says.
+
+
+class RuntimeRecord(Value):
+    name: str
+    version: str
+    kind: Literal["served", "loader check"]
+    replies: list[Reply] = []
+    serving: Serving | None = None
+    source_serving: Serving | None = None
+    plugins: list[str] = []
+    serve_flags: list[str] = []
 
 
 class VariantRecord(Value):
     name: str
     type: str
-    container: str
+    container: str  # gguf, compressed-tensors or modelopt; or safetensors, for a repacked checkpoint.
     method: str
     calibration: DataRecord | None
-    size: int
+    size: int  # Of `files`.
     bits_per_weight: float
-    files: list[File]  # Relative to the release's folder. Open the first.
+    files: list[File]  # The weights, by paths from the release's folder. llama.cpp opens the first.
+    side_files: list[File] = []  # In the same folder: configs, tokenizer, a projector, attachments.
+    group_size: int | None = None
+    target_size: int | None = None  # Set if the types were chosen by measurement, to fit this.
     quality: Measurement | None
+    runtime: RuntimeRecord | None = None
     checks: list[Check]
     tensors: list[TensorRecord]
 
@@ -94,3 +144,16 @@ class Manifest(Document):
     variants: list[VariantRecord]
     files: list[File]  # Beside the manifest, such as the source's licence.
     warnings: list[str]
+    description: str | None = None
+
+    @property
+    def all_files(self) -> list[File]:
+        return [*self.files, *(file for v in self.variants for file in [*v.files, *v.side_files])]
+
+    @property
+    def refusals(self) -> list[str]:
+        """Why its gates refuse it. Empty if they do not."""
+        checks = ((variant.name, check) for variant in self.variants for check in variant.checks)
+        return [
+            f"{name}, {check.name} {check.status}: {check.detail}" for name, check in checks if check.refuses
+        ]
