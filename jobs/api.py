@@ -77,7 +77,7 @@ def submit_nightly(
     detach: bool = False,
     display: Display | None = None,
 ) -> JobResult:
-    """Build every model of a nightly file. If any fails, the rest are built and then JobFailed is raised."""
+    """Build every model of a nightly file. If any fails or is refused, JobFailed is raised after the rest."""
     display, recipes = display or Silent(), load_nightly(os.fspath(path))
     destination = reach(store, address)
     plans, refused = _plan_each(recipes, display)

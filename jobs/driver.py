@@ -6,17 +6,12 @@ from jobs.graphs.job import JobDraft
 from jobs.graphs.tokens import keep_written_text
 from jobs.planner.plan import Plan
 from jobs.releases.describe import describe_release
-from jobs.releases.manifest import File, Manifest, Measurement
-from jobs.releases.publish import (
-    add_placements,
-    latest_release,
-    manifest_key,
-    move_latest,
-    release_folder,
-    wait_for_deletion,
-)
+from jobs.releases.layout import check_layout, release_folder
+from jobs.releases.manifest import File
+from jobs.releases.outcome import job_result, variant_summary
+from jobs.releases.publish import add_placements, publish, wait_for_deletion
 from jobs.releases.reports import REPORT_NAME, Report, describe_report
-from jobs.results import JobResult, VariantSummary
+from jobs.results import JobResult
 from jobs.tracking.monitor import Monitor
 
 
@@ -33,20 +28,6 @@ def _settle(plan: Plan, runner: Runner) -> JobDraft:
     return draft
 
 
-def _summary(
-    name: str, files: list[File], bits: float, quality: Measurement | None, folder: str
-) -> VariantSummary:
-    return VariantSummary(
-        name=name,
-        size=sum(file.size for file in files),
-        bits_per_weight=bits,
-        kl_mean=quality.kl_mean if quality else None,
-        kl_mean_error=quality.kl_mean_error if quality else None,
-        top_token_agreement=quality.top_token_agreement if quality else None,
-        files=[folder + file.path for file in files],
-    )
-
-
 def _place(draft: JobDraft, files: list[File], folder: str, runner: Runner, monitor: Monitor) -> None:
     for ref in (ref for refs in draft.exports.values() for ref in refs):
         draft.graph.credit(ref, runner.cache.results[ref.key].blobs)
@@ -57,41 +38,10 @@ def _place(draft: JobDraft, files: list[File], folder: str, runner: Runner, moni
 
 
 def _publish_release(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobResult:
-    store, job = runner.cache.store, monitor.job
-    manifest = describe_release(draft, job)
-    folder, key = release_folder(manifest.name, manifest.id), manifest_key(manifest.name, manifest.id)
-    _place(
-        draft,
-        [*manifest.files, *(file for v in manifest.variants for file in v.files)],
-        folder,
-        runner,
-        monitor,
-    )
-    existing, before = store.load(key, Manifest), latest_release(store, manifest.name)
-    manifest = existing or store.create(key, manifest)
-    changed = move_latest(store, manifest, job, draft.inputs.request.pinned_at)
-    warnings = []
-    if not changed and latest_release(store, manifest.name) != manifest.id:
-        warnings.append("`latest` names another release, whose job read its inputs later than this one.")
-    replaced = store.load(manifest_key(manifest.name, before), Manifest) if changed and before else None
-    if replaced and (replaced.source.id, replaced.source.parameters) != (
-        manifest.source.id,
-        manifest.source.parameters,
-    ):
-        warnings.append(
-            f"{manifest.name} was a release of another model, {replaced.source.id}. Consider --name."
-        )
-    uri = store.locate(folder)
-    variants = [_summary(v.name, v.files, v.bits_per_weight, v.quality, f"{uri}/") for v in manifest.variants]
-    return JobResult(
-        job=job,
-        status="succeeded",
-        release=uri,
-        changed=changed,
-        is_new=not existing,
-        variants=variants,
-        warnings=warnings,
-    )
+    store, manifest = runner.cache.store, describe_release(draft, monitor.job)
+    check_layout(manifest)
+    _place(draft, manifest.all_files, release_folder(manifest.name, manifest.id), runner, monitor)
+    return job_result(store, monitor.job, publish(store, manifest, draft.inputs.request.pinned_at))
 
 
 def _publish_report(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobResult:
@@ -101,7 +51,7 @@ def _publish_report(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobRes
     own_files, variants = report.files, []
     if candidate:
         bits = 8 * sum(entry.size for file in candidate for entry in file.tensors) / draft.model.parameters
-        own_files, variants = [], [_summary(candidate[0].name, report.files, bits, report.quality, "")]
+        own_files, variants = [], [variant_summary(candidate[0].name, report.files, bits, report.quality, "")]
     _place(draft, own_files, folder, runner, monitor)
     if store.load(key := f"{folder}/{REPORT_NAME}", Report) is None:
         store.create(key, report)
@@ -117,6 +67,6 @@ def build(plan: Plan, runner: Runner, monitor: Monitor) -> JobResult:
     keep_written_text(draft, draft.evaluation)
     monitor.tally.know(draft.graph.tasks())
     runner.run(draft.graph, draft.targets)
-    publish = _publish_release if plan.inputs.request.kind == "quantize" else _publish_report
-    result = publish(draft, runner, monitor)
+    finish = _publish_release if plan.inputs.request.kind == "quantize" else _publish_report
+    result = finish(draft, runner, monitor)
     return result.model_copy(update={"warnings": plan.warnings + result.warnings})

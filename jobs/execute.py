@@ -6,24 +6,19 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from cluster.cache import Cache
-from cluster.documents import Document
 from cluster.errors import QuantfleetError
 from cluster.runner import Runner
 from cluster.store import Store
 from jobs.driver import build
 from jobs.planner.plan import Plan, make_plan
 from jobs.planner.request import Request
-from jobs.results import JobResult, NightlyEntry
+from jobs.results import REFUSED, JobResult, NightlyEntry
 from jobs.submission import load_inputs, load_submission
+from jobs.summary import NightlySummary, notify, summary_page
 from jobs.tracking.monitor import Cancelled, Display, Monitor, without_secrets
 from jobs.tracking.records import JobRecord, job_key
 
 INTERRUPTED = 130
-
-
-class NightlySummary(Document):
-    job: str
-    models: list[NightlyEntry]
 
 
 def _explain(error: Exception) -> str:
@@ -31,41 +26,55 @@ def _explain(error: Exception) -> str:
     return without_secrets(text)
 
 
+def _nightly_entry(name: str, result: JobResult) -> NightlyEntry:
+    details = result.model_dump(include={"release", "previous", "variants", "warnings", "error"})
+    if result.status == "refused":
+        return NightlyEntry(name=name, status="refused", **details)
+    return NightlyEntry(
+        name=name, status="built" if result.changed or result.is_new else "unchanged", **details
+    )
+
+
+def _conclude_nightly(store: Store, job: str, entries: list[NightlyEntry]) -> JobResult:
+    summary = NightlySummary(job=job, models=sorted(entries, key=lambda entry: entry.name))
+    keys = [job_key(job, "summary.json"), job_key(job, "summary.md")]
+    store.save(keys[0], summary)
+    store.write(keys[1], [summary_page(summary).encode()])
+    failed, refused = ([e.name for e in summary.models if e.status == s] for s in ("failed", "refused"))
+    errors = [
+        f"{len(names)} of {len(entries)} models {outcome}: {', '.join(names)}."
+        for outcome, names in (("failed", failed), ("had a release refused", refused))
+        if names
+    ]
+    return JobResult(
+        job=job,
+        status="failed" if failed else "refused" if refused else "succeeded",
+        changed=any(entry.status == "built" for entry in entries),
+        models=summary.models,
+        files=[store.locate(key) for key in keys],
+        warnings=notify(summary),
+        error=" ".join(errors) or None,
+        exit_code=1 if failed else REFUSED if refused else 0,
+    )
+
+
 def _run_nightly(
     plans: Sequence[tuple[str, Callable[[], Plan]]],
-    refused: list[NightlyEntry],
+    unplanned: list[NightlyEntry],
     runner: Runner,
     monitor: Monitor,
 ) -> JobResult:
-    entries = list(refused)
+    entries = list(unplanned)
     for name, plan in plans:
         monitor.note(f"Building {name}")
         try:
-            result = build(plan(), runner, monitor)
+            entry = _nightly_entry(name, build(plan(), runner, monitor))
         except Exception as error:  # Whatever stops one model, the others go on.
-            monitor.note(f"{name} failed: {_explain(error)}")
-            entries.append(NightlyEntry(name=name, status="failed", error=_explain(error)))
-        else:
-            details = result.model_dump(include={"release", "variants", "warnings"})
-            entries.append(
-                NightlyEntry(
-                    name=name, status="built" if result.changed or result.is_new else "unchanged", **details
-                )
-            )
-    entries.sort(key=lambda entry: entry.name)
-    runner.cache.store.save(
-        job_key(monitor.job, "summary.json"), NightlySummary(job=monitor.job, models=entries)
-    )
-    failed = [entry.name for entry in entries if entry.status == "failed"]
-    return JobResult(
-        job=monitor.job,
-        status="failed" if failed else "succeeded",
-        changed=any(entry.status == "built" for entry in entries),
-        models=entries,
-        files=[runner.cache.store.locate(job_key(monitor.job, "summary.json"))],
-        error=f"{len(failed)} of {len(entries)} models failed: {', '.join(failed)}." if failed else None,
-        exit_code=1 if failed else 0,
-    )
+            entry = NightlyEntry(name=name, status="failed", error=_explain(error))
+        if entry.error:
+            monitor.note(f"{name} failed: {entry.error}" if entry.status == "failed" else entry.error)
+        entries.append(entry)
+    return _conclude_nightly(runner.cache.store, monitor.job, entries)
 
 
 def _run(record: JobRecord, runner: Runner, monitor: Monitor, made: Sequence[Plan]) -> JobResult:

@@ -6,17 +6,20 @@ begun, the job makes that blob again.
 
 import time
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from itertools import groupby
 
 from cluster.blobs import BLOBS, blob_key
 from cluster.cache import RESULTS, Cache, result_key
 from cluster.documents import DamagedDocument, Document, Value, now
-from cluster.errors import InputError
+from cluster.errors import InputError, MissingKey
 from cluster.store import Entry, Store
 from cluster.store.marker import MARKER_KEY
-from jobs.releases.manifest import MANIFEST_NAME, Manifest
-from jobs.releases.publish import RELEASES, deletion_key, latest_release, manifest_key, release_folder
+from jobs.releases.catalog import load_release
+from jobs.releases.latest import latest_release
+from jobs.releases.layout import RELEASES, deletion_key, draft_key, release_folder, status_key
+from jobs.releases.manifest import MANIFEST_NAME
+from jobs.releases.status import load_status
 from jobs.tracking.records import JOBS, Lease, job_ids, job_key, list_records
 
 _BATCH = 500
@@ -62,6 +65,7 @@ class _InUse:
                 digests = {*lease.blobs, *(blob.sha256 for result in made for blob in result.blobs)}
                 self.keys |= {*map(result_key, lease.results), *map(blob_key, digests)}
                 self.folders |= set(lease.folders) if record.is_active else set()
+                self.keys |= set(map(draft_key, self.folders))
 
     def _lease(self, job: str) -> Lease | None:
         try:
@@ -76,29 +80,43 @@ class _InUse:
 def _surplus_releases(store: Store, name: str, keep: int) -> list[str]:
     """Ids of old releases, and of folders that a failed job left without a manifest."""
     ids = store.folders(f"{RELEASES}/{name}")
-    manifests, unreadable = [], []
+    kept = {latest_release(store, name)}
+    good: list[tuple[datetime, str]] = []
+    flawed: list[
+        tuple[datetime, str]
+    ] = []  # Counted apart, so that a run of bad nights costs no good release.
     for release in ids:
         try:
-            manifests += [manifest] if (manifest := store.load(manifest_key(name, release), Manifest)) else []
+            load_status(store, release_folder(name, release))  # It may be damaged, and have no manifest.
+            found = load_release(store, name, release)
+            (flawed if found.cautions else good).append((found.manifest.created, release))
+        except MissingKey:
+            continue
         except DamagedDocument:
-            unreadable.append(release)  # Its files may be sound, so a person should decide.
-    newest = sorted(manifests, key=lambda manifest: manifest.created, reverse=True)[:keep]
-    kept = {latest_release(store, name), *unreadable, *(manifest.id for manifest in newest)}
+            kept.add(release)  # Its files may be sound, so a person should decide.
+    kept |= {release for group in (good, flawed) for _, release in sorted(group, reverse=True)[:keep]}
     return [release for release in ids if release not in kept]
+
+
+def _release_entries(store: Store, folder: str) -> list[Entry]:
+    """In the order of deletion. The manifest goes first, so that what remains is never a release."""
+    # A deprecation stays: the same inputs would make the same release again.
+    keys = [draft_key(folder), *([] if load_status(store, folder).deprecated else [status_key(folder)])]
+    entries = [*filter(None, map(store.stat, keys)), *store.entries(folder)]
+    return sorted(entries, key=lambda entry: entry.key != f"{folder}/{MANIFEST_NAME}")
 
 
 def _remove_release(store: Store, name: str, release: str, in_use: _InUse, dry_run: bool) -> list[Entry]:
     """A job leases a folder, then looks for this marker. So one of the two always sees the other."""
     folder = release_folder(name, release)
     if dry_run:
-        return [] if folder in in_use.folders else store.entries(folder)
+        return [] if folder in in_use.folders else _release_entries(store, folder)
     store.save(deletion_key(folder), Document())
     try:
         in_use.refresh()
         if folder in in_use.folders or latest_release(store, name) == release:
             return []
-        # The manifest goes first, so that what remains at any moment is not a release.
-        entries = sorted(store.entries(folder), key=lambda entry: not entry.key.endswith(MANIFEST_NAME))
+        entries = _release_entries(store, folder)
         for entry in entries:
             store.delete(entry.key)
         return entries
@@ -147,6 +165,7 @@ def collect_garbage(store: Store, *, keep_releases: int, keep_days: float, dry_r
         for release in _surplus_releases(store, name, keep_releases)
         if (entries := _remove_release(store, name, release, in_use, dry_run))
     }
+    in_use.keys |= set(map(draft_key, releases))  # Counted with their releases, in a dry run too.
     removed = {
         "releases": _total(list(releases.values())),
         # Records go before blobs, so that none is left naming a blob that is gone.

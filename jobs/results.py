@@ -23,12 +23,16 @@ class VariantSummary(Value):
     kl_mean_error: float | None
     top_token_agreement: float | None
     files: list[str]
+    # Against the previous release. None if it lacks the variant or, for KL, was measured on other text.
+    size_change: int | None = None
+    kl_change: float | None = None
 
 
 class NightlyEntry(Value):
     name: str
-    status: Literal["built", "unchanged", "failed"]
+    status: Literal["built", "unchanged", "refused", "failed"]
     release: str | None = None
+    previous: str | None = None
     variants: list[VariantSummary] = []
     warnings: list[str] = []
     error: str | None = None
@@ -38,6 +42,7 @@ class JobResult(Value):
     job: str | None  # None if the input was refused before a job existed.
     status: Status
     release: str | None = None  # The folder or URI of what was published.
+    previous: str | None = None  # The id that `latest` named before.
     tasks: TaskCounts = TaskCounts()
     changed: bool = False  # Whether `latest` moved.
     is_new: bool = False  # Whether the release did not exist before.
@@ -50,7 +55,7 @@ class JobResult(Value):
 
 
 class JobFailed(QuantfleetError):
-    """A job began and did not succeed. `result` has its id and what it did."""
+    """A job began and did not succeed, or its release was refused. `result` has its id and what it did."""
 
     def __init__(self, result: JobResult) -> None:
         super().__init__(result.error)

@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from jobs.cli import inspect, maintain, submit
+from jobs.cli import inspect, maintain, releases, submit
 from jobs.submission import our_version
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(submit.app, name="submit")
 app.add_typer(inspect.app)
+app.add_typer(releases.app, name="releases")
 app.add_typer(maintain.app)
 
 
@@ -30,7 +31,7 @@ def _options(
 ) -> None:
     """Build, measure and publish quantized language models.
 
-    Exit codes: 0 done, 1 failed, 2 bad input.
+    Exit codes: 0 done, 1 failed, 2 bad input, 3 a gate refused the release.
     """
 
 

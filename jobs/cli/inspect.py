@@ -29,6 +29,10 @@ def _open(store: str | None) -> Store:
     return connect_store(store_uri(store), create=False)
 
 
+def _ending(record: JobRecord) -> str:
+    return "ended with a refused release" if record.status == "refused" else record.status
+
+
 def _as_json(record: JobRecord) -> dict[str, Any]:
     return record.model_dump(mode="json") | {
         "seconds": record.seconds,
@@ -128,8 +132,10 @@ def cancel(job: options.Job, store: options.Store = None, as_json: options.Json 
     with explained(as_json):
         opened = _open(store)
         record = find_record(opened, job)
-        if record.status in ("succeeded", "failed"):
-            raise InputError(f"Job {record.job} has already {record.status}, so there is nothing to cancel.")
+        if record.status in ("succeeded", "refused", "failed"):
+            raise InputError(
+                f"Job {record.job} has already {_ending(record)}, so there is nothing to cancel."
+            )
         ask_to_cancel(opened, record.job)
         deadline = time.monotonic() + _CANCEL_WAIT_SECONDS
         while (record := find_record(opened, record.job)).is_active and time.monotonic() < deadline:
@@ -137,7 +143,7 @@ def cancel(job: options.Job, store: options.Store = None, as_json: options.Json 
         if record.status == "lost":
             record = record.ending(JobResult(job=record.job, status="cancelled", exit_code=1))
             save_record(opened, record)
-    outcome = "has been asked to stop" if record.is_active else record.status
+    outcome = "has been asked to stop" if record.is_active else _ending(record)
     print(json.dumps(_as_json(record)) if as_json else f"Job {record.job} {outcome}.")
 
 

@@ -22,7 +22,11 @@ def gc(
     store: options.Store = None,
     keep_releases: Annotated[
         int,
-        Option(min=0, metavar="N", help="Of each name, keep the newest N, and always what `latest` names."),
+        Option(
+            min=0,
+            metavar="N",
+            help="Of each name, keep `latest`, the newest N good, and N refused or deprecated.",
+        ),
     ] = 5,
     keep_days: Annotated[
         float,

@@ -58,15 +58,15 @@ def print_plan(plan: DryRun) -> None:
         print(
             "The cache is unknown until the source is hashed and the text tokenized, so fewer tasks may run."
         )
-    _print_warnings(plan.warnings)
+    print_warnings(plan.warnings)
 
 
-def _print_warnings(warnings: Sequence[str]) -> None:
+def print_warnings(warnings: Sequence[str]) -> None:
     for warning in warnings:
         say(f"Warning: {warning}")
 
 
-def _print_variants(variants: Sequence[VariantSummary], folder: str) -> None:
+def print_variants(variants: Sequence[VariantSummary], folder: str) -> None:
     print_table(
         ["variant", ">size", ">bits/weight", ">KL", ">same top", "file"],
         (
@@ -92,12 +92,13 @@ def print_result(result: JobResult) -> None:
             for entry in result.models
         )
         print_table(["model", "status", "release, or why not"], rows)
-        _print_warnings([f"{entry.name}: {warning}" for entry in result.models for warning in entry.warnings])
+        print_warnings([f"{entry.name}: {warning}" for entry in result.models for warning in entry.warnings])
     if result.variants:
-        _print_variants(result.variants, result.release or "")
+        print_variants(result.variants, result.release or "")
     for file in result.files:
         print(printable(f"Wrote {file}"))
     if result.release and not result.files:
-        print(printable(f"Release{'' if result.changed else ' (`latest` did not move)'}: {result.release}"))
+        note = " (refused)" if result.status == "refused" else " (`latest` did not move)"
+        print(printable(f"Release{'' if result.changed else note}: {result.release}"))
     print(f"Tasks: {result.tasks.ran} ran, {result.tasks.cached} cached")
-    _print_warnings(result.warnings)
+    print_warnings(result.warnings)

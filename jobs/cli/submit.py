@@ -39,7 +39,7 @@ def run_and_report(start: Callable[..., JobResult], store: str | None, as_json: 
         say(f"The job goes on.\n  quantfleet logs --follow {arguments}\n  quantfleet cancel {arguments}")
         if not as_json:
             print(result.job)
-    elif not as_json and (result.status == "succeeded" or result.models):
+    elif not as_json and (result.status in ("succeeded", "refused") or result.models):
         print_result(result)
     if result.error:
         say(f"Error: {result.error}")
@@ -211,7 +211,7 @@ def nightly(
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Rebuild whatever has changed in a matrix of models. Exits 1 if any model fails.
+    """Rebuild whatever has changed in a matrix of models. Exits 1 if a model fails, else 3 if one is refused.
 
     \b
     Example:

@@ -1,43 +1,48 @@
-"""Puts a release in the store: files, then the manifest, then `latest`."""
+"""Puts a release in the store: files, cards, status, the manifest, then `latest`."""
 
 import time
-from collections.abc import Callable
-from datetime import datetime, timedelta
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from pydantic import ConfigDict
 
 from cluster.blobs import Blob
-from cluster.documents import Document, now
-from cluster.errors import MissingKey, Unavailable
+from cluster.documents import DamagedDocument, Document
 from cluster.graph import Graph, Task
 from cluster.outputs import Ref
 from cluster.store import Store
 from jobs.graphs import needs
+from jobs.releases.cards import render_cards
+from jobs.releases.latest import latest_release, load_latest, move_latest
+from jobs.releases.layout import check_layout, deletion_key, draft_key, manifest_key, release_folder
 from jobs.releases.manifest import MANIFEST_NAME, File, Manifest
+from jobs.releases.status import ReleaseStatus, set_status
 from workers.stages.publish import PlaceFile
 
-RELEASES = "releases"
 DELETION_SECONDS = 300  # A marker older than this was left by a `gc` that died.
-_SWAP_ATTEMPTS = 50
-_CLOCK_TOLERANCE = timedelta(minutes=5)
 
 
-class Latest(Document):
-    release: str
-    generation: int
-    job: str
-    pinned_at: datetime  # When that job read its inputs.
+class ReleaseDraft(Document):
+    """The bytes that every job with this release's id will write.
+
+    Racing jobs differ in `job` and `created`, and perhaps in the library that draws the plot.
+    """
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    manifest: bytes
+    cards: dict[str, bytes]
 
 
-def release_folder(name: str, release_id: str) -> str:
-    return f"{RELEASES}/{name}/{release_id}"
-
-
-def manifest_key(name: str, release_id: str) -> str:
-    return f"{release_folder(name, release_id)}/{MANIFEST_NAME}"
-
-
-def deletion_key(folder: str) -> str:
-    """`gc` holds this marker while it removes a release."""
-    return f"{folder}.deleting.json"
+@dataclass(frozen=True)
+class Publication:
+    manifest: Manifest  # As stored, so perhaps an earlier job's.
+    previous: Manifest | None  # What `latest` named before.
+    is_new: bool
+    changed: bool  # Whether `latest` moved.
+    refusals: list[str]
+    warnings: list[str]
 
 
 def wait_for_deletion(store: Store, folder: str, pause: Callable[[], None]) -> None:
@@ -45,10 +50,6 @@ def wait_for_deletion(store: Store, folder: str, pause: Callable[[], None]) -> N
     while (marker := store.stat(deletion_key(folder))) and time.time() - marker.modified < DELETION_SECONDS:
         pause()
         time.sleep(1)
-
-
-def latest_key(name: str) -> str:
-    return f"{RELEASES}/{name}/latest.json"
 
 
 def add_placements(graph: Graph, store: Store, folder: str, files: list[File]) -> list[Ref]:
@@ -62,29 +63,68 @@ def add_placements(graph: Graph, store: Store, folder: str, files: list[File]) -
     return refs
 
 
-def latest_release(store: Store, name: str) -> str | None:
-    latest = store.load(latest_key(name), Latest)
-    return latest.release if latest else None
+def latest_manifest(store: Store, name: str) -> Manifest | None:
+    """None too if it is damaged, which must not keep a sound release from replacing it."""
+    release = latest_release(store, name)
+    try:
+        return store.load(manifest_key(name, release), Manifest) if release else None
+    except DamagedDocument:
+        return None
 
 
-def move_latest(store: Store, manifest: Manifest, job: str, pinned_at: datetime) -> bool:
-    """Point `latest` at a release and say whether it changed. Of overlapping jobs, later inputs win."""
-    key = latest_key(manifest.name)
-    for _ in range(_SWAP_ATTEMPTS):
-        try:
-            data, version = store.read_versioned(key)
-            current = Latest.from_bytes(data, store.locate(key))
-        except MissingKey:
-            current, version = None, None
-        # A time in the future came from a wrong clock, and must not block every job until then.
-        if current and pinned_at <= current.pinned_at <= now() + _CLOCK_TOLERANCE:
-            return False
-        if current and current.release == manifest.id:
-            # Note the time even so: a slower job with older inputs must not replace what was just confirmed.
-            wanted = current.model_copy(update={"pinned_at": pinned_at})
-        else:
-            generation = current.generation + 1 if current else 1
-            wanted = Latest(release=manifest.id, generation=generation, job=job, pinned_at=pinned_at)
-        if store.swap(key, wanted.to_bytes(), version):
-            return current is None or current.release != manifest.id
-    raise Unavailable(f"{store.locate(key)} keeps changing. The release is whole; run the job again.")
+def _write_cards(store: Store, folder: str, manifest: Manifest) -> bytes:
+    """Return the manifest that the cards describe."""
+    data = manifest.to_bytes()
+    draft = store.create(draft_key(folder), ReleaseDraft(manifest=data, cards=render_cards(manifest, data)))
+    for name, content in draft.cards.items():
+        store.write(f"{folder}/{name}", [content])
+    return draft.manifest
+
+
+def _about_latest(store: Store, manifest: Manifest, status: ReleaseStatus) -> list[str]:
+    """Why `latest` did not move, where that is not plain."""
+    latest = load_latest(store, manifest.name)
+    is_latest = latest is not None and latest.release == manifest.id
+    label = f"{manifest.name}@{manifest.id}"
+    if status.refusals:
+        return [f"`latest` already named {label}, and still does. Promote another."] if is_latest else []
+    if status.deprecated:
+        outcome = "`latest` still names it" if is_latest else "`latest` did not move"
+        return [f"{label} is deprecated ({status.deprecated}), and {outcome}."]
+    if latest and manifest.id in latest.held_back:
+        return [
+            f"{label} was rolled back, so `latest` did not move. "
+            f"Change the inputs, or run `quantfleet releases promote {label}`."
+        ]
+    return [] if is_latest else ["`latest` names a release that was chosen after this job read its inputs."]
+
+
+def _about_replacing(previous: Manifest | None, manifest: Manifest) -> list[str]:
+    old, new = (previous or manifest).source, manifest.source
+    if (old.id, old.parameters) == (new.id, new.parameters):
+        return []
+    return [f"{manifest.name} was a release of another model, {old.id}. Consider --name."]
+
+
+def publish(
+    store: Store, manifest: Manifest, pinned_at: datetime, further_refusals: Sequence[str] = ()
+) -> Publication:
+    """Call this with the release's folder leased and its files placed. Running it twice is harmless."""
+    check_layout(manifest)
+    folder = release_folder(manifest.name, manifest.id)
+    key = f"{folder}/{MANIFEST_NAME}"
+    stored = store.load(key, Manifest)
+    is_new, data = stored is None, b""
+    if stored is None:
+        data = _write_cards(store, folder, manifest)
+        stored = Manifest.from_bytes(data, store.locate(draft_key(folder)))
+    inherited = [f"{reason} (as job {stored.job} found for the same files)" for reason in stored.refusals]
+    refusals = list(dict.fromkeys([*(manifest.refusals or inherited), *further_refusals]))
+    status = set_status(store, folder, refusals=refusals)
+    if is_new:
+        store.swap(key, data, None)
+    is_latest = latest_release(store, manifest.name) == manifest.id
+    previous = stored if is_latest else latest_manifest(store, manifest.name)
+    changed = not (refusals or status.deprecated) and move_latest(store, stored, manifest.job, pinned_at)
+    warnings = _about_replacing(previous, stored) if changed else _about_latest(store, stored, status)
+    return Publication(stored, previous, is_new, changed, refusals, warnings)

@@ -12,7 +12,7 @@ from benchmarks.tools import CHECKOUT
 from cluster.blobs import blob_key
 from cluster.cache import result_key
 from cluster.store.marker import MARKER_KEY
-from jobs.releases.publish import deletion_key, latest_key, manifest_key, release_folder
+from jobs.releases.layout import deletion_key, draft_key, latest_key, manifest_key, release_folder, status_key
 from jobs.tracking.records import job_key
 
 POLICY = (CHECKOUT / "infra/s3/bucket-policy.json").read_text()
@@ -34,12 +34,14 @@ KEYS = {
     "blob": blob_key("a" * 64),
     "corpus": "corpora/model/text.json",
     "deletion": deletion_key(release_folder("model", "1234")),
+    "draft": draft_key(release_folder("model", "1234")),
     "job": job_key("1234", "lease.json"),
     "latest": latest_key("model"),
     "manifest": manifest_key("model", "1234"),
     "marker": MARKER_KEY,
     "probe": "doctor/1234",
     "result": result_key("b" * 64),
+    "status": status_key(release_folder("model", "1234")),
 }
 
 
@@ -83,7 +85,11 @@ def test_the_policy_grants_what_the_store_calls_and_no_more():
         ("gc", "s3:GetObject", set(KEYS)),
         ("gc", "s3:PutObject", {"deletion"}),
         ("gc", "s3:AbortMultipartUpload", set(KEYS)),
-        ("gc", "s3:DeleteObject", {"blob", "deletion", "job", "latest", "manifest", "result"}),
+        (
+            "gc",
+            "s3:DeleteObject",
+            {"blob", "deletion", "draft", "job", "latest", "manifest", "result", "status"},
+        ),
     ],
 )
 def test_each_role_reaches_only_its_keys(role, action, expected):

@@ -9,7 +9,8 @@ from cluster.store import open_store
 from jobs import Manifest
 from jobs.graphs.tokens import KeptCorpus
 from jobs.releases.describe import content_id
-from jobs.releases.publish import latest_release, manifest_key
+from jobs.releases.latest import latest_release
+from jobs.releases.layout import manifest_key
 from jobs.submission import load_submission
 from tests.support.runs import cli_json
 

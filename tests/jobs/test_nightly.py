@@ -9,7 +9,8 @@ from cluster.documents import now
 from cluster.store import open_store
 from jobs import InputError, Manifest
 from jobs.nightly import load_nightly
-from jobs.releases.publish import Latest, latest_key, move_latest
+from jobs.releases.latest import Latest, move_latest
+from jobs.releases.layout import latest_key
 from tests.support.models import edit_weights, make_model
 from tests.support.runs import cli_json
 

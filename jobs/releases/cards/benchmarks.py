@@ -1,0 +1,104 @@
+"""BENCHMARKS.md: what was measured, and how."""
+
+from collections import defaultdict
+
+from cluster.sizes import format_size
+from jobs.releases.cards.phrases import data_phrase, kl_phrase, runtime_phrase
+from jobs.releases.cards.plot import Point, plot_kl_against_size
+from jobs.releases.layout import PLOT
+from jobs.releases.manifest import Manifest, Reply, RuntimeRecord, VariantRecord
+from jobs.releases.markdown import bullets, page, section, shortened, table, text
+
+_MAX_REPLY_CHARACTERS = 400
+
+
+def quality_plot(manifest: Manifest) -> bytes:
+    series = defaultdict(list)
+    for variant in manifest.variants:
+        if quality := variant.quality:
+            point = Point(variant.name, variant.size, quality.kl_mean, quality.kl_mean_error)
+            series[variant.container].append(point)
+    return plot_kl_against_size(series, manifest.name)
+
+
+def _quality(manifest: Manifest) -> list[str]:
+    measured = [(variant, variant.quality) for variant in manifest.variants if variant.quality]
+    unmeasured = ", ".join(variant.name for variant in manifest.variants if not variant.quality)
+    absent = f"Quality was not measured for {text(unmeasured)}." if unmeasured else ""
+    if not measured:
+        return [absent]
+    titles = ["Variant", ">Size", ">Mean KL", ">Median KL", ">99th percentile", ">Same top token"]
+    rows = (
+        [
+            variant.name,
+            format_size(variant.size),
+            kl_phrase(quality),
+            f"{quality.kl_median:.5f}",
+            f"{quality.kl_p99:.5f}",
+            f"{quality.top_token_agreement:.1%}",
+            f"{quality.perplexity:.3f} ± {quality.perplexity_error:.3f}",
+            f"{quality.source_perplexity:.3f}",
+        ]
+        for variant, quality in measured
+    )
+    positions = " or ".join(dict.fromkeys(f"{quality.positions:,}" for _, quality in measured))
+    method = [
+        f"The text: {data_phrase(manifest.evaluation)}. Of these, {positions} positions were scored.",
+        *dict.fromkeys(quality.method for _, quality in measured),
+        "KL is from the source to the variant, in nats. Each ± is one standard error over positions.",
+        f"The figures compare only with others from the same text. They were computed on {manifest.device}.",
+    ]
+    return [
+        f"![Mean KL against size, for each variant]({PLOT})",
+        table([*titles, ">Perplexity", ">Source's perplexity"], rows),
+        absent,
+        section("## Method", bullets(method)),
+    ]
+
+
+def _replies(replies: list[Reply]) -> str:
+    titles = ["Prompt", "Reply", "Stopped", "The source's reply", ">Tokens the source ranks first"]
+    rows = [
+        [
+            shortened(reply.prompt, _MAX_REPLY_CHARACTERS),
+            shortened(reply.text, _MAX_REPLY_CHARACTERS),
+            "yes" if reply.stopped else "no",
+            shortened(reply.source_text or "", _MAX_REPLY_CHARACTERS),
+            "" if reply.source_agreement is None else f"{reply.source_agreement:.0%}",
+        ]
+        for reply in replies
+    ]
+    used = [column for column in range(len(titles)) if column < 3 or any(row[column] for row in rows)]
+    return table([titles[column] for column in used], ([row[column] for column in used] for row in rows))
+
+
+def _serving(name: str, runtime: RuntimeRecord) -> str:
+    rows = (
+        [
+            label,
+            f"{figures.startup_seconds:.1f} s",
+            f"{figures.tokens_per_second:.1f}",
+            "not reported" if figures.memory is None else format_size(figures.memory),
+        ]
+        for label, figures in ((name, runtime.serving), ("The source", runtime.source_serving))
+        if figures and runtime.kind == "served"
+    )
+    return table(["On one server", ">Start-up", ">Tokens/s", ">Memory for weights"], rows)
+
+
+def _checks(variant: VariantRecord) -> str:
+    rows = ([c.name, c.status + (" (required)" if c.required else ""), c.detail] for c in variant.checks)
+    blocks = [table(["Check", "Result", "Detail"], rows)]
+    if runtime := variant.runtime:
+        blocks += [
+            f"Runtime: {text(runtime_phrase(runtime))}.",
+            _serving(variant.name, runtime),
+            _replies(runtime.replies),
+        ]
+    return section(f"## Checks of {text(variant.name)}", *blocks)
+
+
+def benchmarks_page(manifest: Manifest) -> str:
+    return page(
+        f"# Benchmarks of {text(manifest.name)}", *_quality(manifest), *map(_checks, manifest.variants)
+    )

@@ -1,0 +1,64 @@
+"""`latest`: the release that a name stands for."""
+
+from datetime import datetime, timedelta
+
+from cluster.documents import Document, now
+from cluster.store import Store
+from jobs.releases.layout import latest_key
+from jobs.releases.manifest import Manifest
+from jobs.releases.revise import revise
+
+_CLOCK_TOLERANCE = timedelta(minutes=5)
+
+
+class Latest(Document):
+    release: str
+    generation: int
+    job: str
+    pinned_at: datetime  # When that job read its inputs, or when the release was promoted.
+    # Releases that `promote` moved away from. Kept here, so that one swap both rolls back and holds.
+    held_back: list[str] = []
+
+
+def load_latest(store: Store, name: str) -> Latest | None:
+    return store.load(latest_key(name), Latest)
+
+
+def latest_release(store: Store, name: str) -> str | None:
+    latest = load_latest(store, name)
+    return latest.release if latest else None
+
+
+def _successor(current: Latest | None, release: str, job: str, at: datetime, held_back: list[str]) -> Latest:
+    generation = current.generation + 1 if current else 1
+    return Latest(release=release, generation=generation, job=job, pinned_at=at, held_back=held_back)
+
+
+def move_latest(store: Store, manifest: Manifest, job: str, pinned_at: datetime) -> bool:
+    """Point `latest` at a job's release and say whether it changed. Of overlapping jobs, later inputs win."""
+
+    def change(current: Latest | None) -> Latest | None:
+        if current is None:
+            return _successor(None, manifest.id, job, pinned_at, [])
+        # A time in the future came from a wrong clock, and must not block every job until then.
+        if manifest.id in current.held_back or pinned_at <= current.pinned_at <= now() + _CLOCK_TOLERANCE:
+            return None
+        if current.release == manifest.id:
+            # Note the time even so: a slower job with older inputs must not replace what was just confirmed.
+            return current.model_copy(update={"pinned_at": pinned_at})
+        return _successor(current, manifest.id, job, pinned_at, current.held_back)
+
+    before, after = revise(store, latest_key(manifest.name), Latest, change)
+    return (before and before.release) != (after and after.release)
+
+
+def choose_latest(store: Store, name: str, release: str, job: str) -> Latest | None:
+    """Point `latest` at a release that a person chose, and return what it was."""
+
+    def change(current: Latest | None) -> Latest | None:
+        if current and current.release == release:
+            return None
+        held_back = {*current.held_back, current.release} - {release} if current else set()
+        return _successor(current, release, job, now(), sorted(held_back))
+
+    return revise(store, latest_key(name), Latest, change)[0]

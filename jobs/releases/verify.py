@@ -1,0 +1,90 @@
+"""Checks a release's folder, stored or pulled, against its manifest and SHA256SUMS."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from cluster.documents import DamagedDocument, Value, sha256_hex
+from cluster.errors import InputError
+from cluster.store import Entry, Store
+from jobs.releases.layout import PAGES, SUMS, check_layout
+from jobs.releases.manifest import MANIFEST_NAME, Manifest
+from jobs.releases.sums import parse_sums
+
+Problem = Literal["changed", "missing"]
+Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
+
+
+class Verification(Value):
+    release: str
+    checked: int
+    problems: dict[str, Problem]
+    warnings: list[str]
+
+
+def holds_release(folder: Store) -> bool:
+    return any(folder.stat(name) for name in (MANIFEST_NAME, SUMS))
+
+
+def about_unlisted(folder: Store, listed: Iterable[str]) -> list[str]:
+    others = sorted({entry.key for entry in folder.entries()} - {*listed, SUMS, MANIFEST_NAME})
+    more = f" and {len(others) - 5} more" if len(others) > 5 else ""
+    return [f"The folder also holds {', '.join(others[:5])}{more}, not of this release."] if others else []
+
+
+def _read_sums(folder: Store, problems: dict[str, Problem]) -> dict[str, str]:
+    if folder.stat(SUMS) is None:
+        if any(folder.stat(page) for page in PAGES):  # A release has all of its cards or none.
+            problems[SUMS] = "missing"
+        return {}
+    try:
+        sums = parse_sums(folder.read(SUMS), SUMS)
+    except DamagedDocument:
+        sums = {}
+    if not sums.keys() >= {*PAGES, MANIFEST_NAME}:
+        problems[SUMS] = "changed"
+    return sums
+
+
+def _read_manifest(folder: Store, digest: str | None, problems: dict[str, Problem]) -> dict[str, str]:
+    """The digests that it gives, if it is sound."""
+    if folder.stat(MANIFEST_NAME) is None:
+        problems[MANIFEST_NAME] = "missing"
+        return {}
+    data = folder.read(MANIFEST_NAME)
+    try:
+        if digest in (None, sha256_hex(data)):
+            manifest = Manifest.from_bytes(data, folder.locate(MANIFEST_NAME))
+            check_layout(manifest)
+            return {file.path: file.sha256 for file in manifest.all_files}
+    except DamagedDocument:
+        pass
+    problems[MANIFEST_NAME] = "changed"
+    return {}
+
+
+def verify(folder: Store, progress: Progress = lambda done, total: None) -> Verification:
+    """`folder` is the release's own folder, opened as a store."""
+    if not holds_release(folder):
+        raise InputError(f"{folder.uri} is not a release: it has neither {MANIFEST_NAME} nor {SUMS}.")
+    problems: dict[str, Problem] = {}
+    sums = _read_sums(folder, problems)
+    declared = _read_manifest(folder, sums.get(MANIFEST_NAME), problems)
+    if sums and not declared.items() <= sums.items():
+        problems[SUMS] = "changed"
+    expected = sums | declared
+    entries: dict[str, Entry | None] = dict(zip(expected, folder.each(folder.stat, expected), strict=True))
+    done, total = 0, sum(entry.size for entry in entries.values() if entry)
+    for path, entry in entries.items():
+        digest = hashlib.sha256()
+        for chunk in folder.stream(path, entry.size) if entry else ():
+            digest.update(chunk)
+            progress(done := done + len(chunk), total)
+        if entry is None or digest.hexdigest() != expected[path]:
+            problems[path] = "changed" if entry else "missing"
+    warnings = about_unlisted(folder, [*expected, *PAGES]) if declared else []
+    if not sums and SUMS not in problems:
+        warnings.append(f"The release has no {SUMS}, so the manifest itself was not checked.")
+    return Verification(
+        release=folder.uri, checked=len(expected), problems=dict(sorted(problems.items())), warnings=warnings
+    )
