@@ -23,7 +23,7 @@ class NightlySummary(Document):
 
     @property
     def headline(self) -> str:
-        counts = Counter(entry.status for entry in self.models)
+        counts = Counter[str](entry.status for entry in self.models)
         return f"Nightly {self.job}: " + ", ".join(f"{counts[s]} {s}" for s in _STATUSES if counts[s])
 
     @property

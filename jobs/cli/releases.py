@@ -149,7 +149,7 @@ def diff_command(
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare two releases: which inputs changed, and each variant's types, size and KL.
+    """Compare two releases' inputs, types, sizes and KL.
 
     \b
     Example:

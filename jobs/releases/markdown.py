@@ -64,7 +64,7 @@ def bullets(items: Iterable[object]) -> str:
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Empty if there are no rows. A title that begins with `>` aligns its column right."""
-    body = [list(map(text, row)) for row in rows]
+    body: list[list[str]] = [list(map(text, row)) for row in rows]
     head = [[title.lstrip(">") for title in titles], ["--:" if t[0] == ">" else "---" for t in titles]]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [*head, *body]) if body else ""
 

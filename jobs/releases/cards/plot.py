@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 _NOISE = 1e-4  # The axis is linear below this, since a lossless variant's KL is zero.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Safe for colour-blind eyes.
-_LABEL_OFFSETS = [(7 * side, rise) for rise in (6, -8, 17, -19, 28, -30) for side in (1, -1)]
+# Above right and below left come first, since the curves fall from left to right.
+_LABEL_OFFSETS = [(7 * side, rise * side) for rise in (7, -7, 18, -18, 29, -29) for side in (1, -1)]
 
 
 class Point(NamedTuple):
@@ -29,7 +30,7 @@ def _label(axes: "Axes", labels: Sequence[tuple[str, tuple[float, float], str]])
 
     taken = [Bbox([spot, spot]).padded(7) for spot in axes.transData.transform([xy for _, xy, _ in labels])]
     taken += [legend.get_window_extent()] if (legend := axes.get_legend()) else []
-    for label, xy, colour in labels:
+    for label, xy, colour in sorted(labels, key=lambda each: -each[1][1]):
         note = axes.annotate(label, xy, (0, 0), textcoords="offset points", size=8, color=colour, va="center")
         for offset in [*_LABEL_OFFSETS, _LABEL_OFFSETS[0]]:
             side: Literal["left", "right"] = "left" if offset[0] > 0 else "right"

@@ -10,18 +10,26 @@ from jobs.releases.markdown import code, joined, page, shortened, table
 
 _MAX_ROWS = 20
 _MAX_PATTERNS = 4
+_MAX_NUMBERS = 16
 _MAX_CHARACTERS = 200
 Groups = dict[tuple[str, ...], list[TensorRecord]]
 
 
+def _pattern(names: list[str]) -> str:
+    """Of names that differ only in their numbers. Those that vary are listed if few, or else starred."""
+    parts = []
+    for column in zip(*(name.split(".") for name in names), strict=True):
+        values = list(dict.fromkeys(column))
+        listed = "*" if values[_MAX_NUMBERS:] else f"{{{','.join(values)}}}"
+        parts.append(listed if values[1:] else values[0])
+    return shortened(".".join(parts), _MAX_CHARACTERS)
+
+
 def name_patterns(names: Iterable[str]) -> list[str]:
-    """Names that differ only in a number become one, with a star for the number."""
     alike = defaultdict(list)
     for name in names:
-        alike[re.sub(r"(?<=\.)\d+(?=\.)", "*", name)].append(name)
-    patterns = [
-        shortened(pattern if len(each) > 1 else each[0], _MAX_CHARACTERS) for pattern, each in alike.items()
-    ]
+        alike[re.sub(r"(?<=\.)\d+(?=\.)", "0", name)].append(name)
+    patterns = [_pattern(each) for each in alike.values()]
     return patterns[:_MAX_PATTERNS] + (["…"] if patterns[_MAX_PATTERNS:] else [])
 
 
