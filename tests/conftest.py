@@ -29,6 +29,7 @@ os.environ.update(
 )
 for name in ("QUANTFLEET_STORE", "QUANTFLEET_ADDRESS", "RAY_ADDRESS", "AWS_PROFILE", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)
+os.environ.pop("QUANTFLEET_WEBHOOK", None)  # A test's nightly must not post to a real one.
 
 
 def pytest_unconfigure():

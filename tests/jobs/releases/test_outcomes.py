@@ -32,7 +32,6 @@ SECRET = "T000-very-secret"
 @pytest.fixture
 def submit(store, monkeypatch, tmp_path, no_plot):
     """Submits a job in which each model comes to the given manifest or error."""
-    monkeypatch.delenv("QUANTFLEET_WEBHOOK", raising=False)
 
     def run(kind, *flags, **outcomes):
         def plan(recipe, *_):
@@ -58,7 +57,7 @@ def submit(store, monkeypatch, tmp_path, no_plot):
 
 
 @pytest.fixture
-def webhook(submit, monkeypatch):
+def webhook(monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             server.posts.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
