@@ -6,11 +6,22 @@ COPY . .
 RUN pip install --no-cache-dir --constraint constraints.txt hatchling \
     && hatchling build --target wheel
 
+# The build that the tests use. It runs on the CPU, which is enough to see a file load and answer.
+FROM mambaorg/micromamba:2.3.2 AS llama-cpp
+RUN micromamba install --yes --name base --override-channels --channel conda-forge 'llama.cpp=9222=cpu*' \
+    && micromamba clean --all --force-pkgs-dirs --yes
+
 FROM python:3.11-slim-bookworm
 # Triton compiles a C launcher at run time. KubeRay's health probes may call wget.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/*
+
+COPY --from=llama-cpp /opt/conda /opt/conda
+# vLLM pins another torch and an older transformers than ours, so it gets an environment of its own.
+COPY vllm-requirements.txt /opt/vllm-requirements.txt
+RUN python -m venv /opt/vllm \
+    && /opt/vllm/bin/pip install --no-cache-dir --constraint /opt/vllm-requirements.txt 'vllm[audio]'
 
 # On Linux, torch brings CUDA's libraries and Triton. A layer of their own spares each code change gigabytes.
 COPY constraints.txt /opt/constraints.txt
@@ -25,6 +36,9 @@ ENV NUMBA_CACHE_DIR=/cache/numba \
     TRITON_CACHE_DIR=/cache/triton \
     HF_HOME=/cache/huggingface \
     QUANTFLEET_CACHE=/cache/quantfleet \
+    QUANTFLEET_LLAMA_CPP=/opt/conda/bin \
+    QUANTFLEET_VLLM=/opt/vllm/bin/python \
+    VLLM_CACHE_ROOT=/cache/vllm \
     RAY_USAGE_STATS_ENABLED=0 \
     PYTHONUNBUFFERED=1
 # A number, so that Kubernetes can check runAsNonRoot.

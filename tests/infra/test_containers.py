@@ -182,6 +182,7 @@ def test_the_build_context_holds_what_the_wheel_needs_and_no_more():
     rules = [line for line in (CHECKOUT / ".dockerignore").read_text().splitlines() if line[:1] != "#"]
     project, packages = PROJECT["project"], PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     needed = {"pyproject.toml", "constraints.txt", project["readme"], *project["license-files"]}
+    needed.add("vllm-requirements.txt")
     assert rules[0] == "*"
     assert {rule[1:] for rule in rules if rule.startswith("!")} == needed | {
         p.split("/")[0] for p in packages

@@ -1,0 +1,84 @@
+"""Quantizes a model with llm-compressor at its defaults, as the peer of our safetensors variants.
+
+It imports nothing of quantfleet, and runs in an environment of its own:
+
+    python -m venv peer && peer/bin/pip install torch==2.13.0 llmcompressor==0.15.0
+    peer/bin/python benchmarks/llm_compressor_peer.py MODEL windows.npy awq W4A16_ASYM OUT --group-size 64
+
+The last line that it prints is JSON, with the seconds taken from loading the model to saving it.
+"""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Quantize a model with llm-compressor, on the CPU.")
+    parser.add_argument("model", help="a folder, or a Hugging Face id")
+    parser.add_argument(
+        "windows", type=Path, help="a .npy of token ids, [windows, width]; rtn does not read it"
+    )
+    parser.add_argument("method", choices=["awq", "gptq", "rtn"])
+    parser.add_argument("scheme", choices=["W4A16_ASYM", "NVFP4A16"])
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--group-size", type=int, help="for W4A16_ASYM (default: the preset's 128)")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    arguments = parser.parse_args()
+    if arguments.group_size and arguments.scheme == "NVFP4A16":
+        parser.error("NVFP4A16 always has groups of 16. Remove --group-size.")
+    return arguments
+
+
+def make_recipe(method: str, scheme_name: str, group_size: int | None) -> list[Any]:
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
+
+    scheme = preset_name_to_scheme(scheme_name, ["Linear"])
+    if group_size:
+        scheme.weights.group_size = group_size
+    settings = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head"]}
+    if method == "gptq":
+        return [GPTQModifier(**settings)]
+    return [AWQModifier()] * (method == "awq") + [QuantizationModifier(**settings)]
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    import numpy as np
+    import torch
+    from llmcompressor import oneshot
+    from llmcompressor.pipelines.cache import IntermediatesCache
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.set_num_threads(arguments.threads)
+    # AWQ pins its activations for a GPU, which is an error where there is none.
+    IntermediatesCache.pin_memory = lambda *_: None
+    recipe = make_recipe(arguments.method, arguments.scheme, arguments.group_size)
+    data: dict[str, Any] = {}
+    if arguments.method != "rtn":
+        windows = torch.from_numpy(np.load(arguments.windows).astype(np.int64))
+        samples: Any = [
+            {"input_ids": window, "attention_mask": torch.ones_like(window)} for window in windows
+        ]
+        data = {"dataset": torch.utils.data.DataLoader(samples), "num_calibration_samples": len(samples)}
+
+    started = time.perf_counter()
+    # Most CPUs multiply bfloat16 many times more slowly, which would be unfair to the peer.
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    oneshot(model=model, processor=tokenizer, recipe=recipe, **data)
+    model.save_pretrained(arguments.output, save_compressed=True)
+    tokenizer.save_pretrained(arguments.output)
+    print(json.dumps({"seconds": round(time.perf_counter() - started, 2)}))
+
+
+if __name__ == "__main__":
+    main()

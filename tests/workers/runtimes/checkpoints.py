@@ -1,0 +1,149 @@
+"""Tiny checkpoints whose quantized tensors are random codes, with the values that those stand for."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+VOCABULARY = 200  # No multiple of 64, so that vLLM pads it.
+_SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 256,
+}
+_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
+}
+_SETTINGS = {
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 4},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": _EXPERTS,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 128},
+}
+_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
+_KEPT = ("lm_head", "mlp.gate", "shared_expert_gate")
+
+_FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def random_model(kind):
+    """`kind` is a model_type. Those of Qwen3.5 that do not end in _text have a vision tower."""
+    torch.manual_seed(0)
+    if kind in _SETTINGS:
+        config = transformers.AutoConfig.for_model(kind, **_SIZES | _SETTINGS[kind])
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    else:
+        text = _SIZES | _SETTINGS[f"{kind}_text"]
+        config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=_TOWER)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    config.architectures = [type(model).__name__]
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        parameter.normal_(1 if name.endswith("norm.weight") else 0, 0.1)
+    return model.eval()
+
+
+def _matrices(model):
+    """Views of the model's parameters, with a module for each projection of each expert."""
+    for name, parameter in model.named_parameters():
+        stem, _, leaf = name.rpartition(".")
+        if not stem.endswith(".experts"):
+            yield name, parameter
+            continue
+        projections = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        for number, expert in enumerate(parameter):
+            for projection, part in zip(projections, expert.chunk(len(projections)), strict=True):
+                yield f"{stem}.{number}.{projection}.weight", part
+
+
+def _words(nibbles):
+    return (nibbles.unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
+
+
+def _random_codes(scheme, rows, columns, group):
+    """Return the tensors of one module, and the matrix that they decode to."""
+    codes = torch.randint(16, (rows, columns))
+    if scheme == "FP8_DYNAMIC":
+        weight, scale = torch.randn(rows, columns).to(torch.float8_e4m3fn), torch.rand(rows, 1) / 5
+        return {"weight": weight, "weight_scale": scale}, weight.float() * scale
+    if scheme in ("W4A16", "W4A16_ASYM"):
+        scale = torch.randn(rows, columns // group) / 50  # Half are negative.
+        tensors = {"weight_packed": _words(codes), "weight_scale": scale}
+        zeros = torch.full(scale.shape, 8)
+        if scheme == "W4A16_ASYM":
+            zeros = torch.randint(16, scale.shape)
+            tensors["weight_zero_point"] = _words(zeros.T).T
+        values = (codes - zeros.repeat_interleave(group, 1)) * scale.repeat_interleave(group, 1)
+        return tensors | {"weight_shape": torch.tensor([rows, columns])}, values
+    packed = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)
+    scale = (1 + 200 * torch.rand(rows, columns // 16)).to(torch.float8_e4m3fn)
+    values = _E2M1[codes] * scale.float().repeat_interleave(16, 1) / 4096
+    if scheme == "W4A16_NVFP4":
+        return {"weight": packed, "weight_scale": scale, "weight_scale_2": torch.tensor(1 / 4096)}, values
+    tensors = {"weight_packed": packed, "weight_scale": scale, "weight_global_scale": torch.tensor([4096.0])}
+    return tensors | ({"input_global_scale": torch.tensor([100.0])} if scheme == "NVFP4" else {}), values
+
+
+def _quantization_config(scheme, group, ignore):
+    if scheme == "W4A16_NVFP4":
+        return {"quant_method": "modelopt", "quant_algo": scheme, "group_size": 16, "ignore": ignore}
+    int4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": group}
+    per_token = _FP8 | {"strategy": "token", "dynamic": True}
+    layout, weights, activations = {
+        "W4A16": ("pack-quantized", int4 | {"symmetric": True}, None),
+        "W4A16_ASYM": ("pack-quantized", int4 | {"symmetric": False}, None),
+        "NVFP4A16": ("nvfp4-pack-quantized", _FP4, None),
+        "NVFP4": ("nvfp4-pack-quantized", _FP4, _FP4 | {"dynamic": "local"}),
+        "FP8_DYNAMIC": ("float-quantized", _FP8 | {"strategy": "channel"}, per_token),
+    }[scheme]
+    rule = {"targets": ["Linear"], "format": layout, "weights": weights, "input_activations": activations}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": layout,
+        "ignore": ignore,
+        "config_groups": {"group_0": rule},
+    }
+
+
+def write_checkpoint(folder, kind, scheme=None, group=64):
+    """Return transformers' model with the decoded weights, and those weights by checkpoint name."""
+    model = random_model(kind)
+    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    ignore = [name for name in linears if name.endswith(_KEPT) or "visual" in name]
+    ignore += [name for name, _ in model.named_modules() if name.endswith("mlp.gate")]
+    tensors, decoded = {}, {}
+    for name, parameter in _matrices(model):
+        module = name.removesuffix(".weight")
+        if scheme and (module in linears or ".experts." in name) and module not in ignore:
+            parts, values = _random_codes(scheme, *parameter.shape, group)
+            parameter.copy_(values)
+            tensors |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
+        else:
+            tensors[name] = parameter
+        decoded[name] = parameter.numpy()
+    config = model.config.to_dict()
+    if scheme:
+        config["quantization_config"] = _quantization_config(scheme, group, ignore)
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(
+        {name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors"
+    )
+    return model, decoded

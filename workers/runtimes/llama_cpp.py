@@ -1,0 +1,98 @@
+"""Loads a GGUF in llama.cpp's server, and has it tokenize, render a chat and reply."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cluster.documents import Value
+from cluster.errors import InputError
+from workers.runtimes.runtime import Runtime, ask, child_environment
+from workers.runtimes.server import Server, serving
+
+_WAY_OUT = "Set QUANTFLEET_LLAMA_CPP to the folder that holds a working llama-server."
+_FRUGAL = ("--parallel", "1", "--cache-ram", "0", "--fit", "off", "--no-warmup", "--no-webui", "--offline")
+
+
+class Reply(Value):
+    tokens: tuple[int, ...]  # With the end token, if there was one.
+    text: str  # Without special tokens.
+    stopped: bool  # At an end token, before max_tokens.
+
+
+class Tried(Value):
+    probe_tokens: tuple[tuple[int, ...], ...]
+    chat_prompt: str | None
+    replies: tuple[Reply, ...]
+
+
+def find_llama_cpp() -> Runtime | None:
+    folder = os.environ.get("QUANTFLEET_LLAMA_CPP")
+    found = shutil.which("llama-server", path=os.path.expanduser(folder) if folder else None)
+    if not found:
+        if folder:
+            raise InputError(f"{folder} has no llama-server. {_WAY_OUT}")
+        return None
+    program = Path(found).absolute()
+    version = re.search(r"^version: (.+)$", ask([program, "--version"], _WAY_OUT), re.MULTILINE)
+    if not version:
+        raise InputError(f"{program} does not print its version as llama-server does. {_WAY_OUT}")
+    return Runtime("llama.cpp", version[1].strip(), program)
+
+
+def try_gguf(
+    runtime: Runtime,
+    first_file: Path,
+    probes: Sequence[str],
+    prompts: Sequence[Sequence[int]],
+    chat: Sequence[Mapping[str, Any]] | None,
+    *,
+    max_tokens: int,
+    threads: int,
+    gpus: Sequence[int] = (),
+) -> Tried:
+    """`first_file` is the whole model, or the first of its parts with the others beside it."""
+    context = max(map(len, prompts), default=0) + max_tokens + 8
+    command = [
+        *(str(runtime.program), "--model", str(Path(first_file).absolute()), "--jinja", *_FRUGAL),
+        *("--ctx-size", str(context), "--threads", str(threads), "--threads-http", "2"),
+        *(("--gpu-layers", "999") if gpus else ("--gpu-layers", "0", "--device", "none")),
+    ]
+    # Every flag of the server's has a variable too, and a node's own must not change the verdict.
+    environment = {
+        name: value for name, value in child_environment(gpus).items() if not name.startswith("LLAMA_")
+    }
+    with (
+        tempfile.TemporaryDirectory(prefix="quantfleet-llama-") as scratch,
+        serving(runtime.name, command, environment, "LLAMA_API_KEY", Path(scratch)) as server,
+    ):
+        return Tried(
+            probe_tokens=tuple(_tokenize(server, probe) for probe in probes),
+            chat_prompt=_render(server, chat) if chat else None,
+            replies=tuple(_reply(server, prompt, max_tokens) for prompt in prompts),
+        )
+
+
+def _tokenize(server: Server, text: str) -> tuple[int, ...]:
+    body = {"content": text, "add_special": True, "parse_special": True}
+    return tuple(server.request("/tokenize", body)["tokens"])
+
+
+def _render(server: Server, chat: Sequence[Mapping[str, Any]]) -> str:
+    return server.request("/apply-template", {"messages": [dict(message) for message in chat]})["prompt"]
+
+
+def _reply(server: Server, prompt: Sequence[int], max_tokens: int) -> Reply:
+    body = {
+        "prompt": [int(token) for token in prompt],
+        "n_predict": max_tokens,
+        "samplers": ["top_k"],  # Not the penalties and the rest that the file may ask for.
+        "top_k": 1,
+        "cache_prompt": False,
+        "return_tokens": True,
+    }
+    reply = server.request("/completion", body)
+    return Reply(tokens=reply["tokens"], text=reply["content"], stopped=reply["stop_type"] == "eos")

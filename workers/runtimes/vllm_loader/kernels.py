@@ -1,0 +1,120 @@
+"""Plain torch in the place of the kernels that the official wheel has only for GPUs.
+
+Which scheme a layer gets, its parameters and how tensors reach them all remain vLLM's own work.
+Weights stay packed and are decoded at each use, so memory stays near the checkpoint's size.
+"""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, scaled_dot_product_attention
+from vllm.model_executor.kernels import linear as choices
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
+from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.quantization import modelopt
+from vllm.platforms import PlatformEnum
+
+from .weights import decode_integers, decode_nvfp4
+
+_LAYERS = "vllm.model_executor.layers"
+_EXPERTS = f"{_LAYERS}.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+
+
+class _RunsAnywhere:
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return True, None
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        """These kernels read the layout that the loader leaves."""
+
+
+class IntegerKernel(_RunsAnywhere, choices.MPLinearKernel):
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return config.weight_type.size_bits == 4, "the loader check decodes only 4-bit integers"
+
+    def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        packed, scale, zero_point = self._get_weight_params(layer)
+        zeros = zero_point.data if self.config.zero_points else None
+        return linear(x, decode_integers(packed.data, scale.data, zeros), bias)
+
+
+class WeightOnlyNvfp4Kernel(_RunsAnywhere, choices.NvFp4LinearKernel):
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        weight = decode_nvfp4(layer.weight.data, layer.weight_scale.data, layer.weight_global_scale.data)
+        return linear(x, weight, bias)
+
+
+class DynamicFp8Kernel(_RunsAnywhere, choices.FP8ScaledMMLinearKernel):
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return not config.activation_quant_key.scale.static, "the loader check has no static FP8 kernel"
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        step = x.abs().amax(-1, keepdim=True).clamp(min=1 / 512) / _FP8_MAX
+        rounded = (x / step).to(torch.float8_e4m3fn).float() * step
+        return linear(rounded, layer.weight.data.float().T * layer.weight_scale.data.reshape(-1, 1), bias)
+
+    apply_scaled_mm = None  # Abstract, but called only by the method that is replaced above.
+
+
+def _attend(self: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+    """One sequence with no cache. Each argument is [tokens, heads * width]."""
+    count = len(query)
+    visible = torch.ones(count, count, dtype=torch.bool).tril()
+    if self.sliding_window:
+        visible = visible.triu(1 - self.sliding_window)
+    heads = (self.num_heads, self.num_kv_heads, self.num_kv_heads)
+    q, k, v = (
+        x.reshape(count, n, -1).transpose(0, 1) for x, n in zip((query, key, value), heads, strict=True)
+    )
+    mixed = scaled_dot_product_attention(q, k, v, visible, scale=self.impl.scale, enable_gqa=True)
+    return mixed.transpose(0, 1).reshape(count, -1)
+
+
+def _use_plain_matmul(layer: Any, remove_weight: bool) -> None:
+    layer.cpu_linear = linear
+
+
+def _replace(module: str, name: str, replacement: Any) -> None:
+    owner = import_module(module)
+    getattr(owner, name)  # Fails if vLLM has moved it, rather than leave the original at work.
+    setattr(owner, name, replacement)
+
+
+def install() -> None:
+    choices._POSSIBLE_KERNELS[PlatformEnum.CPU] = [IntegerKernel]
+    choices._POSSIBLE_FP8_KERNELS[PlatformEnum.CPU] = [DynamicFp8Kernel]
+    choices._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = []
+    choices._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [choices.EmulationNvFp4LinearKernel]
+    _replace(choices.__name__, "MarlinNvFp4LinearKernel", WeightOnlyNvfp4Kernel)
+    _replace(layer_utils.__name__, "dispatch_cpu_unquantized_gemm", _use_plain_matmul)
+    Attention.forward = _attend
+    # It is ModelOpt's GPU kernels that want 16 bits, not its loader.
+    modelopt.ModelOptNvFp4Config.get_supported_act_dtypes = lambda _: [torch.float32]
+
+    # Experts are loaded and never run, so they need a backend's name and no kernel.
+    for module, family, backend in (
+        (f"{_LAYERS}.fused_moe.unquantized_fused_moe_method", "unquantized", UnquantizedMoeBackend.TRITON),
+        (f"{_EXPERTS}_wna16", "wna16", WNA16MoEBackend.TRITON),
+        (f"{_EXPERTS}_w8a8_fp8", "fp8", Fp8MoeBackend.TRITON),
+        (f"{_EXPERTS}_w4a4_nvfp4", "nvfp4", NvFp4MoeBackend.EMULATION),
+        (modelopt.__name__, "nvfp4", NvFp4MoeBackend.EMULATION),
+    ):
+        _replace(module, f"select_{family}_moe_backend", lambda backend=backend, **_: (backend, None))

@@ -1,0 +1,144 @@
+"""Takes one checkpoint through vLLM's configuration, model class and loader, then predicts with it."""
+
+import gc
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.model_executor.models import registry
+from vllm.plugins import load_general_plugins
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from . import audit, kernels
+from .findings import LOGITS, Findings
+from .weights import parameters_of
+
+_METHODS = (None, "compressed-tensors", "modelopt_fp4")
+# How vLLM says that the fault lies with itself or with this machine, and not with the checkpoint.
+_NOT_THE_CHECKPOINTS_FAULT = (
+    "are not supported for now",
+    "is not supported anymore",
+    "failed to be inspected",
+    "Transformers does not recognize this architecture",
+    "trust_remote_code",
+    "Failed to find a kernel",
+    "currently not supported in cpu",
+    "MoE backend supports",
+    "_OpNamespace",
+)
+
+
+def start(scratch: Path) -> None:
+    kernels.install()
+    # vLLM inspects each model class in a new process, which would import everything again.
+    registry._run_in_subprocess = lambda inspect: inspect()
+    load_general_plugins()
+    with set_current_vllm_config(VllmConfig()):
+        init_distributed_environment(1, 0, f"file://{scratch}/group", 0, backend="gloo")
+        ensure_model_parallel_initialized(1, 1)
+    gc.freeze()
+    gc.enable()
+
+
+def check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
+    try:
+        return _check(folder, tokens, want_parameters)
+    except Exception as error:
+        traceback.print_exc()
+        cause = _describe(error)
+        if isinstance(error, ImportError) or any(sign in str(error) for sign in _NOT_THE_CHECKPOINTS_FAULT):
+            return Findings(unsupported=cause)
+        return Findings(problems=[f"vLLM cannot load it: {cause}"])
+    finally:
+        gc.collect()
+
+
+@torch.no_grad()
+def _check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
+    config = EngineArgs(
+        model=folder,
+        dtype="float32",
+        enforce_eager=True,
+        skip_tokenizer_init=True,
+        load_format="safetensors",
+        compilation_config={"custom_ops": ["none"]},
+        # The audit finds all that this would, and knows which tensors may be absent.
+        model_loader_extra_config={"enable_weights_track": False},
+    ).create_engine_config()
+    if (method := config.model_config.quantization) not in _METHODS:
+        return Findings(unsupported=f"The loader check has no kernels for {method} checkpoints.")
+
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.float32):
+        loader = get_model_loader(config.load_config)
+        model = loader.create_model(config, config.model_config).eval()
+        audit.mark(model)
+        _load(loader, model, config)
+        if problems := audit.audit(model):
+            return Findings(problems=problems)
+        findings = Findings(arrays=parameters_of(model) if want_parameters else {})
+        findings.no_logits_because = _why_it_cannot_predict(model, config)
+        if findings.no_logits_because is None:
+            process_weights_after_loading(model, config.model_config, torch.device("cpu"))
+            _predict(model, config, tokens, findings)
+    return findings
+
+
+def _load(loader: Any, model: nn.Module, config: Any) -> None:
+    """Many of the loader's errors are bare assertions, so this adds the name of the tensor in hand."""
+    read_all = loader.get_all_weights
+    in_hand = None
+
+    def read_and_note(*arguments: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        nonlocal in_hand
+        for name, tensor in read_all(*arguments):
+            in_hand = name
+            yield name, tensor
+        in_hand = None
+
+    loader.get_all_weights = read_and_note
+    try:
+        loader.load_weights(model, config.model_config)
+    except Exception as error:
+        if in_hand:
+            error.add_note(f"(at the tensor {in_hand})")
+        raise
+
+
+def _why_it_cannot_predict(model: nn.Module, config: Any) -> str | None:
+    if config.model_config.is_hybrid:
+        return "vLLM's kernels for linear attention need a GPU."
+    if any(isinstance(getattr(layer, "quant_method", None), FusedMoEMethodBase) for layer in model.modules()):
+        return "vLLM's kernels for experts need a GPU."
+    return None
+
+
+def _predict(model: Any, config: Any, tokens: list[int], findings: Findings) -> None:
+    try:
+        with set_forward_context(None, config, num_tokens=len(tokens)):
+            hidden = model(input_ids=torch.tensor(tokens), positions=torch.arange(len(tokens)))
+            logits = model.compute_logits(hidden).float().numpy()
+    except Exception as error:  # The weights are in place, so what is lacking is some kernel.
+        traceback.print_exc()
+        findings.no_logits_because = f"Its forward pass does not run on the CPU: {_describe(error)}"
+        return
+    findings.arrays[LOGITS] = logits
+    if not np.isfinite(logits).all():
+        findings.problems.append("Its logits are not all finite.")
+
+
+def _describe(error: Exception) -> str:
+    text = " ".join(f"{type(error).__name__}: {error}".split())
+    for long_list in ("The available parameters", "Supported architectures"):
+        text = text.partition(long_list)[0]
+    return " ".join([text[:500].strip(" :"), *getattr(error, "__notes__", ())])
