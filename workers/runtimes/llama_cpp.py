@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from cluster.documents import Value
-from cluster.errors import InputError
+from cluster.errors import InputError, QuantfleetError
 from workers.runtimes.runtime import Runtime, ask, child_environment
 from workers.runtimes.server import Server, serving
 
 _WAY_OUT = "Set QUANTFLEET_LLAMA_CPP to the folder that holds a working llama-server."
 _FRUGAL = ("--parallel", "1", "--cache-ram", "0", "--fit", "off", "--no-warmup", "--no-webui", "--offline")
+# With no other sampler, so without the penalties that a file may ask for.
+_GREEDY: dict[str, Any] = {"samplers": ["top_k"], "top_k": 1, "return_tokens": True}
 
 
 class Reply(Value):
     tokens: tuple[int, ...]  # With the end token, if there was one.
-    text: str  # Without special tokens.
+    text: str  # Without the end token. Bytes that are not UTF-8 become U+FFFD.
     stopped: bool  # At an end token, before max_tokens.
 
 
@@ -86,13 +88,40 @@ def _render(server: Server, chat: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _reply(server: Server, prompt: Sequence[int], max_tokens: int) -> Reply:
-    body = {
-        "prompt": [int(token) for token in prompt],
-        "n_predict": max_tokens,
-        "samplers": ["top_k"],  # Not the penalties and the rest that the file may ask for.
-        "top_k": 1,
-        "cache_prompt": False,
-        "return_tokens": True,
-    }
-    reply = server.request("/completion", body)
-    return Reply(tokens=reply["tokens"], text=reply["content"], stopped=reply["stop_type"] == "eos")
+    prompt = [int(token) for token in prompt]
+    tokens, stopped = _generate(server, prompt, max_tokens) or _generate_singly(server, prompt, max_tokens)
+    text = server.request("/detokenize", {"tokens": tokens[:-1] if stopped else tokens})["content"]
+    return Reply(tokens=tuple(tokens), text=text, stopped=stopped)
+
+
+def _generate(
+    server: Server, prompt: list[int], count: int, cached: bool = False
+) -> tuple[list[int], bool] | None:
+    """None if the reply is not UTF-8. The server treats that as an error, and keeps the tokens to itself."""
+    try:
+        reply = server.request(
+            "/completion", _GREEDY | {"prompt": prompt, "n_predict": count, "cache_prompt": cached}
+        )
+    except QuantfleetError as error:
+        if "Failed to parse input" in str(error).partition("\n")[0]:
+            return None
+        raise
+    return reply["tokens"], reply["stop_type"] == "eos"
+
+
+def _generate_singly(server: Server, prompt: list[int], count: int) -> tuple[list[int], bool]:
+    """Where a token is not UTF-8, force a letter in its place, and read which token was the likeliest."""
+    letter = server.request("/tokenize", {"content": "a"})["tokens"][-1]
+    peek = _GREEDY | {"n_predict": 1, "n_probs": 1, "logit_bias": [[letter, 1e9]], "cache_prompt": True}
+    tokens: list[int] = []
+    stopped = False
+    while len(tokens) < count and not stopped:
+        if step := _generate(server, prompt + tokens, 1, cached=True):
+            (token,), stopped = step
+        else:
+            (position,) = server.request("/completion", peek | {"prompt": prompt + tokens})[
+                "completion_probabilities"
+            ]
+            token = position["top_logprobs"][0]["id"]
+        tokens.append(token)
+    return tokens, stopped

@@ -47,7 +47,7 @@ def test_a_file_is_tried_and_a_cut_one_is_refused(runtime, quantize, tmp_path, m
     assert [reply.tokens for reply in tried.replies] == expected
     assert [reply.stopped for reply in tried.replies] == [tokens[-1] == END for tokens in expected]
     assert {reply.stopped for reply in tried.replies} == {True, False}
-    texts = [tokenizer.decode(list(tokens)) for tokens in expected]
+    texts = [tokenizer.decode([token for token in tokens if token != END], False) for tokens in expected]
     assert any("\N{REPLACEMENT CHARACTER}" in text for text in texts)
     assert [reply.text for reply in tried.replies] == texts
 
