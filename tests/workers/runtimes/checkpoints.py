@@ -100,7 +100,7 @@ def _random_codes(scheme, rows, columns, group):
     return tensors | ({"input_global_scale": torch.tensor([100.0])} if scheme == "NVFP4" else {}), values
 
 
-def _quantization_config(scheme, group, ignore):
+def _quantization_config(scheme, group, ignore, also):
     if scheme == "W4A16_NVFP4":
         return {"quant_method": "modelopt", "quant_algo": scheme, "group_size": 16, "ignore": ignore}
     int4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": group}
@@ -112,7 +112,12 @@ def _quantization_config(scheme, group, ignore):
         "NVFP4": ("nvfp4-pack-quantized", _FP4, _FP4 | {"dynamic": "local"}),
         "FP8_DYNAMIC": ("float-quantized", _FP8 | {"strategy": "channel"}, per_token),
     }[scheme]
-    rule = {"targets": ["Linear"], "format": layout, "weights": weights, "input_activations": activations}
+    rule = {
+        "targets": ["Linear", *also],
+        "format": layout,
+        "weights": weights,
+        "input_activations": activations,
+    }
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
@@ -122,12 +127,16 @@ def _quantization_config(scheme, group, ignore):
     }
 
 
-def write_checkpoint(folder, kind, scheme=None, group=64):
-    """Return transformers' model with the decoded weights, and those weights by checkpoint name."""
+def write_checkpoint(folder, kind, scheme=None, group=64, also=()):
+    """Return transformers' model with the decoded weights, and those weights by checkpoint name.
+
+    `also` names modules to quantize besides the usual ones.
+    """
     model = random_model(kind)
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     ignore = [name for name in linears if name.endswith(_KEPT) or "visual" in name]
     ignore += [name for name, _ in model.named_modules() if name.endswith("mlp.gate")]
+    linears, ignore = [*linears, *also], [name for name in ignore if name not in also]
     tensors, decoded = {}, {}
     for name, parameter in _matrices(model):
         module = name.removesuffix(".weight")
@@ -140,7 +149,7 @@ def write_checkpoint(folder, kind, scheme=None, group=64):
         decoded[name] = parameter.numpy()
     config = model.config.to_dict()
     if scheme:
-        config["quantization_config"] = _quantization_config(scheme, group, ignore)
+        config["quantization_config"] = _quantization_config(scheme, group, ignore, also)
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(

@@ -23,6 +23,7 @@ DENSE = [
     ("mistral", "W4A16", 128),
     ("qwen2", "NVFP4A16", 16),
     ("qwen3", None, None),
+    ("qwen3", "W4A16", 64, ("model.embed_tokens", "lm_head")),
     ("qwen3", "NVFP4", 16),
     ("qwen3", "FP8_DYNAMIC", None),
 ]
@@ -81,7 +82,13 @@ DAMAGE = {
 PLUGIN = """
 def register():
     from vllm import ModelRegistry
-    ModelRegistry.register_model("PluggedForCausalLM", "vllm.model_executor.models.qwen3:Qwen3ForCausalLM")
+    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+    class Plugged(Qwen3ForCausalLM):
+        def load_weights(self, weights):
+            return super().load_weights((name.replace("odd.", "model."), value) for name, value in weights)
+
+    ModelRegistry.register_model("PluggedForCausalLM", Plugged)
 """
 
 
@@ -101,7 +108,8 @@ def checked(tmp_path_factory):
         edit_weights(add(case, "qwen3_moe" if "expert" in case else "qwen3", scheme), change)
     for case in ("Unheard", "Plugged"):
         edit_json(add(case, "qwen3") / "config.json", architectures=[f"{case}ForCausalLM"])
-    edit_json(folders["Unheard"] / "config.json", model_type="unheard")
+        edit_weights(folders[case], rename("model.", "odd."))
+    edit_json(add("awq", "qwen3") / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
     edit_weights(add("nested", "qwen3_5_text", "W4A16"), rename("model.", "model.language_model."))
     for case in DENSE + NEVER_RUN:
         add(case, *case)
@@ -145,10 +153,11 @@ def test_damage_is_named(checked, case):
     assert loaded.unsupported is None
 
 
-def test_an_unknown_architecture_is_not_a_failure(checked):
-    loaded = checked["Unheard"][0]
+@pytest.mark.parametrize("case", ["Unheard", "awq"])
+def test_an_unknown_architecture_or_method_is_not_a_failure(checked, case):
+    loaded = checked[case][0]
     assert loaded.problems == []
-    assert "unheard" in loaded.unsupported.lower()
+    assert case in loaded.unsupported
 
 
 def test_another_version_is_not_run(tmp_path):

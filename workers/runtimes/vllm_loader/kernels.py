@@ -18,6 +18,9 @@ from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBacken
 from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_embedding import (
+    CompressedTensorsEmbeddingWNA16Int,
+)
 from vllm.platforms import PlatformEnum
 
 from .weights import decode_integers, decode_nvfp4
@@ -88,6 +91,13 @@ def _attend(self: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__:
     return mixed.transpose(0, 1).reshape(count, -1)
 
 
+def _look_up(self: Any, layer: Any, ids: Tensor) -> Tensor:
+    """The rows of an embedding that is quantized to symmetric integers."""
+    if self.num_bits != 4:
+        raise NotImplementedError("the loader check decodes only 4-bit integers")
+    return decode_integers(layer.weight_packed.data[ids], layer.weight_scale.data[ids], None)
+
+
 def _use_plain_matmul(layer: Any, remove_weight: bool) -> None:
     layer.cpu_linear = linear
 
@@ -106,6 +116,7 @@ def install() -> None:
     _replace(choices.__name__, "MarlinNvFp4LinearKernel", WeightOnlyNvfp4Kernel)
     _replace(layer_utils.__name__, "dispatch_cpu_unquantized_gemm", _use_plain_matmul)
     Attention.forward = _attend
+    CompressedTensorsEmbeddingWNA16Int.embedding = _look_up
     # It is ModelOpt's GPU kernels that want 16 bits, not its loader.
     modelopt.ModelOptNvFp4Config.get_supported_act_dtypes = lambda _: [torch.float32]
 

@@ -1,6 +1,7 @@
 """Takes one checkpoint through vLLM's configuration, model class and loader, then predicts with it."""
 
 import gc
+import json
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,10 +28,8 @@ from .weights import parameters_of
 _METHODS = (None, "compressed-tensors", "modelopt_fp4")
 # How vLLM says that the fault lies with itself or with this machine, and not with the checkpoint.
 _NOT_THE_CHECKPOINTS_FAULT = (
-    "are not supported for now",
-    "is not supported anymore",
     "failed to be inspected",
-    "Transformers does not recognize this architecture",
+    "can't allocate memory",
     "trust_remote_code",
     "Failed to find a kernel",
     "currently not supported in cpu",
@@ -57,6 +56,8 @@ def check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
     except Exception as error:
         traceback.print_exc()
         cause = _describe(error)
+        if unknown := _unknown_architecture(folder):
+            return Findings(unsupported=f"vLLM has no architecture {unknown}. A plugin can add it. {cause}")
         if isinstance(error, ImportError) or any(sign in str(error) for sign in _NOT_THE_CHECKPOINTS_FAULT):
             return Findings(unsupported=cause)
         return Findings(problems=[f"vLLM cannot load it: {cause}"])
@@ -64,9 +65,18 @@ def check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
         gc.collect()
 
 
+def _unknown_architecture(folder: str) -> str | None:
+    """Asked only after a failure, because vLLM loads some such models through transformers."""
+    try:
+        names = json.loads(Path(folder, "config.json").read_text())["architectures"]
+        return None if set(names) & set(registry.ModelRegistry.get_supported_archs()) else names[0]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
 @torch.no_grad()
 def _check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
-    config = EngineArgs(
+    arguments = EngineArgs(
         model=folder,
         dtype="float32",
         enforce_eager=True,
@@ -75,9 +85,10 @@ def _check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
         compilation_config={"custom_ops": ["none"]},
         # The audit finds all that this would, and knows which tensors may be absent.
         model_loader_extra_config={"enable_weights_track": False},
-    ).create_engine_config()
-    if (method := config.model_config.quantization) not in _METHODS:
+    )
+    if (method := arguments.create_model_config().quantization) not in _METHODS:
         return Findings(unsupported=f"The loader check has no kernels for {method} checkpoints.")
+    config = arguments.create_engine_config()
 
     with set_current_vllm_config(config), set_default_torch_dtype(torch.float32):
         loader = get_model_loader(config.load_config)
