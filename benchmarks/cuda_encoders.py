@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 
 from quantfleet_kernels.encode import encode
 from quantfleet_kernels.feedback import Factor, InputMoments, encode_with_feedback, factorize
-from quantfleet_kernels.formats import FORMATS, FP16, TABLE_POINTS, Format, Grid, tensor_scale
+from quantfleet_kernels.formats import ALL_FORMATS, FP16, TABLE_POINTS, Format, Grid, tensor_scale
 from quantfleet_kernels.ggml_layout import LAYOUTS
 from quantfleet_kernels.symbols import symbol_map
 from quantfleet_kernels.weighting import weigh_columns
 
 Floats = NDArray[np.float32]
 
-QUANTIZED = [name for name, fmt in FORMATS.items() if not fmt.is_float]
-_WIDEST_BLOCK = max(fmt.block_size for fmt in FORMATS.values())
+QUANTIZED = [name for name, fmt in ALL_FORMATS.items() if fmt.scheme]
+_WIDEST_BLOCK = max(fmt.block_size for fmt in ALL_FORMATS.values())
 _SUBSPACE = 48
 
 
@@ -90,6 +90,8 @@ def decode(packed: NDArray[np.uint8], fmt: Format) -> NDArray[np.float64]:
     if scheme.has_block_units:
         steps *= _points(symbols[at.scale_unit], FP16)
         offsets *= -_points(symbols[at.offset_unit], FP16)
+    if scheme.has_zero_points:
+        offsets *= -steps
     codes = _points(symbols[at.codes : at.scales], scheme.codes).reshape(len(steps), scheme.group_size, -1)
     return (codes * steps[:, None] + offsets[:, None]).transpose(2, 0, 1).reshape(len(packed), -1)
 
@@ -189,7 +191,7 @@ def main(arguments: list[str] | None = None) -> None:
     device = torch.device("cuda", options.gpu)
     print(f"Device: {torch.cuda.get_device_name(device)}, torch {torch.__version__}")
     print(f"Weights: {options.rows} by {options.columns}, synthetic and seeded")
-    formats = [FORMATS[name] for name in options.type or QUANTIZED]
+    formats = [ALL_FORMATS[name] for name in options.type or QUANTIZED]
     sample = synthetic(options.rows, options.columns, options.tokens)
     report(formats, sample, device, options.cpu_rows, options.repeats)
 

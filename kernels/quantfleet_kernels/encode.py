@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from quantfleet_kernels.floats import encode_floats
 from quantfleet_kernels.formats import TENSOR_SCALE_RANGE, Format
+from quantfleet_kernels.fp8 import encode_fp8
 from quantfleet_kernels.ggml_layout import pack
 from quantfleet_kernels.nearest import solve
 from quantfleet_kernels.simd import LANES
@@ -27,6 +28,8 @@ def encode(
     A row's bytes do not depend on the other rows.
     """
     _check(weight, fmt, importance, tensor_scale)
+    if fmt.has_row_scale:
+        return encode_fp8(weight)
     if fmt.scheme is None:
         return encode_floats(weight, fmt)
     rows, columns = weight.shape

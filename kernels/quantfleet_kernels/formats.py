@@ -8,7 +8,7 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
-KERNEL_REVISION = 1  # Raise this when the same arguments would give other bytes.
+KERNEL_REVISION = 2  # Raise this when the same arguments would give other bytes.
 
 
 class Grid(NamedTuple):
@@ -28,6 +28,9 @@ def integers(low: int, high: int, bias: int = 0) -> Grid:
 
 
 FP16 = Grid(-65504.0, 65504.0, 2.0**-24, 2.0**-10, sign_bit=2.0**15)
+# The numbers that float16 and bfloat16 share, so that a scale is exact whichever of them a runtime uses.
+EITHER_HALF = Grid(-65280.0, 65280.0, 2.0**-24, 2.0**-7, sign_bit=2.0**15)
+E4M3 = Grid(-448.0, 448.0, 2.0**-9, 2.0**-3, sign_bit=2.0**7)
 E2M1 = Grid(-6.0, 6.0, 2.0**-1, 2.0**-1, sign_bit=2.0**3)
 UE4M3 = Grid(0.0, 448.0, 2.0**-9, 2.0**-3)
 UE4M3_SMALLEST_NORMAL = 2.0**-6
@@ -46,11 +49,12 @@ class Scheme:
     offsets: Grid | None = None
     # With block units, step = d * scale and offset = -dmin * stored offset; d and dmin are fp16.
     has_block_units: bool = False
+    has_zero_points: bool = False  # The offset is -step * stored offset.
 
 
 @dataclass(frozen=True)
 class Format:
-    """A tensor type, under its ggml name."""
+    """A tensor type, under its ggml name if it has one."""
 
     name: str
     block_size: int
@@ -58,10 +62,15 @@ class Format:
     scheme: Scheme | None = None
     uses_importance: bool = False
     has_tensor_scale: bool = False
+    has_row_scale: bool = False  # Two bytes that end each row.
 
     @property
     def is_float(self) -> bool:
-        return self.scheme is None
+        return self.scheme is None and not self.has_row_scale
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.block_bytes / self.block_size
 
     @property
     def takes_feedback(self) -> bool:
@@ -69,7 +78,7 @@ class Format:
         return self.block_bytes < self.block_size
 
     def row_bytes(self, columns: int) -> int:
-        return columns // self.block_size * self.block_bytes
+        return columns // self.block_size * self.block_bytes + 2 * self.has_row_scale
 
 
 _FOUR_BITS = integers(0, 15)
@@ -136,6 +145,28 @@ FORMATS: dict[str, Format] = {
     )
 }
 
+GROUP_SIZES = (32, 64, 128)
+
+
+def _int4(size: int) -> list[Format]:
+    symmetric = Scheme(size, integers(-8, 7, bias=8), EITHER_HALF)
+    asymmetric = Scheme(size, _FOUR_BITS, EITHER_HALF, _FOUR_BITS, has_zero_points=True)
+    return [
+        Format(f"INT4_G{size}", size, size // 2 + 2, symmetric, uses_importance=True),
+        Format(f"INT4_ASYM_G{size}", size, size // 2 + 3, asymmetric, uses_importance=True),
+    ]
+
+
+# The types that ggml lacks, for safetensors. `fields.split_rows` takes their rows apart.
+VLLM_FORMATS: dict[str, Format] = {
+    fmt.name: fmt
+    for fmt in (
+        *(fmt for size in GROUP_SIZES for fmt in _int4(size)),
+        Format("FP8", 1, 1, has_row_scale=True),
+    )
+}
+ALL_FORMATS = FORMATS | VLLM_FORMATS
+
 # Between these, a tensor scale, its reciprocal and every decoded weight are normal float32 numbers.
 TENSOR_SCALE_RANGE = (2.0**-100, 2.0**116)
 
@@ -151,3 +182,11 @@ def tensor_scale(fmt: Format, amax: float) -> float:
     lowest, highest = TENSOR_SCALE_RANGE
     scale = min(max(float(amax) / (4 * UE4M3.high), lowest), highest)
     return float(struct.unpack("f", struct.pack("f", scale))[0])
+
+
+def input_scale(amax: float) -> float:
+    """Return NVFP4's tensor scale for inputs whose largest magnitude in calibration was amax.
+
+    As with weights there is headroom, here for inputs that are larger in use.
+    """
+    return tensor_scale(FORMATS["NVFP4"], amax or 1.0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantfleet_kernels.formats import Format
+from quantfleet_kernels.formats import GROUP_SIZES, Format
 from quantfleet_kernels.jit import kernel, read_only
 from quantfleet_kernels.simd import LANES, load, splat, store, to_ints, transpose
 from quantfleet_kernels.symbols import SymbolMap, symbol_map
@@ -57,6 +57,11 @@ def _six_bit_header(at: SymbolMap) -> list[Byte]:
     return _fp16(at.scale_unit) + _fp16(at.offset_unit) + whole + nibbles
 
 
+def _int4(at: SymbolMap) -> list[Byte]:
+    """Not ggml's: codes in the order that compressed-tensors has, then the scale."""
+    return _plane(at.codes, at.scales - at.codes, 4) + _fp16(at.scales)
+
+
 LAYOUTS: dict[str, Callable[[SymbolMap], list[Byte]]] = {
     "Q8_0": lambda at: _fp16(at.scales) + _plane(at.codes, 32, 8),
     "Q4_0": lambda at: _fp16(at.scales) + _four_bit_codes(at),
@@ -97,6 +102,8 @@ LAYOUTS: dict[str, Callable[[SymbolMap], list[Byte]]] = {
     ),
     "MXFP4": lambda at: _plane(at.scales, 1, 8) + _four_bit_codes(at),
     "NVFP4": lambda at: _plane(at.scales, 4, 8) + _plane(at.codes, 64, 4, stride=8),
+    **{f"INT4_G{size}": _int4 for size in GROUP_SIZES},
+    **{f"INT4_ASYM_G{size}": lambda at: _int4(at) + _plane(at.offsets, 1, 8) for size in GROUP_SIZES},
 }
 
 

@@ -27,8 +27,8 @@ class InputMoments:
         self._signs = torch.Generator().manual_seed(0)  # On the CPU, so that devices agree.
 
     @torch.no_grad()
-    def add(self, inputs: Tensor, *, held_out: bool) -> None:
-        """Take in one window, [tokens, columns] of any float dtype, from its first token on."""
+    def add(self, inputs: Tensor, *, held_out: bool, is_whole: bool = True) -> None:
+        """Take in one window, [tokens, columns] of any float dtype. An expert sees only part of one."""
         columns = len(self.hessian)
         if inputs.ndim != 2 or inputs.shape[1] != columns:
             raise ValueError(f"inputs has shape {list(inputs.shape)}, but needs [tokens, {columns}].")
@@ -37,7 +37,8 @@ class InputMoments:
         inputs = inputs.to(self.hessian)
         norms = torch.linalg.vector_norm(inputs, dim=1)
         multipliers = _limiters(norms, _LARGEST_NORM)
-        multipliers[0] *= max(1.0, len(inputs) * _FIRST_TOKEN_SHARE) ** 0.5
+        if is_whole:
+            multipliers[0] *= max(1.0, len(inputs) * _FIRST_TOKEN_SHARE) ** 0.5
         tokens = inputs * multipliers[:, None]
         if held_out:
             self._add_to_sketch(tokens)

@@ -6,7 +6,14 @@ from numpy.typing import NDArray
 from quantfleet_kernels.formats import FP16, Format
 from quantfleet_kernels.grids import bit_pattern, clamp, code_pattern, snap, snap_code
 from quantfleet_kernels.jit import helper, kernel, read_only
-from quantfleet_kernels.scales import Floats, choose_stored, choose_unit, fit_group, offset_for
+from quantfleet_kernels.scales import (
+    Floats,
+    choose_stored,
+    choose_unit,
+    fit_group,
+    offset_for,
+    unit_of_offsets,
+)
 from quantfleet_kernels.search import Search, plan_search
 from quantfleet_kernels.simd import LANES, Vector, load, maximum, splat, store, transpose
 from quantfleet_kernels.symbols import SymbolMap, symbol_map
@@ -113,7 +120,8 @@ def _solve_block(
         )
         store(symbols, places.scales + group, bit_pattern(scale, search.scales))
         store(symbols, places.offsets + group, bit_pattern(offset, search.offsets))
-        inverse, origin = 1 / (scale * scale_unit), offset * offset_unit
+        step = scale * scale_unit
+        inverse, origin = 1 / step, offset * unit_of_offsets(step, offset_unit, search)
         for column in range(start, stop):
             code = snap_code((load(values, column) - origin) * inverse, search.codes)
             store(symbols, places.codes + column, code_pattern(code, search.codes))

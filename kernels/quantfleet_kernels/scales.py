@@ -84,10 +84,12 @@ def fit_group(values: Floats, weights: Floats, search: Search) -> tuple[Vector, 
     Each trial rounds the values, then refits its step and offset to those codes by least squares. The last
     trial starts from the best of the others.
     """
-    highest_offset = 0.0 if search.has_block_units else np.inf
+    highest_offset = 0.0 if search.has_block_units or search.has_zero_points else np.inf
     if search.has_offsets:
         lowest, highest = extremes(values)
         origin = minimum(lowest, highest_offset)
+        if search.has_zero_points:
+            highest = maximum(highest, 0)
         span, reach = highest - origin, search.codes.high
     else:
         origin = splat(0)
@@ -166,6 +168,16 @@ def choose_unit(wanted: Floats, shares: Floats, grid: Grid) -> Vector:
 
 
 @helper
+def unit_of_offsets(step: Vector, offset_unit: Vector, search: Search) -> Vector:
+    return 0 - step if search.has_zero_points else offset_unit
+
+
+@helper
+def _stride(scale: Vector, search: Search) -> Vector:
+    return maximum(spacing(scale, search.scales), magnitude(scale) * search.stored_stride)
+
+
+@helper
 def choose_stored(
     values: Floats,
     weights: Floats,
@@ -176,26 +188,26 @@ def choose_stored(
 ) -> tuple[Vector, Vector]:
     """Return the storable scale and offset near a fit with the least error, as points of their grids.
 
-    The group decodes as scale_unit * scale * code + offset_unit * offset.
+    The group decodes as scale_unit * scale * code + unit_of_offsets * offset.
     """
     wanted = fit[0] / scale_unit
     sign = where(wanted < 0, -1, 1)
     size = magnitude(wanted)
-    size = maximum(size - spacing(size, search.scales) * search.stored_below, search.smallest_scale)
+    size = maximum(size - _stride(size, search) * search.stored_below, search.smallest_scale)
 
     best_scale, best_offset, least_error = splat(search.smallest_scale), splat(0), splat(np.inf)
     if search.codes.is_table:
         best_scale, least_error = splat(0), _mean_and_variance(values, weights, False)[1]
     for _ in range(search.stored_trials):
         scale = snap(size * sign, search.scales)
-        size = magnitude(scale) + spacing(scale, search.scales)
+        size = magnitude(scale) + _stride(scale, search)
         step = scale * scale_unit
-        offset = splat(0)
+        offset, unit = splat(0), unit_of_offsets(step, offset_unit, search)
         if search.has_offsets:
-            offset = snap(offset_for(step, fit) / offset_unit, search.offsets)
+            offset = snap(offset_for(step, fit) / unit, search.offsets)
         if search.stored_trials == 1 and not search.codes.is_table:
             return scale, offset
-        error = residual_moments(values, weights, search.codes, step, offset * offset_unit)[1] * step * step
+        error = residual_moments(values, weights, search.codes, step, offset * unit)[1] * step * step
         better = error < least_error
         least_error = minimum(error, least_error)
         best_scale, best_offset = where(better, scale, best_scale), where(better, offset, best_offset)

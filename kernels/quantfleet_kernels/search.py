@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantfleet_kernels.formats import FP16, TABLE, UE4M3_SMALLEST_NORMAL, Format, Grid
+from quantfleet_kernels.formats import FP16, GROUP_SIZES, TABLE, UE4M3_SMALLEST_NORMAL, Format, Grid
 from quantfleet_kernels.jit import read_only
 
 
@@ -17,6 +17,7 @@ class Effort(NamedTuple):
     # Then come stored_trials consecutive storable scales, from stored_below spacings under the best fit.
     stored_trials: int = 1
     stored_below: float = 0.0
+    stored_stride: float = 0.0  # Spacings count as at least this share of the scale.
 
 
 def _far_end(first: float, last: float, count: int) -> tuple[tuple[float, float], ...]:
@@ -51,6 +52,9 @@ EFFORTS: dict[str, Effort] = {
     "IQ4_XS": Effort(_TABLE_ENDS, stored_trials=2, stored_below=0.5),
     "MXFP4": Effort((), stored_trials=3, stored_below=0.5),
     "NVFP4": Effort((), stored_trials=10, stored_below=2.0),
+    **{f"INT4_G{size}": Effort(_far_end(1.8, -1.2, 13), 2, 0.5) for size in GROUP_SIZES},
+    # A whole zero point moves the grid by up to half a step, which a rather different step may suit better.
+    **{f"INT4_ASYM_G{size}": Effort(_both_ends(1.0, -0.5, 4), 13, 6.0, 0.015) for size in GROUP_SIZES},
 }
 
 # Beside the matrix products of error feedback, a wider search costs little. These types gain from one.
@@ -71,18 +75,22 @@ class Search(NamedTuple):
     offsets: Grid
     has_offsets: bool
     has_block_units: bool
+    has_zero_points: bool
     largest_value: float  # Values saturate at what the format can hold, so squared errors stay finite.
     smallest_scale: float
     overshoots: NDArray[np.float32]
     stored_trials: int
     stored_below: float
+    stored_stride: float
 
 
 def plan_search(fmt: Format, tensor_scale: float, *, with_feedback: bool = False) -> Search:
     assert fmt.scheme is not None
     scheme, effort = fmt.scheme, (FEEDBACK_EFFORTS if with_feedback else EFFORTS)[fmt.name]
     largest_unit = FP16.high if scheme.has_block_units else 1.0
-    largest_multiple = scheme.offsets.high if scheme.offsets else scheme.scales.high * scheme.codes.high
+    largest_multiple = scheme.scales.high * scheme.codes.high
+    if scheme.offsets:
+        largest_multiple = scheme.scales.high if scheme.has_zero_points else scheme.offsets.high
     return Search(
         group_size=scheme.group_size,
         codes=scheme.codes,
@@ -90,10 +98,12 @@ def plan_search(fmt: Format, tensor_scale: float, *, with_feedback: bool = False
         offsets=scheme.offsets or Grid(0.0, 0.0),
         has_offsets=scheme.offsets is not None,
         has_block_units=scheme.has_block_units,
+        has_zero_points=scheme.has_zero_points,
         largest_value=largest_unit * largest_multiple,
         # vLLM's Marlin reads subnormal scales as zero, but an unscaled tensor cannot do without them.
         smallest_scale=scheme.scales.finest_spacing if tensor_scale == 1 else UE4M3_SMALLEST_NORMAL,
         overshoots=read_only(np.array(effort.overshoots, np.float32).reshape(-1, 2)),
         stored_trials=effort.stored_trials,
         stored_below=effort.stored_below,
+        stored_stride=effort.stored_stride,
     )

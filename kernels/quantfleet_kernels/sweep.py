@@ -7,7 +7,7 @@ from quantfleet_kernels.formats import Format
 from quantfleet_kernels.grids import bit_pattern, clamp, code_pattern, snap_code
 from quantfleet_kernels.jit import helper, kernel, read_only
 from quantfleet_kernels.nearest import aligned_floats, fit_block
-from quantfleet_kernels.scales import Floats, choose_stored, fit_group
+from quantfleet_kernels.scales import Floats, choose_stored, fit_group, unit_of_offsets
 from quantfleet_kernels.search import Search, plan_search
 from quantfleet_kernels.simd import LANES, Vector, load, multiply_add, splat, store, transpose
 from quantfleet_kernels.symbols import SymbolMap, symbol_map
@@ -65,7 +65,9 @@ def sweep_tiles(
                 store(fields, places.scales + group, bit_pattern(scale, search.scales))
                 store(fields, places.offsets + group, bit_pattern(offset, search.offsets))
                 codes = fields[places.codes + group * size :]
-                _round_group(values, carry, start, search, scale * units[0], offset * units[1], errors, codes)
+                step = scale * units[0]
+                origin = offset * unit_of_offsets(step, units[1], search)
+                _round_group(values, carry, start, search, step, origin, errors, codes)
                 _pass_on(values, carry, start, errors)
         for column in range(0, width, LANES):
             transpose(values, (column, 0), decoded, (tile * LANES, column))

@@ -28,7 +28,7 @@ def encode_on_device(
     if weight.ndim != 2 or weight.dtype != torch.float32:
         raise ValueError(f"weight must be a float32 matrix, not {weight.dtype} {list(weight.shape)}.")
     weight = weight.detach()
-    if fmt.is_float or weight.numel() == 0:
+    if fmt.scheme is None or weight.numel() == 0:
         return encode(weight.cpu().numpy(), fmt, importance, tensor_scale)
     rows, columns = weight.shape
     encode(np.empty((0, columns), np.float32), fmt, importance, tensor_scale)  # Checks the other arguments.

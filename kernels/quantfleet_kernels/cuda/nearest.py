@@ -6,7 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from quantfleet_kernels.cuda.grids import snap
-from quantfleet_kernels.cuda.scales import choose_stored, choose_units, fit_groups, inverse_of, saturate
+from quantfleet_kernels.cuda.scales import (
+    choose_stored,
+    choose_units,
+    fit_groups,
+    inverse_of,
+    saturate,
+    unit_of_offsets,
+)
 from quantfleet_kernels.cuda.search import search_on
 from quantfleet_kernels.cuda.symbols import LANES, block_fields, empty_symbols, store_groups, store_units
 from quantfleet_kernels.formats import Format
@@ -74,6 +81,8 @@ def solve_tiles(
         store_units(block_fields(symbols, lane, tl.program_id(1), columns, search), scale_unit, dmin, search)
 
     scale, offset = choose_stored(values, weights, fit, scale_unit, offset_unit, search)
-    codes = snap((values - offset * offset_unit) * inverse_of(scale * scale_unit), search.codes)
+    step = scale * scale_unit
+    origin = offset * unit_of_offsets(step, offset_unit, search)
+    codes = snap((values - origin) * inverse_of(step), search.codes)
     fields = block_fields(symbols, lane, group // block_groups, columns, search)
     store_groups(fields, group % block_groups, member, (scale, offset, codes), inside, search)

@@ -54,9 +54,12 @@ def fit_groups(
     reach: tl.constexpr = _reach(search.codes)
     if search.has_offsets:
         origin = tl.min(values, -1, keep_dims=True)
-        if search.has_block_units:
+        if search.has_block_units or search.has_zero_points:
             origin = tl.minimum(origin, 0.0)
-        span = tl.max(values, -1, keep_dims=True) - origin
+        highest = tl.max(values, -1, keep_dims=True)
+        if search.has_zero_points:
+            highest = tl.maximum(highest, 0.0)
+        span = highest - origin
     else:
         span = _span(values, search.codes, -1)
         origin = tl.full(span.shape, 0.0, tl.float32)
@@ -98,7 +101,7 @@ def fit_groups(
             if search.has_offsets:
                 mean_code = mean_t - mean_r
                 offset_refit = mean - step_refit * mean_code
-                if search.has_block_units:  # These store no positive offset.
+                if search.has_block_units or search.has_zero_points:  # These store no positive offset.
                     excess = tl.maximum(offset_refit, 0.0)
                     error += excess * excess
                     offset_refit -= excess
@@ -151,6 +154,18 @@ def choose_units(fit: tl.tuple, shares: tl.tensor, search: tl.constexpr) -> tupl
 
 
 @triton.jit
+def unit_of_offsets(step: tl.tensor, offset_unit: tl.tensor, search: tl.constexpr) -> tl.tensor:
+    if search.has_zero_points:
+        offset_unit = -step
+    return offset_unit
+
+
+@triton.jit
+def _stride(scale: tl.tensor, search: tl.constexpr) -> tl.tensor:
+    return tl.maximum(spacing(scale, search.scales), tl.abs(scale) * search.stored_stride)
+
+
+@triton.jit
 def choose_stored(
     values: tl.tensor,
     weights: tl.tensor,
@@ -163,7 +178,7 @@ def choose_stored(
     wanted = tl.div_rn(fit[0], scale_unit)
     sign = tl.where(wanted < 0, -1.0, 1.0)
     size = tl.abs(wanted)
-    size = tl.maximum(size - spacing(size, search.scales) * search.stored_below, search.smallest_scale)
+    size = tl.maximum(size - _stride(size, search) * search.stored_below, search.smallest_scale)
 
     zero = tl.full(size.shape, 0.0, tl.float32)
     best_scale, best_offset, least_error = zero + search.smallest_scale, zero, zero + _INFINITY
@@ -171,11 +186,12 @@ def choose_stored(
         best_scale, least_error = zero, tl.sum(values * weights * values, -1, keep_dims=True)
     for _ in range(search.stored_trials):
         scale = snap(size * sign, search.scales)
-        size = tl.abs(scale) + spacing(scale, search.scales)
+        size = tl.abs(scale) + _stride(scale, search)
         step, offset, shifted = scale * scale_unit, zero, values
         if search.has_offsets:
-            offset = snap(tl.div_rn(_offset_for(step, fit), offset_unit), search.offsets)
-            shifted = values - offset * offset_unit
+            unit = unit_of_offsets(step, offset_unit, search)
+            offset = snap(tl.div_rn(_offset_for(step, fit), unit), search.offsets)
+            shifted = values - offset * unit
         if search.stored_trials == 1 and not search.codes.is_table:
             best_scale, best_offset = scale, offset
         else:

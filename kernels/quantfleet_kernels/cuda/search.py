@@ -23,11 +23,13 @@ class Constants:
     units: Grid
     has_offsets: bool
     has_block_units: bool
+    has_zero_points: bool
     largest_value: float
     smallest_scale: float
     fit_trials: int
     stored_trials: int
     stored_below: float
+    stored_stride: float
     places: SymbolMap
 
 

@@ -12,7 +12,14 @@ from torch import Tensor
 from quantfleet_kernels import weighting
 from quantfleet_kernels.cuda.grids import snap
 from quantfleet_kernels.cuda.nearest import TILE_WARPS
-from quantfleet_kernels.cuda.scales import choose_stored, choose_units, fit_groups, inverse_of, saturate
+from quantfleet_kernels.cuda.scales import (
+    choose_stored,
+    choose_units,
+    fit_groups,
+    inverse_of,
+    saturate,
+    unit_of_offsets,
+)
 from quantfleet_kernels.cuda.search import search_on
 from quantfleet_kernels.cuda.symbols import (
     LANES,
@@ -116,7 +123,8 @@ def sweep_groups(
         weights = _shares(tl.load(importance + start + member), 1)
         fit = fit_groups(values, weights, overshoots, search)
         scale, offset = choose_stored(values, weights, fit, scale_unit, offset_unit, search)
-        step, origin = scale * scale_unit, offset * offset_unit
+        step = scale * scale_unit
+        origin = offset * unit_of_offsets(step, offset_unit, search)
         own_carry = carry + start * width
         wanted, codes = _round_group(values, step, origin, own_carry + start, width, member, search)
         decoded = codes * step + origin

@@ -1,0 +1,30 @@
+"""The rounding that runtimes apply to a quantized matrix's inputs, simulated in float32."""
+
+import torch
+from torch import Tensor
+
+from quantfleet_kernels.formats import E2M1, E4M3, Grid
+
+_NVFP4_GROUP = 16
+
+
+def _snap(values: Tensor, grid: Grid) -> Tensor:
+    values = values.clamp(grid.low, grid.high)
+    spacing = (values.abs().log2().floor().exp2() * grid.relative_spacing).clamp(min=grid.finest_spacing)
+    return (values / spacing).round() * spacing
+
+
+def _rounded(values: Tensor, steps: Tensor, grid: Grid) -> Tensor:
+    return _snap(values / torch.where(steps > 0, steps, 1), grid) * steps
+
+
+def round_to_fp8(inputs: Tensor) -> Tensor:
+    """inputs: [..., columns]. Each token has a scale of its own."""
+    return _rounded(inputs, inputs.abs().amax(dim=-1, keepdim=True) / E4M3.high, E4M3)
+
+
+def round_to_nvfp4(inputs: Tensor, tensor_scale: float) -> Tensor:
+    """inputs: [..., columns], a multiple of 16. What is beyond the calibrated tensor_scale saturates."""
+    groups = inputs.unflatten(-1, (-1, _NVFP4_GROUP))
+    scales = _snap(groups.abs().amax(dim=-1, keepdim=True) / (E2M1.high * tensor_scale), E4M3)
+    return _rounded(groups, scales * tensor_scale, E2M1).flatten(-2)
