@@ -10,7 +10,7 @@ from benchmarks.memory import Usage, run_job
 from jobs import load_recipe
 from jobs.planner.model import read_model
 from jobs.planner.request import pin
-from workers.data.text import read_corpus
+from workers.data.datasets import read_data_set
 
 WIDTH = 512
 
@@ -31,7 +31,9 @@ class Bench:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.tokenizer = read_model(pin(load_recipe(model=model))).tokenizer
         self.calibration = self.folder / f"{calibration.stem}-{windows}.txt"
-        self.calibration.write_text(self._first_windows(read_corpus(str(calibration), "calibration file")[1]))
+        self.calibration.write_text(
+            self._first_windows(read_data_set(str(calibration), "calibration file").content.decode())
+        )
 
     def _first_windows(self, text: str) -> str:
         """llama-imatrix takes a file's first windows and we sample all of it, so the file holds no others."""

@@ -123,7 +123,7 @@ class Work:
 def work_of(batch: list[Output], draft: JobDraft, shape: Shape) -> Work:
     work, architecture, variant = Work({}), draft.model.architecture, draft.plan.variants[0]
     tokens = draft.recipe.shard_windows * draft.recipe.window_tokens
-    sizes = {tensor.spec.gguf: tensor.size for tensor in variant.tensors}
+    sizes = {tensor.name: stored_bytes(tensor.type, tensor.spec.shape) for tensor in variant.tensors}
     for output in batch:
         blobs = draft.graph.nodes[output.key].blobs
         work.reads |= {blob.sha256: blob.size for blob in blobs}

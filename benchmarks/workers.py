@@ -45,7 +45,7 @@ class _Quiet:
 
 def _time_stages(plan: Plan) -> dict[str, tuple[float, float]]:
     """For each stage, the seconds that passed and the seconds that its tasks took in all."""
-    seconds, watch = {}, _Quiet()
+    seconds, watch = dict[str, tuple[float, float]](), _Quiet()
     with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), watch) as runner:
         while (draft := JobDraft(plan, runner.cache, "cpu")).waiting:
             runner.run(draft.graph, draft.waiting)

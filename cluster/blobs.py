@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field
@@ -13,7 +14,7 @@ from cluster.errors import DamagedBlob, MissingKey
 from cluster.node_cache import NodeCache
 from cluster.store import Store
 from cluster.store.base import Chunks
-from cluster.store.folder import scratch_file
+from cluster.store.folder import explain_disk_errors, scratch_file
 
 BLOBS = "blobs"
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -104,6 +105,17 @@ class Blobs:
                 yield chunk
         if digest.hexdigest() != blob.sha256:
             raise self._discard(blob)
+
+    def place(self, blob: Blob, path: Path) -> None:
+        """Make a blob readable at a path, for another program."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if self.store.is_local:
+            for _ in self.stream(blob):  # Checks it.
+                pass
+            path.symlink_to(self.store.locate(blob.key))
+            return
+        with explain_disk_errors(path), path.open("wb") as file:
+            file.writelines(self.stream(blob))
 
     def _discard(self, blob: Blob) -> DamagedBlob:
         """Remove a bad copy, so that the cache sees the result as missing and makes it again."""

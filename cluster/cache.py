@@ -21,6 +21,13 @@ class Cache:
         self.store = store
         self.blobs = Blobs(store, node_cache=False)
         self.results: dict[str, Result] = {}
+        self._doubted: set[str] = set()
+
+    def doubt(self, key: str) -> None:
+        """Have an output made once more, whatever its record says."""
+        if key not in self._doubted:
+            self._doubted.add(key)
+            self.results.pop(key, None)
 
     def _read(self, key: str) -> Result | None:
         try:
@@ -30,7 +37,7 @@ class Cache:
 
     def find(self, keys: Iterable[str]) -> dict[str, Result]:
         keys = list(keys)
-        unread = [key for key in keys if key not in self.results]
+        unread = [key for key in keys if key not in self.results and key not in self._doubted]
         for key, result in zip(unread, self.store.each(self._read, unread), strict=True):
             if result is not None:
                 self.results[key] = result

@@ -70,7 +70,7 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
     ):
         import ray
         from ray._private import node, ray_constants
-        from ray._raylet import AuthenticationTokenLoader
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         # Ray reads its token once for each process, and another Ray may come before or after this one.
         forget_token = AuthenticationTokenLoader.instance().reset_cache

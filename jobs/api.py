@@ -13,7 +13,7 @@ from jobs.launch import launch, reach
 from jobs.nightly import load_nightly
 from jobs.planner.plan import Plan, make_plan
 from jobs.planner.request import Kind, pin
-from jobs.preview import describe_draft
+from jobs.preview import describe_draft, describe_repack
 from jobs.recipe import Recipe
 from jobs.results import DryRun, JobResult, NightlyEntry
 from jobs.submission import load_inputs, load_submission
@@ -34,7 +34,12 @@ def dry_run(
 ) -> DryRun:
     """Plan a job from headers alone. It downloads no weights, starts no Ray, and writes nothing."""
     cache = Cache(connect_store(store_uri(store), create=False))
-    return describe_draft(JobDraft(_plan(recipe, kind, gguf), cache, choose_device()))
+    plan = _plan(recipe, kind, gguf)
+    return (
+        describe_repack(plan, plan.repack)
+        if plan.repack
+        else describe_draft(JobDraft(plan, cache, choose_device()))
+    )
 
 
 def submit(

@@ -5,12 +5,13 @@ from cluster.runner import Runner
 from jobs.graphs.job import JobDraft
 from jobs.graphs.tokens import keep_written_text
 from jobs.planner.plan import Plan
-from jobs.releases.describe import describe_release
+from jobs.releases.describe import describe_release, with_regressions
 from jobs.releases.layout import check_layout, release_folder
 from jobs.releases.manifest import File
 from jobs.releases.outcome import job_result, variant_summary
-from jobs.releases.publish import add_placements, publish, wait_for_deletion
+from jobs.releases.publish import add_placements, latest_manifest, publish, wait_for_deletion
 from jobs.releases.reports import REPORT_NAME, Report, describe_report
+from jobs.repack import run_repack
 from jobs.results import JobResult
 from jobs.tracking.monitor import Monitor
 
@@ -29,7 +30,7 @@ def _settle(plan: Plan, runner: Runner) -> JobDraft:
 
 
 def _place(draft: JobDraft, files: list[File], folder: str, runner: Runner, monitor: Monitor) -> None:
-    for ref in (ref for refs in draft.exports.values() for ref in refs):
+    for ref in draft.files:
         draft.graph.credit(ref, runner.cache.results[ref.key].blobs)
     monitor.extend_lease(folders={folder})
     wait_for_deletion(runner.cache.store, folder, monitor.tick)
@@ -41,7 +42,8 @@ def _publish_release(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobRe
     store, manifest = runner.cache.store, describe_release(draft, monitor.job)
     check_layout(manifest)
     _place(draft, manifest.all_files, release_folder(manifest.name, manifest.id), runner, monitor)
-    return job_result(store, monitor.job, publish(store, manifest, draft.inputs.request.pinned_at))
+    manifest, refusals = with_regressions(draft, manifest, latest_manifest(store, manifest.name))
+    return job_result(store, monitor.job, publish(store, manifest, draft.inputs.request.pinned_at, refusals))
 
 
 def _publish_report(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobResult:
@@ -61,12 +63,19 @@ def _publish_report(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobRes
     )
 
 
-def build(plan: Plan, runner: Runner, monitor: Monitor) -> JobResult:
+def _run_graph(plan: Plan, runner: Runner, monitor: Monitor) -> JobResult:
     monitor.tally.begin_part()
     draft = _settle(plan, runner)
     keep_written_text(draft, draft.evaluation)
     monitor.tally.know(draft.graph.tasks())
     runner.run(draft.graph, draft.targets)
     finish = _publish_release if plan.inputs.request.kind == "quantize" else _publish_report
-    result = finish(draft, runner, monitor)
+    return finish(draft, runner, monitor)
+
+
+def build(plan: Plan, runner: Runner, monitor: Monitor) -> JobResult:
+    if plan.repack:
+        result = run_repack(plan, plan.repack, runner.cache.store, monitor)
+    else:
+        result = _run_graph(plan, runner, monitor)
     return result.model_copy(update={"warnings": plan.warnings + result.warnings})

@@ -7,10 +7,10 @@ from pydantic import Field
 from cluster.documents import Value
 from cluster.errors import InputError
 from jobs.planner.request import default_name
-from jobs.policy.mixes import MIXES
-from jobs.recipe import Files, Name, Recipe, Variant, normalize_keys
+from jobs.recipe import TARGET_KEYS, Recipe, Variant
 from jobs.recipe_file import anchor_paths, read_yaml, validate
-from quantfleet_kernels.formats import FORMATS
+from jobs.recipe_values import Files, Name, normalize_keys
+from workers.tensors import FLOAT_TYPES
 
 MAX_MODELS = 256
 _SHARED_KEYS = [key for key in Recipe.model_fields if key not in ("model", "name")]
@@ -23,7 +23,7 @@ class _Matrix(Value):
 
 def _for_each_set(recipe: Recipe, variant: Variant, sets: dict[str, tuple[str, ...]]) -> list[dict[str, Any]]:
     fields = variant.model_dump(exclude_defaults=True)
-    is_data_free = recipe.settled(variant).method == "rtn" or FORMATS[MIXES[variant.type].default].is_float
+    is_data_free = recipe.settled(variant).method == "rtn" or variant.type in FLOAT_TYPES
     if not sets or is_data_free or variant.calibration or variant.imatrix:
         return [fields]
     return [
@@ -40,15 +40,16 @@ def _recipes(path: str) -> list[Recipe]:
         where = f"{path}, model {number}"
         has_own_data = "calibration" in own or "imatrix" in own
         inherited = {
-            k: v for k, v in shared.items() if not (has_own_data and k in ("calibration", "imatrix"))
+            k: v
+            for k, v in shared.items()
+            if not (has_own_data and k in ("calibration", "calibration_weights", "imatrix"))
         }
         recipe = validate(Recipe, inherited | own, where)
         sets = {} if has_own_data else matrix.calibration_sets
         variants = [fields for variant in recipe.variants for fields in _for_each_set(recipe, variant, sets)]
-        recipe = anchor_paths(validate(Recipe, inherited | own | {"variants": variants}, where), path)
-        recipes.append(
-            recipe.model_copy(update={"name": recipe.name or default_name(recipe.model.split("@")[0])})
-        )
+        expanded = dict.fromkeys(TARGET_KEYS) | {"variants": variants}
+        recipe = anchor_paths(validate(Recipe, inherited | own | expanded, where), path)
+        recipes.append(recipe.model_copy(update={"name": recipe.name or default_name(recipe.model)}))
     return recipes
 
 

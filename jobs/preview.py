@@ -4,7 +4,10 @@ from collections import Counter
 
 from jobs.graphs.job import JobDraft
 from jobs.planner.corpus import Corpus
-from jobs.releases.describe import tensor_records
+from jobs.planner.plan import Plan
+from jobs.planner.repack import Repack
+from jobs.releases.tensor_records import tensor_records
+from jobs.repack import VARIANT, repacked_tensors
 from jobs.results import DryRun, PlannedVariantSummary, StageCounts, TaskCounts
 
 
@@ -33,13 +36,36 @@ def describe_draft(draft: JobDraft) -> DryRun:
                 files={file.name: file.size for file in variant.files},
                 tensors=tensor_records(model, variant, {}),
             )
-            for variant in plan.variants
+            for variant in draft.variants
         ],
-        dropped_tensors=model.checkpoint.dropped,
+        dropped_tensors=plan.dropped_tensors,
         stages={
             stage: StageCounts(to_run=to_run[stage], cached=n - to_run[stage])
             for stage, n in everything.items()
         },
         cache_is_known=not draft.waiting,
+        warnings=plan.warnings,
+    )
+
+
+def describe_repack(plan: Plan, repack: Repack) -> DryRun:
+    model, files = plan.model, {file.name: file.size for _, file in repack.files}
+    size = sum(files.values())
+    bits, tensors = 8 * size / max(model.parameters, 1), repacked_tensors(repack)
+    return DryRun(
+        tasks=TaskCounts(),
+        name=plan.inputs.request.name,
+        model=model.source.id,
+        revision=model.source.revision,
+        parameters=model.parameters,
+        data=[],
+        variants=[
+            PlannedVariantSummary(
+                name=VARIANT, method="copied", size=size, bits_per_weight=bits, files=files, tensors=tensors
+            )
+        ],
+        dropped_tensors=plan.dropped_tensors,
+        stages={},
+        cache_is_known=True,
         warnings=plan.warnings,
     )

@@ -1,122 +1,136 @@
 """A recipe: a source model, its data, and the variants to make of it."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from cluster.documents import Document, Value
-from cluster.sizes import parse_size
+from cluster.documents import Document
 from jobs.policy.mixes import ALIASES, MIXES
-from jobs.policy.rules import did_you_mean, parse_rule
+from jobs.policy.rules import did_you_mean
+from jobs.recipe_checks import Gates, Vllm
+from jobs.recipe_values import Files, Line, Listed, Name, Pattern, Rules, Size, Table, as_list, lower
+from quantfleet_kernels.formats import GROUP_SIZES
+from workers.containers.schemes import SCHEMES
 
 MAX_TOKENS = 2**22
 MAX_VARIANTS = 64
 MIN_WINDOW = 32
-NAME_PATTERN = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,94}[A-Za-z0-9])?"
-
-
-def _check_name(name: str) -> str:
-    if not re.fullmatch(NAME_PATTERN, name) or name.lower().endswith(".json"):
-        raise ValueError(
-            f"{name!r} cannot be a name. Use up to 96 letters, digits, dots, dashes and underscores, "
-            "beginning and ending with a letter or digit, and not ending in .json"
-        )
-    return name
+MEASURED = "MEASURED"  # The type of a variant whose mix is chosen to fit a target.
+TARGET_KEYS = ("target_size", "target_bpw")
 
 
 def _known_variant(name: str) -> str:
-    known = ALIASES.get(name.strip().upper(), name.strip().upper())
-    if known not in MIXES:
+    known, choices = ALIASES.get(name.strip().upper(), name.strip().upper()), [*MIXES, *SCHEMES]
+    if known not in (*choices, MEASURED):
         raise ValueError(
-            f"unknown variant {name!r}.{did_you_mean(name, list(MIXES))} The variants are {', '.join(MIXES)}"
+            f"unknown variant {name!r}.{did_you_mean(name, choices)} The variants are {', '.join(choices)}"
         )
     return known
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def _known_group_size(size: int) -> int:
+    if size not in GROUP_SIZES:
+        raise ValueError(f"vLLM takes groups of {', '.join(map(str, GROUP_SIZES))} columns, not {size}")
+    return size
 
 
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+Method = Annotated[Literal["rtn", "imatrix", "gptq", "awq", "awq+gptq"], BeforeValidator(lower)]
+Weight = Annotated[float, Field(gt=0, le=1e9)]
+Bits = Annotated[float, Field(gt=0, le=32)]
 
 
-def _size(value: Any) -> Any:
-    return parse_size(value) if isinstance(value, str) else value
-
-
-Name = Annotated[str, AfterValidator(_check_name)]
-Method = Annotated[Literal["rtn", "imatrix", "gptq"], BeforeValidator(_lower)]
-Location = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00-\x1f]*$")]
-Files = Annotated[tuple[Location, ...], BeforeValidator(_as_list), Field(max_length=1024)]
-Rule = Annotated[str, AfterValidator(lambda text: str(parse_rule(text)))]
-Rules = Annotated[tuple[Rule, ...], BeforeValidator(_as_list), Field(max_length=16384)]
-
-
-def normalize_keys(fields: dict[Any, Any], known: list[str]) -> dict[str, Any]:
-    """Keys ignore letter case, and `-` is `_`, so a flag's name works as a key. An empty value is unset."""
-    normalized = {}
-    for key, value in fields.items():
-        name = str(key).strip().lower().replace("-", "_")
-        if name not in known:
-            raise ValueError(
-                f"unknown key {key!r}.{did_you_mean(name, known)} The keys are {', '.join(known)}"
-            )
-        if name in normalized:
-            raise ValueError(f"the key {name} is given twice")
-        normalized[name] = value
-    return {name: value for name, value in normalized.items() if value is not None}
-
-
-class Settings(Value):
+class Settings(Table):
     """What a recipe sets for all variants, and a variant may set for itself."""
 
     method: Method | None = None
     calibration: Files = ()
-    imatrix: Location | None = None
+    calibration_weights: Annotated[tuple[Weight, ...], Listed] = ()
+    imatrix: Line | None = None
     tensor_types: Rules = ()
-    tensor_type_file: Location | None = None
+    tensor_type_file: Line | None = None
     pure: bool | None = None
+    group_size: Annotated[int, AfterValidator(_known_group_size)] | None = None
+    text_only: bool | None = None
+    attach: Files = ()
+    mmproj: Line | None = None
+    gates: Gates | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _normalize(cls, fields: Any) -> Any:
-        fields = {"type": fields} if isinstance(fields, str) and "type" in cls.model_fields else fields
-        return normalize_keys(fields, list(cls.model_fields)) if isinstance(fields, dict) else fields
+    def expand(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(weighted := fields.get("calibration"), dict):
+            return fields | {"calibration": list(weighted), "calibration_weights": list(weighted.values())}
+        return fields
 
     @model_validator(mode="after")
     def _data_suits_method(self) -> Self:
         if self.imatrix and self.calibration:
             raise ValueError("give calibration files or an imatrix, not both")
-        if self.imatrix and self.method not in (None, "imatrix"):
+        if self.imatrix and self.method not in (None, "imatrix", "awq"):
             raise ValueError(f"an imatrix file cannot serve the method {self.method}. Remove one of them")
+        if len(self.calibration_weights) not in (0, len(self.calibration)):
+            raise ValueError("give one calibration weight for each calibration file, or none")
         return self
 
 
 class Variant(Settings):
     type: Annotated[str, AfterValidator(_known_variant)]
     name: Name | None = None
+    target_size: Size | None = None
+    target_bpw: Bits | None = None
+
+    @classmethod
+    def expand(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        implied = {"type": MEASURED} if any(key in fields for key in TARGET_KEYS) else {}
+        return implied | super().expand(fields)
+
+    @model_validator(mode="after")
+    def _has_one_mix(self) -> Self:
+        if (self.target_size is not None) + (self.target_bpw is not None) != (self.type == MEASURED):
+            raise ValueError("a variant has one of type, target_size and target_bpw")
+        return self
 
     @property
     def label(self) -> str:
-        return self.name or self.type
+        if self.name or self.type != MEASURED:
+            return self.name or self.type
+        if self.target_size is None:
+            return f"{self.target_bpw:g}bpw"
+        unit, power = ("GB", 9) if self.target_size >= 10**9 else ("MB", 6)
+        return f"{self.target_size / 10**power:.{power}f}".rstrip("0").rstrip(".") + unit
 
 
 class Recipe(Settings, Document):
-    model: Location
+    model: Line
     name: Name | None = None
-    variants: Annotated[tuple[Variant, ...], BeforeValidator(_as_list)] = Field(
+    variants: Annotated[tuple[Variant, ...], Listed] = Field(
         default=(Variant(type="Q4_K_M"),), min_length=1, max_length=MAX_VARIANTS
     )
     calibration_tokens: int = Field(default=16384, ge=MIN_WINDOW, le=MAX_TOKENS)
-    eval_text: Location | None = None
+    eval_text: Line | None = None
     eval_tokens: int = Field(default=8192, ge=0, le=MAX_TOKENS)
     window_tokens: int = Field(default=512, ge=MIN_WINDOW, le=32768)
     shard_windows: int = Field(default=4, ge=1, le=4096)
     parse_special: bool = True
     seed: int = Field(default=0, ge=0, lt=2**32)
-    split_size: Annotated[int, BeforeValidator(_size)] = Field(default=8 * 10**9, ge=10**5)
+    split_size: Size = Field(default=8 * 10**9, ge=10**5)
+    allow_requantize: bool = False
+    drop_tensors: Annotated[tuple[Pattern, ...], Listed] = ()
+    rename: Annotated[tuple[Annotated[Line, Field(pattern="^[^=]+=[^=]*$")], ...], Listed] = ()  # For repack.
+    description: str | None = Field(default=None, max_length=4096)
+    license: str | None = Field(default=None, pattern=r"^[\w.+-]{1,64}$")
+    vllm: Vllm | None = None
+    # Short for variants, into which they are moved.
+    target_size: None = Field(default=None, exclude=True)
+    target_bpw: None = Field(default=None, exclude=True)
+
+    @classmethod
+    def expand(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        def listed(value: Any) -> list[Any]:
+            return list(value) if isinstance(value := as_list(value), list | tuple) else [value]
+
+        if targets := [{key: size} for key in TARGET_KEYS for size in listed(fields.pop(key, []))]:
+            fields["variants"] = listed(fields.get("variants", [])) + targets
+        return super().expand(fields)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -125,7 +139,7 @@ class Recipe(Settings, Document):
         if 0 < self.eval_tokens < MIN_WINDOW:
             raise ValueError(f"eval_tokens must be {MIN_WINDOW} or more, or 0 to skip evaluation")
         for variant in self.variants:
-            if variant.method == "gptq" and self.imatrix and not variant.calibration:
+            if "gptq" in (variant.method or "") and self.imatrix and not variant.calibration:
                 raise ValueError(
                     f"{variant.label} uses gptq, which needs calibration text and not an imatrix"
                 )
@@ -139,14 +153,21 @@ class Recipe(Settings, Document):
     def settled(self, variant: Variant) -> Variant:
         """The variant with the recipe's settings filled in. Its own rules come first."""
         data = variant if variant.calibration or variant.imatrix else self
-        method = variant.method or ("imatrix" if data.imatrix else self.method) or "gptq"
-        uses_data = method != "rtn"
-        return Variant(
-            type=variant.type,
-            name=variant.label,
-            method=method,
-            calibration=data.calibration if uses_data else (),
-            imatrix=data.imatrix if uses_data else None,
-            tensor_types=variant.tensor_types + self.tensor_types,
-            pure=bool(self.pure if variant.pure is None else variant.pure),
+        scheme = SCHEMES.get(variant.type)
+        shared = self.method if not data.imatrix or self.method == "awq" else "imatrix"
+        method = variant.method or shared or (scheme.method if scheme else "gptq")
+        uses_data = method != "rtn" or (scheme is not None and scheme.activations == "nvfp4")
+        inherited = ("pure", "group_size", "text_only", "mmproj")
+        return variant.model_copy(
+            update={
+                **{key: getattr(self, key) for key in inherited if getattr(variant, key) is None},
+                "name": variant.label,
+                "method": method,
+                "calibration": data.calibration if uses_data else (),
+                "calibration_weights": data.calibration_weights if uses_data else (),
+                "imatrix": data.imatrix if uses_data else None,
+                "tensor_types": variant.tensor_types + self.tensor_types,
+                "attach": variant.attach + self.attach,
+                "gates": (variant.gates or Gates()).over(self.gates or Gates()),
+            }
         )

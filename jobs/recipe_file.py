@@ -11,13 +11,14 @@ from pydantic import BaseModel, ValidationError
 from cluster.documents import describe_invalid
 from cluster.errors import InputError
 from cluster.store import is_s3
-from jobs.recipe import Recipe, normalize_keys
+from jobs.recipe import TARGET_KEYS, Recipe
+from jobs.recipe_values import normalize_keys
 from workers.data.text import decode_text, read_file
 
 MAX_RECIPE_BYTES = 2**20
 MAX_DEPTH = 16
 MAX_VALUES = 100_000  # Aliases can make a small file stand for a huge one.
-_PATH_KEYS = ("calibration", "eval_text", "imatrix", "tensor_type_file")
+_PATH_KEYS = ("calibration", "eval_text", "imatrix", "tensor_type_file", "attach", "mmproj")
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -98,7 +99,7 @@ def anchor_paths(recipe: Recipe, recipe_path: str) -> Recipe:
             return "s3://" + posixpath.normpath(posixpath.join(folder[len("s3://") :], path))
         return os.path.abspath(os.path.join(os.path.expanduser(folder), path))
 
-    is_path = recipe.model.startswith(".") or os.path.isdir(anchored(recipe.model))
+    is_path = recipe.model.startswith(".") or os.path.exists(anchored(recipe.model))
     return map_paths(recipe, anchored).model_copy(update={"model": anchored(recipe.model)} if is_path else {})
 
 
@@ -112,12 +113,16 @@ def load_recipe(path: str | os.PathLike[str] | None = None, **overrides: Any) ->
             fields = normalize_keys(read_yaml(path, "recipe"), list(Recipe.model_fields))
         except ValueError as error:
             raise InputError(f"{path}: {error}.") from None
+        targets = {key: fields.pop(key) for key in TARGET_KEYS if key in fields}
         recipe = anchor_paths(validate(Recipe, {"model": "-", **fields}, path), path)
-        fields = recipe.model_dump(include=set(fields))
+        fields = recipe.model_dump(include={*fields, "calibration_weights"})
+        fields |= {} if overrides.keys() & {"variants", *TARGET_KEYS} else targets
     # A flag replaces the recipe's way to calibrate, instead of clashing with it.
+    if "imatrix" in overrides or "calibration" in overrides:
+        fields["calibration_weights"] = None
     if "imatrix" in overrides:
         fields |= {"calibration": None, "method": None}
-    if "calibration" in overrides or overrides.get("method", "imatrix").lower() != "imatrix":
+    if "calibration" in overrides or overrides.get("method", "imatrix").lower() not in ("imatrix", "awq"):
         fields["imatrix"] = None
     if "model" not in fields | overrides:
         raise InputError("No model was given. Pass --model, or a --recipe that has a `model`.")

@@ -17,7 +17,7 @@ from jobs.results import NightlyEntry
 from jobs.tracking.monitor import Monitor
 from jobs.tracking.records import job_key
 from workers.sources.files import is_local
-from workers.stages.ingest import Ingest
+from workers.stages.ingest import FromOutside
 
 
 class Submission(Document):
@@ -31,9 +31,15 @@ def our_version() -> str:
 
 def _upload_weights(plan: Plan, cache: Cache, monitor: Monitor) -> None:
     """Run here the ingest tasks of files that only this machine can see."""
+    if plan.repack:
+        if is_local(plan.model.source.weights[0].location):
+            raise InputError(
+                "A repack is one copy, so a local source gains nothing from a cluster. Drop --address."
+            )
+        return
     graph = JobDraft(plan, cache, "cpu").graph
     outputs = (node.output for node in graph.nodes.values())
-    local = {out.key: out for out in outputs if isinstance(out, Ingest) and is_local(out.file.location)}
+    local = {out.key: out for out in outputs if isinstance(out, FromOutside) and is_local(out.file.location)}
     monitor.extend_lease(results=set(local))
     stored = cache.find_whole(local)
     for output in (output for key, output in local.items() if key not in stored):

@@ -24,6 +24,9 @@ os.environ.update(
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{S3_PORT}",
     QUANTFLEET_CACHE=str(SCRATCH / "cache"),
     QUANTFLEET_DEVICE="cpu",
+    # Jobs start a runtime only in the tests that ask for one.
+    QUANTFLEET_LLAMA_CPP="none",
+    QUANTFLEET_VLLM="",
     # Workers unpickle the outputs that tests define.
     PYTHONPATH=str(Path(__file__).parent.parent),
 )

@@ -8,13 +8,18 @@ import numpy as np
 
 from cluster.parallel import map_in_order
 from quantfleet_kernels.encode import encode
-from quantfleet_kernels.formats import Format
+from quantfleet_kernels.fields import decode_int4
+from quantfleet_kernels.formats import VLLM_FORMATS, Format
 from workers.tensors import decode
 
 if TYPE_CHECKING:
     import torch
 
     from quantfleet_kernels.feedback import Factor
+
+
+def decode_rows(codes: np.ndarray, fmt: Format, columns: int) -> np.ndarray:
+    return decode_int4(codes, fmt) if fmt.name in VLLM_FORMATS else decode(codes.tobytes(), fmt.name, columns)
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Solver:
     def _search(
         self, rows: np.ndarray, fmt: Format, importance: np.ndarray | None, scale: float
     ) -> np.ndarray:
-        if self.is_on_gpu and not fmt.is_float:
+        if self.is_on_gpu and fmt.scheme:
             import torch
 
             from quantfleet_kernels.cuda.encode import encode_on_device
@@ -54,10 +59,7 @@ class Solver:
 
         weight = torch.tensor(rows, device=self.device)
         swept = encode_with_feedback(weight, fmt, self.factor, scale)
-        decoded = (
-            decode(codes.tobytes(), fmt.name, rows.shape[1]) * np.float32(scale)
-            for codes in (swept, searched)
-        )
+        decoded = (decode_rows(codes, fmt, rows.shape[1]) * np.float32(scale) for codes in (swept, searched))
         with_feedback, without = (
             held_out_error(weight, torch.from_numpy(d).to(weight), self.factor) for d in decoded
         )

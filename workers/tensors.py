@@ -10,10 +10,20 @@ from cluster.blobs import Blob, Span
 from cluster.documents import Value
 from cluster.outputs import Context
 from cluster.parallel import map_in_order
+from quantfleet_kernels.formats import VLLM_FORMATS
 
 # Changing this changes how results are stored: raise the revision of every output that holds pieces.
 PIECE_ELEMENTS = 2**22
 FLOAT_TYPES = ("F32", "F16", "BF16")
+ELEMENT_BYTES = {
+    **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
+    **dict.fromkeys(["F16", "BF16", "I16", "U16"], 2),
+    **dict.fromkeys(["F32", "I32", "U32"], 4),
+    **dict.fromkeys(["F64", "I64", "U64"], 8),
+}
+
+
+TensorInfo = tuple[str, str, tuple[int, ...]]  # Name, type and shape.
 
 
 class TensorEntry(Value):
@@ -27,14 +37,24 @@ class TensorEntry(Value):
 
 
 def stored_bytes(type_name: str, shape: tuple[int, ...]) -> int:
+    if type_name in ELEMENT_BYTES:
+        return math.prod(shape) * ELEMENT_BYTES[type_name]
+    if type_name in VLLM_FORMATS:
+        return math.prod(shape[:-1]) * VLLM_FORMATS[type_name].row_bytes(shape[-1])
     block_size, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
     return math.prod(shape) // block_size * block_bytes
 
 
 def piece_rows(shape: tuple[int, ...]) -> list[int]:
     """Rows in each piece. It depends on the shape alone, so two types of one tensor line up."""
-    rows, step = math.prod(shape[:-1]), max(1, PIECE_ELEMENTS // shape[-1])
+    if 0 in shape:
+        return []
+    rows, step = math.prod(shape[:-1]), max(1, PIECE_ELEMENTS // math.prod(shape[-1:]))
     return [min(step, rows - start) for start in range(0, rows, step)]
+
+
+def piece_sizes(type_name: str, shape: tuple[int, ...]) -> list[int]:
+    return [stored_bytes(type_name, (rows, *shape[-1:])) for rows in piece_rows(shape)]
 
 
 def decode(data: bytes, type_name: str, columns: int) -> np.ndarray:
@@ -45,6 +65,14 @@ def decode(data: bytes, type_name: str, columns: int) -> np.ndarray:
     return dequantize(rows, GGMLQuantizationType[type_name])
 
 
+def can_decode(type_name: str) -> bool:
+    try:
+        decode(bytes(stored_bytes(type_name, (256,))), type_name, 256)
+    except (NotImplementedError, KeyError):
+        return False
+    return True
+
+
 class StoredTensor(Value):
     type: str
     shape: tuple[int, ...]
@@ -52,22 +80,25 @@ class StoredTensor(Value):
 
     def read_pieces(self, context: Context) -> Iterator[np.ndarray]:
         def read(piece: Blob | Span) -> np.ndarray:
-            return decode(context.blobs.get(piece), self.type, self.shape[-1])
+            return decode(context.blobs.get(piece), self.type, math.prod(self.shape[-1:]))
 
         width = min(len(self.pieces), max(context.blobs.store.streams, context.threads))
         return map_in_order(read, self.pieces, width)
 
     def read(self, context: Context) -> np.ndarray:
-        whole = np.empty((math.prod(self.shape[:-1]), self.shape[-1]), np.float32)
+        whole = np.empty((math.prod(self.shape[:-1]), math.prod(self.shape[-1:])), np.float32)
         start = 0
         for rows in self.read_pieces(context):
             whole[start : start + len(rows)] = rows
             start += len(rows)
         return whole.reshape(self.shape)
 
+    def raw(self, context: Context) -> bytes:
+        return b"".join(context.blobs.store.each(context.blobs.get, self.pieces))
+
 
 class TensorFile(Value):
-    """A file of tensors that tasks can read one by one: an ingested source, or an exported GGUF."""
+    """A file of tensors that tasks can read one by one: an ingested source, or an export."""
 
     sha256: str
     size: int

@@ -23,7 +23,11 @@ Job = Annotated[str, Argument(help="A job's id, or its last few characters.")]
 
 Model = Annotated[
     str | None,
-    Option("--model", metavar="MODEL", help="A Hub id with optional @revision, a folder or an S3 URI."),
+    Option(
+        "--model",
+        metavar="MODEL",
+        help="A Hub id with optional @revision, a folder, a .gguf file or an S3 URI.",
+    ),
 ]
 RecipeFile = Annotated[
     str | None, Option("--recipe", metavar="FILE", help="A YAML recipe. Flags override it.")
@@ -36,7 +40,7 @@ Calibration = Annotated[
     Option(
         "--calibration",
         metavar="FILE",
-        help="Text to calibrate on; may be repeated. Default: the model writes it.",
+        help="Text or chats (txt, json, jsonl, parquet); may be repeated. Default: the model writes it.",
     ),
 ]
 CalibrationTokens = Annotated[int | None, Option("--calibration-tokens", metavar="N", help="Default: 16384.")]
@@ -46,4 +50,15 @@ EvalText = Annotated[
 ]
 EvalTokens = Annotated[
     int | None, Option("--eval-tokens", metavar="N", help="Default: 8192. 0 skips evaluation.")
+]
+CalibrationWeights = Annotated[
+    list[float] | None,
+    Option(
+        "--calibration-weight", metavar="W", help="One for each --calibration file. Default: their lengths."
+    ),
+]
+TextOnly = Annotated[bool, Option("--text-only", help="Drop vision and audio towers, and write flat names.")]
+DropTensors = Annotated[
+    list[str] | None,
+    Option("--drop-tensors", metavar="PATTERN", help="Leave out the source's tensors that match."),
 ]

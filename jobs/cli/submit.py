@@ -1,4 +1,4 @@
-"""`submit quantize`, `imatrix`, `eval` and `nightly`."""
+"""`submit quantize`, `imatrix`, `eval`, `repack` and `nightly`."""
 
 import json
 import shlex
@@ -21,6 +21,7 @@ from jobs.policy.mixes import MIXES
 from jobs.recipe_file import load_recipe
 from jobs.results import DryRun, JobFailed, JobResult
 from workers.containers.imatrix import MAX_IMATRIX_BYTES
+from workers.containers.schemes import SCHEMES
 from workers.data.text import read_file
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Start a job.")
@@ -68,14 +69,19 @@ def quantize(
     model: options.Model = None,
     variant: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help=f"May be repeated. One of {', '.join(MIXES)}. Default: Q4_K_M."),
+        Option(
+            metavar="NAME", help=f"May be repeated. One of {', '.join([*MIXES, *SCHEMES])}. Default: Q4_K_M."
+        ),
     ] = None,
     recipe: options.RecipeFile = None,
     method: Annotated[
         str | None,
-        Option(metavar="NAME", help="rtn (no data), imatrix (fast), or gptq (best, and the default)."),
+        Option(
+            metavar="NAME", help="rtn (no data), imatrix (fast), gptq, awq or awq+gptq. Default: the best."
+        ),
     ] = None,
     calibration: options.Calibration = None,
+    calibration_weight: options.CalibrationWeights = None,
     calibration_tokens: options.CalibrationTokens = None,
     imatrix: Annotated[
         str | None,
@@ -91,6 +97,27 @@ def quantize(
         str | None, Option(metavar="FILE", help="A file of PATTERN=TYPE rules.")
     ] = None,
     pure: Annotated[bool, Option("--pure", help="Give every matrix the variant's main type.")] = False,
+    target_size: Annotated[
+        list[str] | None,
+        Option(metavar="SIZE", help="Measure the best GGUF mix that fits, such as 8GB; may be repeated."),
+    ] = None,
+    target_bpw: Annotated[
+        list[float] | None, Option(metavar="BITS", help="The same, in bits per weight.")
+    ] = None,
+    group_size: Annotated[
+        int | None, Option(metavar="N", help="For W4A16: 32, 64 or 128, the default.")
+    ] = None,
+    text_only: options.TextOnly = False,
+    drop_tensors: options.DropTensors = None,
+    allow_requantize: Annotated[
+        bool, Option("--allow-requantize", help="Accept a quantized source.")
+    ] = False,
+    mmproj: Annotated[
+        str | None, Option(metavar="FILE", help="A projector to ship beside each GGUF.")
+    ] = None,
+    attach: Annotated[
+        list[str] | None, Option(metavar="FILE", help="A file to ship in each variant's folder.")
+    ] = None,
     split_size: Annotated[
         str | None, Option(metavar="SIZE", help="Split larger files. Default: 8GB.")
     ] = None,
@@ -104,8 +131,10 @@ def quantize(
     """Quantize a model, measure each variant, and publish a release.
 
     \b
-    Example:
+    Examples:
       quantfleet submit quantize --model HuggingFaceTB/SmolLM2-135M-Instruct --variant Q4_K_M
+      quantfleet submit quantize --model ./my-model --variant W4A16 --calibration chats.jsonl
+      quantfleet submit quantize --model my-model-BF16.gguf --target-size 8GB
     """
     with explained(as_json):
         settings = load_recipe(
@@ -114,6 +143,7 @@ def quantize(
             variants=variant or None,
             method=method,
             calibration=calibration or None,
+            calibration_weights=calibration_weight or None,
             calibration_tokens=calibration_tokens,
             imatrix=imatrix,
             eval_text=eval_text,
@@ -121,6 +151,14 @@ def quantize(
             tensor_types=tensor_type or None,
             tensor_type_file=tensor_type_file,
             pure=pure or None,
+            target_size=target_size or None,
+            target_bpw=target_bpw or None,
+            group_size=group_size,
+            text_only=text_only or None,
+            drop_tensors=drop_tensors or None,
+            allow_requantize=allow_requantize or None,
+            mmproj=mmproj,
+            attach=attach or None,
             split_size=split_size,
             name=name,
         )
@@ -134,6 +172,7 @@ def imatrix(
     model: options.Model = None,
     recipe: options.RecipeFile = None,
     calibration: options.Calibration = None,
+    calibration_weight: options.CalibrationWeights = None,
     calibration_tokens: options.CalibrationTokens = None,
     output: Annotated[
         str | None,
@@ -157,6 +196,7 @@ def imatrix(
             recipe,
             model=model,
             calibration=calibration or None,
+            calibration_weights=calibration_weight or None,
             calibration_tokens=calibration_tokens,
             name=name,
         )
@@ -198,6 +238,42 @@ def evaluate(
             _show_plan(api.dry_run(settings, kind="eval", gguf=gguf, store=store), as_json)
         start = partial(api.submit, settings, kind="eval", gguf=gguf, address=address, detach=detach)
         run_and_report(start, store, as_json)
+
+
+@app.command()
+def repack(
+    model: options.Model = None,
+    recipe: options.RecipeFile = None,
+    rename: Annotated[
+        list[str] | None, Option(metavar="OLD=NEW", help="Replace a prefix; may be repeated.")
+    ] = None,
+    text_only: options.TextOnly = False,
+    drop_tensors: options.DropTensors = None,
+    name: options.Name = None,
+    store: options.Store = None,
+    address: options.Address = None,
+    detach: options.Detach = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Rename or drop tensors of any safetensors checkpoint, and prove the rest unchanged.
+
+    \b
+    Example:
+      quantfleet submit repack --model ./my-awq --rename model.language_model.=model.
+    """
+    with explained(as_json):
+        changes = {
+            "rename": rename or None,
+            "text_only": text_only or None,
+            "drop_tensors": drop_tensors or None,
+        }
+        settings = load_recipe(recipe, model=model, name=name, **changes)
+        if dry_run:
+            _show_plan(api.dry_run(settings, kind="repack", store=store), as_json)
+        run_and_report(
+            partial(api.submit, settings, kind="repack", address=address, detach=detach), store, as_json
+        )
 
 
 @app.command()

@@ -1,135 +1,115 @@
 """The whole graph of a job."""
 
-from collections import defaultdict
-from functools import cache as remember
-
 from cluster.cache import Cache
-from cluster.graph import Needs, Task
+from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft
-from jobs.graphs.passes import add_evaluation, add_reference, add_statistics, block_ranges, locality
+from jobs.graphs.encodings import Encoders
+from jobs.graphs.exports import Export, add_export
+from jobs.graphs.passes import WeightsOf, add_evaluation, add_reference, add_statistics
+from jobs.graphs.runtimes import add_runtime
+from jobs.graphs.targets import Fitting
 from jobs.graphs.tokens import add_tokens
 from jobs.planner.corpus import Corpus
-from jobs.planner.plan import Plan, PlannedTensor, PlannedVariant
-from jobs.planner.request import DataFile
-from quantfleet_kernels.formats import FORMATS, tensor_scale
-from workers.architectures.base import Role, TensorSpec, input_groups
-from workers.stages.export import ExportGguf, ExportImatrix
-from workers.stages.quantize import BlockActivity, Encode, Feedback, Importance
+from jobs.planner.plan import Plan
+from jobs.planner.variants import PlannedVariant
+from workers.architectures.stacks import unstack_gguf
+from workers.stages.export import ExportImatrix
+from workers.stages.structure import CheckStructure
+from workers.weights import GgufWeights
 
 
 class JobDraft(Draft):
     def __init__(self, plan: Plan, cache: Cache, device: str) -> None:
         super().__init__(plan.inputs, plan.model, cache, device)
-        self.plan = plan
-        self.candidate_files = [self.ingest(file, file.tensors) for file in plan.inputs.request.candidate]
+        self.plan, request = plan, plan.inputs.request
+        self.candidate_files = [self.ingest(file, unstack_gguf(file.tensors)) for file in request.candidate]
         self.calibration = {corpus: add_tokens(self, corpus) for corpus in plan.calibrations}
         self.evaluation = add_tokens(self, plan.evaluation) if plan.evaluation else None
         self.statistics = {
             corpus: add_statistics(self, tokens) for corpus, tokens in self.calibration.items()
         }
-        self._blocks: dict[int | None, list[TensorSpec]] = defaultdict(list)
-        for spec in self.model.tensors:
-            self._blocks[spec.block].append(spec)
-        self._fed_back = {
-            t.spec.name for variant in plan.variants for t in variant.tensors if t.method == "gptq"
-        }
-        self._task_of_block, self._activity = remember(self._block_task), remember(self._add_activity)
-        # The files that the job makes or judges, by variant.
-        self.exports = {variant.name: self._add_variant(variant) for variant in plan.variants}
-        if candidate := plan.inputs.request.candidate:
-            self.exports[candidate[0].name] = [self.ingests[file.location] for file in candidate]
-        if plan.inputs.request.kind == "imatrix":
-            self.exports["imatrix"] = [self._add_imatrix_files(plan.calibrations[0])]
-        self.quality: dict[str, Ref] = {}
-        if self.evaluation:
-            reference = add_reference(self, self.evaluation)
-            for name, files in self.exports.items():
-                self.quality[name] = add_evaluation(self, self.evaluation, reference, name, files)
-        self.targets = [*(ref for files in self.exports.values() for ref in files), *self.quality.values()]
+        encoders = Encoders(self, self.statistics, any("gptq" in variant.method for variant in plan.variants))
+        self.exports = {variant.name: add_export(encoders, variant) for variant in self._fitted(encoders)}
+        self.structure = {name: self._add_structure(export) for name, export in self.exports.items()}
+        self.quality = self._add_evaluations()
+        self.imatrix_files = (
+            self._add_imatrix_files(plan.calibrations[0]) if request.kind == "imatrix" else None
+        )
+        # What is published, and then what the manifest is written from.
+        self.files = [
+            *(
+                ref
+                for each in self.exports.values()
+                for ref in (each.files | each.side_files).values()
+                if isinstance(ref, Ref)
+            ),
+            *filter(None, [self.imatrix_files]),
+        ]
+        self.targets = [
+            *self.files,
+            *(ref for refs in self.structure.values() for ref in refs),
+            *self.quality.values(),
+        ]
+        if self.model.experts > 1:
+            self.targets += [ref for statistics in self.statistics.values() for ref in statistics.merged]
+        self.next_phase()
+        self.evidence = {name: add_runtime(encoders, export) for name, export in self.exports.items()}
+        if self.is_exact and self.waiting:
+            self.waiting += self.targets  # They need not wait for the runtimes.
+        self.targets += [each.opinions for each in self.evidence.values() if each and each.opinions]
+
+    @property
+    def variants(self) -> list[PlannedVariant]:
+        """The plan's, with the mix for each target size once that is measured."""
+        return [export.variant for export in self.exports.values()]
 
     def tasks_to_run(self) -> list[Task]:
         """At most these, if the draft is still an estimate."""
         return list(self.graph.missing([*self.waiting, *self.later, *self.targets], self.cache))
 
+    def _fitted(self, encoders: Encoders) -> list[PlannedVariant]:
+        self.next_phase()
+        fittings = {
+            variant.name: Fitting(encoders, variant, variant.target, self.calibration[variant.statistics])
+            for variant in self.plan.variants
+            if variant.target and isinstance(variant.statistics, Corpus)
+        }
+        self.next_phase()
+        return [fittings[v.name].choose() if v.name in fittings else v for v in self.plan.variants]
+
+    def _add_structure(self, export: Export) -> list[Ref]:
+        variant = export.variant
+        required = needs.decoding(*(tensor.spec for tensor in variant.tensors))
+        return [
+            self.graph.add(
+                CheckStructure(
+                    file=export.files[file.name], is_gguf=variant.scheme is None, expected=file.table
+                ),
+                Task("verify", f"structure of {variant.name}/{file.name}", required),
+            )
+            for file in variant.files
+            if "structure" not in variant.gates.skip
+        ]
+
+    def _add_evaluations(self) -> dict[str, Ref]:
+        if not (tokens := self.evaluation):
+            return {}
+        subjects: dict[str, WeightsOf] = {
+            name: export.weights
+            for name, export in self.exports.items()
+            if "evaluation" not in export.variant.gates.skip
+        }
+        if candidate := self.inputs.request.candidate:
+            theirs = GgufWeights(files=tuple(self.ingests[file.location] for file in candidate))
+            subjects[candidate[0].name] = lambda _: theirs
+        reference = add_reference(self, tokens)
+        return {
+            name: add_evaluation(self, tokens, reference, name, weights) for name, weights in subjects.items()
+        }
+
     def _add_imatrix_files(self, corpus: Corpus) -> Ref:
         datasets = tuple(file.name for file in corpus.files) or ("model-written",)
         output = ExportImatrix(ranges=tuple(self.statistics[corpus].merged), datasets=datasets)
         return self.graph.add(output, Task("export", "imatrix", needs.COPYING))
-
-    def _needs(self, specs: list[TensorSpec]) -> Needs:
-        names = {spec.name for spec in specs}
-        return needs.encoding(specs, self.device, feedback=not names.isdisjoint(self._fed_back))
-
-    def _block_task(self, block: int) -> Task:
-        blocks = next(blocks for blocks in block_ranges(self.model) if block in blocks)
-        return Task(
-            "quantize", f"block {block}", self._needs(self._blocks[block]), locality("source", blocks)
-        )
-
-    def _task(self, spec: TensorSpec) -> Task:
-        if spec.block is not None:
-            return self._task_of_block(spec.block)
-        if spec.role in (Role.EMBEDDING, Role.HEAD):
-            return Task("quantize", spec.gguf, self._needs([spec]))
-        return Task("quantize", "tensors outside the blocks", needs.COPYING)
-
-    def _sharing_input(self, spec: TensorSpec) -> list[TensorSpec]:
-        return next((group for group in input_groups(self._blocks[spec.block]) if spec in group), [spec])
-
-    def _add_activity(self, corpus: Corpus, block: int | None) -> BlockActivity:
-        return BlockActivity(
-            architecture=self.model.architecture,
-            block=block,
-            weights=self.source_weights([] if block is None else self._blocks[block]),
-            shards=self.statistics[corpus].add_inputs_of(block),
-        )
-
-    def _feedback(self, variant: PlannedVariant, tensor: PlannedTensor) -> Feedback | None:
-        if tensor.method != "gptq":
-            return None
-        activity = self._activity(variant.statistics, tensor.spec.block)
-        return Feedback(activity=activity, input=self._sharing_input(tensor.spec)[0].name)
-
-    def _tensor_scale(self, tensor: PlannedTensor) -> float:
-        """Runtimes that fuse matrices keep one scale for them, so a fused group shares its largest."""
-        if not tensor.is_scaled:
-            return 1.0
-        return tensor_scale(FORMATS[tensor.type], max(map(self.peak, self._sharing_input(tensor.spec))))
-
-    def _importance(self, variant: PlannedVariant, tensor: PlannedTensor) -> Importance | None:
-        data, entry = variant.statistics, tensor.imatrix_entry
-        if data is None or entry is None:
-            return None
-        if isinstance(data, DataFile):
-            return Importance(imatrix=data.content, entry=entry)
-        return Importance(imatrix=self.statistics[data].imatrix_of(tensor.spec.block), entry=entry)
-
-    def _add_variant(self, variant: PlannedVariant) -> list[Ref]:
-        contents: dict[str, Ref | tuple[float, ...]] = {**self.model.architecture.computed_tensors()}
-        for tensor in variant.tensors:
-            spec, scale = tensor.spec, self._tensor_scale(tensor)
-            output = Encode(
-                source=self.stored(spec),
-                transform=spec.transform,
-                shape=spec.shape,
-                format=tensor.type,
-                importance=self._importance(variant, tensor),
-                feedback=self._feedback(variant, tensor),
-                tensor_scale=scale,
-                device="cpu" if FORMATS[tensor.type].is_float else self.device,
-            )
-            contents[spec.gguf] = self.graph.add(output, self._task(spec))
-            # llama.cpp loads `.input_scale` and never reads it, so it is 1.
-            contents.update(zip(tensor.scale_names, [(scale,), (1.0,)], strict=False))
-        return [
-            self.graph.add(
-                ExportGguf(
-                    header=self.graph.give(file.header),
-                    tensors={name: contents[name] for name in file.tensors},
-                ),
-                Task("export", file.name, needs.COPYING),
-            )
-            for file in variant.files
-        ]

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
+from cluster import settings
 from cluster.graph import Needs
 from jobs.planner.model import Model
-from workers.architectures.base import TensorSpec, input_groups
+from workers.architectures.specs import TensorSpec, input_groups
 from workers.tensors import PIECE_ELEMENTS
 
 _MIB = 2**20
@@ -59,9 +61,43 @@ def writing_text(model: Model, windows: int, width: int, device: str) -> Needs:
     return _computing((4 if device == "cpu" else 2) * elements, staged, device, way_out)
 
 
+def decoding(*specs: TensorSpec) -> Needs:
+    """A block's matrix may be held whole, a few times over."""
+    largest = max((parameters([spec]) for spec in specs if spec.block is not None), default=0)
+    return Needs(memory=COPYING.memory + 3 * 4 * largest, cpus=min(8, 1 + parameters(specs) // (2 * 10**9)))
+
+
+def weighing(specs: list[TensorSpec], tokens: int, device: str) -> Needs:
+    """The block's weights, and each matrix's inputs and output gradients. A token meets few experts."""
+    seen = sum(sum(spec.shape) for spec in specs if spec.block is not None and (spec.expert or 0) < 8)
+    held = 4 * parameters(spec for spec in specs if spec.block is not None)
+    return _computing(held + 5 * tokens * seen + 32 * _PIECE, 16 * _PIECE, device)
+
+
+def running_llama_cpp(size: int) -> Needs:
+    """It maps the file, so a node with less memory than that is only slower."""
+    return Needs(memory=_TORCH_PROCESS + min(size, 4096 * _MIB), cpus=min(16, 1 + size // 10**9))
+
+
+def loading_in_vllm(size: int) -> Needs:
+    return Needs(
+        memory=4 * _TORCH_PROCESS + 2 * size, way_out="Add a larger node, or skip the `runtime` gate."
+    )
+
+
+def serving_in_vllm(size: int, device: str) -> Needs:
+    """vLLM takes whole GPUs, and shares a model out over a power of two of them."""
+    if device == "cpu":
+        return replace(loading_in_vllm(size), cpus=64)
+    each = settings.size("QUANTFLEET_GPU_MEMORY", "24GB")
+    count = 2 ** max(0, math.ceil(math.log2((1.25 * size + 4 * _CUDA_CONTEXT) / each)))
+    way_out = "Add a larger node, set vllm.serve_source to false, or skip the `runtime` gate."
+    return Needs(memory=8 * _TORCH_PROCESS * count, cpus=4 * count, gpu_memory=count * each, way_out=way_out)
+
+
 def encoding(specs: list[TensorSpec], device: str, *, feedback: bool) -> Needs:
-    # A tensor with a transform is held whole, twice. Others stream by pieces.
-    staged = max(2 * 4 * parameters([spec]) if spec.transform else 0 for spec in specs) + 6 * _PIECE
+    # A block's matrix may be transformed, and is then held whole, twice. Others stream by pieces.
+    staged = max(2 * 4 * parameters([spec]) if spec.block is not None else 0 for spec in specs) + 6 * _PIECE
     if device == "cpu" and not feedback:
         return Needs(memory=_PLAIN_PROCESS + staged, cpus=min(4, 1 + parameters(specs) // (200 * 10**6)))
     working = staged if device == "cpu" else 96 * _PIECE

@@ -1,7 +1,8 @@
 """The collect and evaluate stages of a graph: shards of tokens through ranges of blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cluster.blobs import Blob
 from cluster.graph import Graph, Task
@@ -10,15 +11,17 @@ from jobs.graphs import needs
 from jobs.graphs.draft import Draft
 from jobs.graphs.tokens import Tokens
 from jobs.planner.model import Model
-from workers.architectures.base import TensorSpec
+from workers.architectures.specs import TensorSpec
 from workers.stages.collect import Collect, MergeShards
 from workers.stages.evaluate import Predict, Score, Summarize
 from workers.stages.passes import Pass
-from workers.weights import GgufWeights
+from workers.weights import Weights
 
 # Longer ranges store fewer hidden states. Shorter ones lose less to a crash, and fit a node's cache.
 _RANGE_BLOCKS = 8
 _RANGE_PARAMETERS = 2 * 10**9
+
+WeightsOf = Callable[[list[TensorSpec]], Weights]
 
 
 def block_ranges(model: Model) -> list[range]:
@@ -32,7 +35,7 @@ def locality(subject: str, blocks: range) -> str:
     return f"{subject}, blocks {blocks.start}-{blocks.stop - 1}"
 
 
-def _tensors_of_range(model: Model, blocks: range) -> list[TensorSpec]:
+def tensors_of_range(model: Model, blocks: range) -> list[TensorSpec]:
     architecture = model.architecture
     return [
         *(architecture.input_tensors() if blocks.start == 0 else []),
@@ -42,7 +45,7 @@ def _tensors_of_range(model: Model, blocks: range) -> list[TensorSpec]:
 
 
 def _add_passes(
-    draft: Draft, kind: type[Pass], tokens: Tokens, subject: str, exported: GgufWeights | None = None
+    draft: Draft, kind: type[Pass], tokens: Tokens, subject: str, weights_of: WeightsOf, **more: Any
 ) -> list[list[Ref]]:
     """Returns the outputs by range, then by shard."""
     model = draft.model
@@ -50,7 +53,7 @@ def _add_passes(
     starts: Sequence[Blob | Ref] = tokens.shards
     by_range = []
     for blocks in block_ranges(model):
-        weights = exported or draft.source_weights(_tensors_of_range(model, blocks))
+        weights = weights_of(tensors_of_range(model, blocks))
         place = locality(subject, blocks)
         refs = []
         for index, start in enumerate(starts):
@@ -61,6 +64,7 @@ def _add_passes(
                 end_block=blocks.stop,
                 start=start,
                 device=draft.device,
+                **more,
             )
             task = Task(kind.stage, f"{place}, shard {index + 1} of {tokens.label}", required, locality=place)
             refs.append(draft.graph.add(output, task))
@@ -78,15 +82,15 @@ class Statistics:
     passes: list[list[Ref]]  # By range, then by shard.
     merged: list[Ref]  # A StoredImatrix for each range.
 
-    def _range_of(self, block: int | None) -> int:
+    def range_of(self, block: int | None) -> int:
         return next((index for index, blocks in enumerate(self.ranges) if block in blocks), -1)
 
     def imatrix_of(self, block: int | None) -> Ref:
-        return self.merged[self._range_of(block)]
+        return self.merged[self.range_of(block)]
 
     def add_inputs_of(self, block: int | None) -> tuple[Ref, ...]:
         """Ask the passes through a block to keep its inputs too. Returns a BlockInputs for each shard."""
-        nodes = (self.graph.nodes[ref.key] for ref in self.passes[self._range_of(block)])
+        nodes = (self.graph.nodes[ref.key] for ref in self.passes[self.range_of(block)])
         return tuple(
             self.graph.add(Collect(**node.output.fields() | {"keeps": "inputs"}), node.task) for node in nodes
         )
@@ -94,7 +98,7 @@ class Statistics:
 
 def add_statistics(draft: Draft, tokens: Tokens) -> Statistics:
     ranges, merged = block_ranges(draft.model), []
-    passes = _add_passes(draft, Collect, tokens, "source")
+    passes = _add_passes(draft, Collect, tokens, "source", draft.source_weights)
     for blocks, shards in zip(ranges, passes, strict=True):
         task = Task(
             "collect", f"sums of blocks {blocks.start}-{blocks.stop - 1} over {tokens.label}", needs.SMALL
@@ -105,15 +109,20 @@ def add_statistics(draft: Draft, tokens: Tokens) -> Statistics:
 
 def add_reference(draft: Draft, tokens: Tokens) -> list[Ref]:
     """The source's last hidden states for each shard, which all variants are compared with."""
-    return _add_passes(draft, Predict, tokens, "source")[-1]
+    return _add_passes(draft, Predict, tokens, "source", draft.source_weights)[-1]
+
+
+def add_whole_pass(draft: Draft, tokens: Tokens, subject: str, weights_of: WeightsOf) -> Ref:
+    """The last hidden states at every position of one shard."""
+    return _add_passes(draft, Predict, tokens, subject, weights_of, every_position=True)[-1][0]
 
 
 def add_evaluation(
-    draft: Draft, tokens: Tokens, reference: list[Ref], name: str, files: Sequence[Ref]
+    draft: Draft, tokens: Tokens, reference: list[Ref], name: str, weights_of: WeightsOf
 ) -> Ref:
     """Returns a Quality."""
-    model, weights = draft.model, GgufWeights(files=tuple(files))
-    candidate = _add_passes(draft, Predict, tokens, f"variant {name}", weights)[-1]
+    model, weights = draft.model, weights_of([draft.model.architecture.head])
+    candidate = _add_passes(draft, Predict, tokens, f"variant {name}", weights_of)[-1]
     required = needs.scoring(model, draft.recipe.shard_windows, tokens.corpus.width, draft.device)
     scores = []
     for index, shard in enumerate(tokens.shards):

@@ -1,6 +1,9 @@
 """The calibrate stage of a graph: from a planned corpus to shards of tokens."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from cluster.blobs import Blob
 from cluster.documents import Document, fingerprint
@@ -9,7 +12,7 @@ from jobs.graphs import needs
 from jobs.graphs.draft import Draft, stand_in
 from jobs.planner.corpus import Corpus
 from workers.data.windows import Windows
-from workers.stages.calibrate import TokenizeText, WriteText
+from workers.stages.calibrate import Text, TokenizeText, WriteText
 
 CORPORA = "corpora"
 _WINDOWS_WRITTEN_TOGETHER = 16
@@ -40,17 +43,26 @@ def kept_corpus_key(draft: Draft, corpus: Corpus) -> str:
 
 def _tokenized(draft: Draft, corpus: Corpus) -> Windows | None:
     tokenizer = draft.model.tokenizer
+    weights = corpus.weights or (None,) * len(corpus.texts)
     output = TokenizeText(
-        texts=tuple(file.content for file in corpus.files),
+        texts=tuple(
+            Text(
+                content=draft.graph.give(text.encode()),
+                parse_special=draft.recipe.parse_special or chats,
+                weight=weight,
+            )
+            for text, chats, weight in zip(corpus.texts, corpus.has_chats, weights, strict=True)
+        ),
         tokenizer=draft.graph.give(tokenizer.file),
         encoding=tokenizer.encoder.settings,
-        parse_special=draft.recipe.parse_special,
         width=corpus.width,
         count=corpus.count,
         spread=corpus.purpose == "calibration",
     )
     label = f"{corpus.purpose} text {corpus.file_names}"
-    return draft.result(draft.graph.add(output, Task("calibrate", label, needs.TOKENIZING)), Windows)
+    return draft.result(
+        draft.graph.add(output, Task("calibrate", label, needs.TOKENIZING)), Windows, stands_alone=True
+    )
 
 
 def _written(draft: Draft, corpus: Corpus) -> Windows | None:
@@ -59,7 +71,7 @@ def _written(draft: Draft, corpus: Corpus) -> Windows | None:
         prompts = corpus.prompts[start : start + _WINDOWS_WRITTEN_TOGETHER]
         output = WriteText(
             architecture=draft.model.architecture,
-            weights=draft.source_weights(draft.model.tensors),
+            weights=draft.source_weights(draft.model.architecture.tensors()),
             prompts=prompts,
             width=corpus.width,
             seed=int(fingerprint([draft.recipe.seed, corpus.purpose, start])[:12], 16),
@@ -69,8 +81,7 @@ def _written(draft: Draft, corpus: Corpus) -> Windows | None:
         ref = draft.graph.add(
             output, Task("calibrate", f"{corpus.purpose} text from window {start}", required)
         )
-        parts.append(draft.result(ref, Windows) if draft.knows_weights else None)
-        draft.later += [] if draft.knows_weights else [ref]
+        parts.append(draft.result(ref, Windows))
     return Windows.join([part for part in parts if part]) if all(parts) else None
 
 
@@ -83,6 +94,10 @@ def add_tokens(draft: Draft, corpus: Corpus) -> Tokens:
         windows = kept.windows
     else:
         windows = _written(draft, corpus)
+    return _sharded(draft, corpus, windows)
+
+
+def _sharded(draft: Draft, corpus: Corpus, windows: Windows | None) -> Tokens:
     each = draft.recipe.shard_windows
     if windows is None:
         identity = repr(corpus)
@@ -91,6 +106,23 @@ def add_tokens(draft: Draft, corpus: Corpus) -> Tokens:
         ]
         return Tokens(corpus, shards, None)
     return Tokens(corpus, [draft.graph.give(shard) for shard in windows.shards(each)], windows)
+
+
+def some_windows(draft: Draft, tokens: Tokens, choose: Callable[[int], Sequence[int]]) -> Tokens:
+    """`choose` is given the number of windows."""
+    array = tokens.windows.array() if tokens.windows else None
+    numbers = list(choose(tokens.corpus.count if array is None else len(array)))
+    windows = None if array is None else Windows.of(array[numbers])
+    return _sharded(draft, replace(tokens.corpus, count=len(numbers)), windows)
+
+
+def given_tokens(draft: Draft, rows: Sequence[Sequence[int]]) -> Tokens:
+    """Short rows are padded at their ends, which changes nothing before."""
+    width = max(map(len, rows))
+    windows = Windows.of(np.array([[*row, *[0] * (width - len(row))] for row in rows]))
+    return Tokens(
+        Corpus("evaluation", width, len(rows)), [draft.graph.give(*windows.shards(len(rows)))], windows
+    )
 
 
 def keep_written_text(draft: Draft, tokens: Tokens | None) -> None:

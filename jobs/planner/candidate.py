@@ -1,18 +1,11 @@
 """Checks that someone's GGUF file is the source model in another type, before it is measured as one."""
 
 from cluster.errors import InputError
+from jobs.planner.gguf_files import scale_names, stacked_shape
 from jobs.planner.model import Model
 from jobs.planner.request import Request
 from workers.sources.gguf_source import vocabulary_hash
-from workers.tensors import decode, stored_bytes
-
-
-def _can_decode(type_name: str) -> bool:
-    try:
-        decode(bytes(stored_bytes(type_name, (256,))), type_name, 256)
-    except NotImplementedError:
-        return False
-    return True
+from workers.tensors import can_decode
 
 
 def check_candidate(request: Request, model: Model) -> None:
@@ -22,12 +15,12 @@ def check_candidate(request: Request, model: Model) -> None:
     mismatch = f"{name} was not made from {model.source.id}"
     advice = "Give the model that it was made from as --model."
     entries = {entry.name: entry for file in request.candidate for entry in file.tensors}
-    shapes = {spec.gguf: spec.shape for spec in model.tensors}
-    if missing := sorted(shapes.keys() - entries.keys()):
+    shapes = {name: stacked_shape(stack) for name, stack in model.stacks.items()}
+    if missing := sorted({spec.gguf for spec in model.architecture.tensors()} - entries.keys()):
         raise InputError(f"{mismatch}, or parts of it are missing: it lacks {missing[0]}. {advice}")
     shapes["output.weight"] = model.architecture.head.shape
-    for weight in [weight.removesuffix(".weight") for weight in shapes if weight.endswith(".weight")]:
-        shapes |= {f"{weight}.scale": (1,), f"{weight}.input_scale": (1,)}
+    for weight, shape in list(shapes.items()):
+        shapes |= dict.fromkeys(scale_names(weight), shape[:-2] or (1,))
     shapes |= {tensor: (len(values),) for tensor, values in model.architecture.computed_tensors().items()}
     for entry in entries.values():
         if entry.shape != shapes.get(entry.name):
@@ -36,7 +29,7 @@ def check_candidate(request: Request, model: Model) -> None:
                 f"{mismatch}: its {entry.name} is {list(entry.shape)}, against {expected}. {advice}"
             )
     if undecodable := sorted(
-        kind for kind in {entry.type for entry in entries.values()} if not _can_decode(kind)
+        kind for kind in {entry.type for entry in entries.values()} if not can_decode(kind)
     ):
         raise InputError(f"{name} has {undecodable[0]} tensors, which the gguf package cannot decode.")
     if request.candidate_vocabulary != vocabulary_hash(model.tokenizer.tokens):

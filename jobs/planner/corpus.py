@@ -1,7 +1,8 @@
 """Plans the text for calibration and evaluation, and refuses too little of it."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from cluster.errors import InputError
@@ -9,7 +10,7 @@ from jobs.planner.model import Model
 from jobs.planner.request import DataFile, Inputs
 from workers.data.prompts import CALIBRATION_PROMPTS, EVALUATION_PROMPTS, Prompt
 from workers.stages.calibrate import CHARACTERS_PER_TOKEN, join_texts
-from workers.tokenizer.chat import render_chat
+from workers.tokenizer.chat import render_chat, render_conversation
 
 Purpose = Literal["calibration", "evaluation"]
 _PASSAGE = 200  # Characters in a row that two unrelated texts would not share.
@@ -23,6 +24,9 @@ class Corpus:
     width: int
     count: int
     files: tuple[DataFile, ...] = ()
+    texts: tuple[str, ...] = field(default=(), compare=False, repr=False)  # Each file's, with chats rendered.
+    has_chats: tuple[bool, ...] = ()
+    weights: tuple[float, ...] = ()
     prompts: tuple[tuple[int, ...], ...] = ()
 
     @property
@@ -34,7 +38,7 @@ class Corpus:
         return ", ".join(file.name for file in self.files)
 
 
-def _prompt_tokens(model: Model, prompt: Prompt, width: int) -> tuple[int, ...]:
+def prompt_tokens(model: Model, prompt: Prompt, width: int) -> tuple[int, ...]:
     tokenizer, text = model.tokenizer, prompt.text
     if prompt.is_request and tokenizer.chat_template:
         text = render_chat(
@@ -56,22 +60,52 @@ def _count_tokens(model: Model, text: str, wanted: int, parse_special: bool) -> 
     return count
 
 
-def _joined(inputs: Inputs, files: Sequence[DataFile]) -> str:
-    return join_texts([inputs.contents[file.content].decode() for file in files])
+def _render_row(model: Model, line: bytes, path: str) -> str:
+    (place, row), tokenizer = json.loads(line), model.tokenizer
+    if "text" in row:
+        return row["text"] + "\n\n"
+    if not tokenizer.chat_template:
+        raise InputError(f"{path} holds chats, and {model.source.id} has no chat template. Give plain text.")
+    try:
+        return render_conversation(tokenizer.chat_template, row, tokenizer.special_texts)
+    except ValueError as error:
+        raise InputError(
+            f"{path}, {place}: the chat template refuses it ({error}). Correct or remove it."
+        ) from None
 
 
-def plan_corpus(inputs: Inputs, model: Model, purpose: Purpose, paths: Sequence[str]) -> Corpus:
+def _text_of(inputs: Inputs, model: Model, path: str, purpose: Purpose, tokens: int) -> tuple[str, bool]:
+    """A file's text, and whether it has chats. Of many rows, only enough are rendered."""
+    file = inputs.request.texts[path]
+    content = inputs.contents[file.content]
+    if not file.has_rows:
+        return content.decode(), False
+    lines = content.split(b"\n")[:-1]
+    # Templates may leave out much of a row, such as its tools.
+    typical = sum(len(_render_row(model, line, path)) for line in lines[:16]) / max(len(lines[:16]), 1)
+    count = min(len(lines), 1 + int(tokens * CHARACTERS_PER_TOKEN / max(typical, 1)))
+    step = len(lines) / max(count, 1) if purpose == "calibration" else 1
+    chosen = [lines[int(number * step)] for number in range(count)]
+    text = "".join(_render_row(model, line, path) for line in chosen)
+    return text, any("messages" in json.loads(line)[1] for line in chosen)
+
+
+def plan_corpus(
+    inputs: Inputs, model: Model, purpose: Purpose, paths: Sequence[str], weights: Sequence[float] = ()
+) -> Corpus:
     recipe = inputs.request.recipe
     wanted = recipe.calibration_tokens if purpose == "calibration" else recipe.eval_tokens
-    width = min(recipe.window_tokens, model.architecture.context_length, wanted)
+    width = min(recipe.window_tokens, model.architecture.attention_span, wanted)
     count = wanted // width
     if not paths:
         prompts = CALIBRATION_PROMPTS if purpose == "calibration" else EVALUATION_PROMPTS
-        rendered = [_prompt_tokens(model, prompt, width) for prompt in prompts[:count]]
+        rendered = [prompt_tokens(model, prompt, width) for prompt in prompts[:count]]
         return Corpus(purpose, width, count, prompts=tuple(rendered[i % len(rendered)] for i in range(count)))
     files = tuple(inputs.request.texts[path] for path in paths)
+    texts, has_chats = zip(*(_text_of(inputs, model, path, purpose, wanted) for path in paths), strict=True)
     available = sum(
-        _count_tokens(model, _joined(inputs, [file]), wanted, recipe.parse_special) for file in files
+        _count_tokens(model, text, wanted, recipe.parse_special or chats)
+        for text, chats in zip(texts, has_chats, strict=True)
     )
     least = min(count, 2) * width
     if available < least:
@@ -79,13 +113,15 @@ def plan_corpus(inputs: Inputs, model: Model, purpose: Purpose, paths: Sequence[
             f"Too little {purpose} text: {', '.join(paths)} gives {available:,} tokens, and at least "
             f"{least:,} are needed. Add text, or leave the file out and the model writes its own."
         )
-    return Corpus(purpose, width, min(count, available // width), files=files)
+    return Corpus(purpose, width, min(count, available // width), files, texts, has_chats, tuple(weights))
 
 
-def shares_text(inputs: Inputs, calibration: Corpus, evaluation: Corpus) -> bool:
+def shares_text(calibration: Corpus, evaluation: Corpus) -> bool:
     """Whether passages from the part of the evaluation text that is used are in the calibration text."""
-    seen = _joined(inputs, calibration.files)
-    scored = _joined(inputs, evaluation.files)[: evaluation.tokens * CHARACTERS_PER_TOKEN // 4]
+    seen = join_texts(calibration.texts)
+    scored = join_texts(evaluation.texts)[: evaluation.tokens * CHARACTERS_PER_TOKEN // 4]
     starts = range(0, max(len(scored) - _PASSAGE, 1), max(_PASSAGE, len(scored) // 64))
     passages = (scored[start : start + _PASSAGE] for start in starts)
-    return bool(scored) and any(passage in seen for passage in passages if len(set(passage)) > 4)
+    found = [passage in seen for passage in passages if len(set(passage)) > 4]
+    # Different chats share the template's boilerplate.
+    return sum(found) > (len(found) / 2 if any(evaluation.has_chats) else 0)

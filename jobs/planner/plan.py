@@ -1,58 +1,32 @@
 """The plan: every tensor's type and method, every file's size, and the text that will be used."""
 
-from dataclasses import dataclass
-from functools import cache
+import posixpath
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from cluster.errors import InputError
 from jobs.planner.candidate import check_candidate
-from jobs.planner.corpus import Corpus, plan_corpus, shares_text
-from jobs.planner.gguf_files import PlannedFile, model_metadata, plan_files
+from jobs.planner.corpus import Corpus, plan_corpus
+from jobs.planner.gguf_files import check_convertible, lay_out_gguf
+from jobs.planner.methods import Methods
 from jobs.planner.model import Model, read_model
+from jobs.planner.repack import Repack, plan_repack
 from jobs.planner.request import DataFile, Inputs
-from jobs.policy.assign import Choice, Policy
+from jobs.planner.safetensors_files import plan_safetensors
+from jobs.planner.target import plan_target
+from jobs.planner.variants import PlannedVariant
+from jobs.planner.warnings import plan_warnings
+from jobs.policy.assign import Policy
 from jobs.policy.mixes import MIXES
 from jobs.policy.rules import parse_rule
-from jobs.recipe import Variant
-from quantfleet_kernels.formats import FORMATS
-from workers.architectures.base import Role, TensorSpec
-from workers.containers.gguf_header import TensorInfo
-from workers.containers.imatrix import Imatrix, parse_imatrix
-from workers.tensors import stored_bytes
+from jobs.recipe import MEASURED, Recipe, Variant
+from jobs.releases.layout import check_paths
+from workers.containers.schemes import SCHEMES
+from workers.runtimes.vllm import check_flags
+from workers.sources.source import RemoteFile
 
-
-@dataclass(frozen=True)
-class PlannedTensor:
-    spec: TensorSpec
-    type: str
-    rule: str
-    fallbacks: tuple[str, ...]
-    is_scaled: bool
-    method: str | None  # None for a float type.
-    imatrix_entry: str | None
-
-    @property
-    def size(self) -> int:
-        return stored_bytes(self.type, self.spec.shape)
-
-    @property
-    def scale_names(self) -> list[str]:
-        stem = self.spec.gguf.removesuffix(".weight")
-        return [f"{stem}.scale", f"{stem}.input_scale"] if self.is_scaled else []
-
-
-@dataclass(frozen=True)
-class PlannedVariant:
-    name: str
-    type: str
-    method: str
-    statistics: Corpus | DataFile | None  # Text, or an imatrix.
-    tensors: list[PlannedTensor]
-    files: list[PlannedFile]
-    bits_per_weight: float
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
+Calibrate = Callable[[tuple[str, ...], tuple[float, ...]], Corpus]
 
 
 @dataclass(frozen=True)
@@ -63,121 +37,112 @@ class Plan:
     calibrations: list[Corpus]
     evaluation: Corpus | None
     warnings: list[str]
+    repack: Repack | None = None
+
+    @property
+    def dropped_tensors(self) -> dict[str, str]:
+        by_variants = {name: why for variant in self.variants for name, why in variant.dropped.items()}
+        return self.model.checkpoint.dropped | by_variants
 
 
-def _entry_for(spec: TensorSpec, is_head: bool, imatrix: Imatrix, path: str) -> str | None:
-    names = [spec.gguf, "output.weight"] if is_head else [spec.gguf]
-    entry = next((name for name in names if name in imatrix.sums), None)
-    if entry and imatrix.sums[entry].size != spec.shape[-1]:
-        raise InputError(
-            f"{path} has {imatrix.sums[entry].size} values for {entry}, which has {spec.shape[-1]} columns. "
-            "It was made for another model."
-        )
-    return entry
+def _settled(recipe: Recipe, model: Model, variant: Variant) -> Variant:
+    """Safetensors of a model that we cannot run are made without data, unless data was asked for."""
+    settled = recipe.settled(variant)
+    asked = variant.method or recipe.method or settled.calibration or settled.imatrix
+    if model.known is None and variant.type in SCHEMES and not asked:
+        return settled.model_copy(update={"method": "rtn"})
+    return settled
 
 
-def _plan_tensor(
-    spec: TensorSpec, choice: Choice, variant: Variant, is_head: bool, given: Imatrix | None
-) -> PlannedTensor:
-    fmt, fallbacks = FORMATS[choice.type], choice.fallbacks
-    method, entry = None if fmt.is_float else "rtn", None
-    # Embeddings are looked up, not multiplied, so they have no inputs to measure.
-    if variant.method != "rtn" and fmt.uses_importance and (spec.role == Role.MATRIX or is_head):
-        entry = _entry_for(spec, is_head, given, str(variant.imatrix)) if given else spec.gguf
-        if entry:
-            method = variant.method if fmt.takes_feedback else "imatrix"
-        else:
-            fallbacks += ("not in the imatrix, so made without data",)
-    return PlannedTensor(spec, choice.type, choice.rule, fallbacks, choice.is_scaled, method, entry)
-
-
-def _plan_tensors(inputs: Inputs, model: Model, variant: Variant) -> list[PlannedTensor]:
+def _lay_out(inputs: Inputs, model: Model, variant: Variant) -> PlannedVariant:
+    methods = Methods.of(inputs, model, variant)
+    if variant.type in SCHEMES:
+        return plan_safetensors(inputs, methods)
+    check_convertible(model)
+    if variant.type == MEASURED:
+        return plan_target(inputs.request, methods)
     rules = [parse_rule(rule) for rule in variant.tensor_types]
-    policy = Policy(model.architecture, variant.type, rules, bool(variant.pure), variant.method != "rtn")
+    policy = Policy(model, variant.type, rules, bool(variant.pure), variant.method != "rtn")
     policy.check_rules()
-    given = None
-    if path := variant.imatrix:
-        given = parse_imatrix(inputs.contents[inputs.request.imatrices[path].content], path)
-        if not any(spec.gguf in given.sums for spec in model.tensors):
-            raise InputError(f"{path} names no tensor of {model.source.id}. It was made for another model.")
-    head = model.architecture.head.name
-    return [
-        _plan_tensor(spec, policy.choose(spec), variant, spec.name == head, given) for spec in model.tensors
-    ]
+    choices = {name: policy.choose(stack[0]) for name, stack in model.stacks.items()}
+    return lay_out_gguf(inputs.request, methods, choices, MIXES[variant.type].file_type)
 
 
-def _plan_variant(
-    inputs: Inputs,
-    model: Model,
-    variant: Variant,
-    tensors: list[PlannedTensor],
-    data: Corpus | DataFile | None,
-) -> PlannedVariant:
-    request = inputs.request
-    table: list[TensorInfo] = [
-        (name, "F32", (len(values),)) for name, values in model.architecture.computed_tensors().items()
-    ]
-    for tensor in tensors:
-        table.append((tensor.spec.gguf, tensor.type, tensor.spec.shape))
-        table += [(name, "F32", (1,)) for name in tensor.scale_names]
-    metadata = model_metadata(model, request.name, MIXES[variant.type].file_type)
-    files = plan_files(f"{request.name}-{variant.label}", metadata, table, request.recipe.split_size)
-    bits = 8 * sum(stored_bytes(*info[1:]) for info in table) / model.parameters
-    method = next((name for name in ("gptq", "imatrix") if any(t.method == name for t in tensors)), "rtn")
-    return PlannedVariant(variant.label, variant.type, method, data, tensors, files, bits)
+def _statistics(
+    inputs: Inputs, model: Model, planned: PlannedVariant, calibrate: Calibrate
+) -> Corpus | DataFile | None:
+    variant, scheme = planned.settings, planned.scheme
+    needs_inputs = scheme is not None and scheme.activations == "nvfp4"
+    if not (needs_inputs or planned.target or any(tensor.imatrix_entry for tensor in planned.tensors)):
+        return None
+    if variant.imatrix and not needs_inputs:
+        return inputs.request.imatrices[variant.imatrix]
+    if variant.imatrix:
+        raise InputError(f"{variant.label} needs calibration text for its activation scales, not an imatrix.")
+    if model.known is None:
+        way_out = (
+            "Pass --imatrix or --method rtn."
+            if model.header
+            else "Make a weight-only variant by --method rtn."
+        )
+        raise InputError(f"{variant.label} needs to run the model. {model.unknown_because} {way_out}")
+    if needs_inputs and (
+        unreached := next((t for t in planned.tensors if t.solver and not t.spec.is_reached), None)
+    ):
+        raise InputError(
+            f"No forward pass reaches {unreached.name}, so {variant.label} cannot scale its inputs."
+        )
+    return calibrate(variant.calibration, variant.calibration_weights)
 
 
-def _corpus_warnings(inputs: Inputs, calibrations: list[Corpus], evaluation: Corpus | None) -> list[str]:
-    recipe, warnings = inputs.request.recipe, []
-    for corpus in [*calibrations, *([evaluation] if evaluation else [])]:
-        wanted = recipe.eval_tokens if corpus is evaluation else recipe.calibration_tokens
-        if corpus.tokens + corpus.width <= wanted:
-            names = corpus.file_names
-            warnings.append(
-                f"{names} gives only {corpus.tokens:,} of the {wanted:,} {corpus.purpose} tokens wanted."
-            )
-    if evaluation and any(shares_text(inputs, corpus, evaluation) for corpus in calibrations):
-        warnings.append("The evaluation text is also calibration text, so the measured quality is too good.")
-    return warnings
+def _attachments(inputs: Inputs, planned: PlannedVariant) -> dict[str, RemoteFile]:
+    variant = planned.settings
+    paths = [*variant.attach, *([variant.mmproj] if variant.mmproj and not planned.scheme else [])]
+    files = [inputs.request.attachments[path] for path in dict.fromkeys(paths)]
+    names = [posixpath.basename(file.name) for file in files]
+    check_paths(
+        f"{planned.name}/{name}" for name in [*planned.side_files, *(f.name for f in planned.files), *names]
+    )
+    return dict(zip(names, files, strict=True))
 
 
 def _plan_variants(inputs: Inputs, model: Model) -> list[PlannedVariant]:
-    recipe = inputs.request.recipe
-    calibration = cache(lambda paths: plan_corpus(inputs, model, "calibration", paths))
-    variants = []
-    for variant in map(recipe.settled, recipe.variants):
-        tensors = _plan_tensors(inputs, model, variant)
-        data: Corpus | DataFile | None = None
-        if any(tensor.imatrix_entry for tensor in tensors):
-            if variant.imatrix:
-                data = inputs.request.imatrices[variant.imatrix]
-            else:
-                data = calibration(variant.calibration)
-        variants.append(_plan_variant(inputs, model, variant, tensors, data))
+    recipe, variants = inputs.request.recipe, []
+    calibrate = cache(partial(plan_corpus, inputs, model, "calibration"))
+    for variant in (_settled(recipe, model, variant) for variant in recipe.variants):
+        planned = _lay_out(inputs, model, variant)
+        limit, size = planned.gates.max_size, planned.size
+        if limit and size > limit and not planned.target and "size" not in planned.gates.skip:
+            planned.warnings.append(
+                f"{variant.label} will be {size:,} bytes, and its size gate will refuse it."
+            )
+        attachments = _attachments(inputs, planned)
+        statistics = _statistics(inputs, model, planned, calibrate)
+        variants.append(replace(planned, statistics=statistics, attachments=attachments))
     return variants
 
 
 def make_plan(inputs: Inputs) -> Plan:
-    request, recipe, model = inputs.request, inputs.request.recipe, read_model(inputs)
+    request, recipe = inputs.request, inputs.request.recipe
+    if request.kind == "repack":
+        model, repack = plan_repack(inputs)
+        return Plan(inputs, model, [], [], None, repack.warnings, repack)
+    if recipe.rename:
+        raise InputError(
+            "`rename` is for `submit repack`. To flatten a multimodal model's names, pass --text-only."
+        )
+    check_flags(recipe.vllm.serve_flags if recipe.vllm else ())
+    model = read_model(inputs)
     variants = _plan_variants(inputs, model) if request.kind == "quantize" else []
     calibrations = list(dict.fromkeys(v.statistics for v in variants if isinstance(v.statistics, Corpus)))
     evaluation = None
     if request.kind == "imatrix":
-        calibrations = [plan_corpus(inputs, model, "calibration", recipe.calibration)]
-    elif recipe.eval_tokens:
+        calibrations = [
+            plan_corpus(inputs, model, "calibration", recipe.calibration, recipe.calibration_weights)
+        ]
+    elif recipe.eval_tokens and (model.known or request.kind == "eval"):
         evaluation = plan_corpus(inputs, model, "evaluation", [recipe.eval_text] if recipe.eval_text else [])
     if request.kind == "eval":
         check_candidate(request, model)
-    warnings = _corpus_warnings(inputs, calibrations, evaluation)
-    warnings += model.tokenizer.warnings
-    for variant, planned in zip(map(recipe.settled, recipe.variants), variants, strict=False):
-        used = {tensor.rule for tensor in planned.tensors}
-        idle = [
-            rule for rule in variant.tensor_types if f"rule {rule}" not in used and not rule.endswith("=F32")
-        ]
-        warnings += [
-            f"In {planned.name}, an earlier rule or protection leaves nothing to {rule}." for rule in idle
-        ]
-    if variants and (recipe.calibration or recipe.imatrix) and not any(v.statistics for v in variants):
-        warnings.append("No variant uses the calibration data that was given.")
+    warnings = plan_warnings(recipe, model, variants, calibrations, evaluation)
     return Plan(inputs, model, variants, calibrations, evaluation, warnings)

@@ -8,17 +8,19 @@ from typing import Literal, TypeVar
 
 from cluster.blobs import Blob, Sha256
 from cluster.documents import Value, now, sha256_hex
-from cluster.errors import InputError
+from cluster.errors import InputError, StoreError, Unavailable
 from jobs.policy.rules import parse_rule
 from jobs.recipe import Recipe, Settings
 from jobs.recipe_file import MAX_RECIPE_BYTES
 from workers.containers.imatrix import MAX_IMATRIX_BYTES, parse_imatrix
-from workers.data.text import decode_text, read_corpus, read_file
-from workers.sources.gguf_source import resolve_gguf
+from workers.data.datasets import read_data_set
+from workers.data.text import decode_text, read_file
+from workers.sources.files import find_file
+from workers.sources.gguf_source import gguf_stem, read_parts, resolve_gguf
 from workers.sources.resolve import resolve_source
-from workers.sources.source import Source, WeightFile
+from workers.sources.source import RemoteFile, Source, WeightFile
 
-Kind = Literal["quantize", "imatrix", "eval"]
+Kind = Literal["quantize", "imatrix", "eval", "repack"]
 S = TypeVar("S", bound=Settings)
 
 
@@ -27,6 +29,7 @@ class DataFile(Value):
     size: int  # This and the digest are of the file as the user saved it.
     sha256: Sha256
     content: Blob  # Clean UTF-8 however it was saved, or an imatrix in GGUF form.
+    has_rows: bool = False
 
 
 class Request(Value):
@@ -39,6 +42,7 @@ class Request(Value):
     candidate: tuple[WeightFile, ...]  # The parts of the GGUF that an `eval` job judges.
     candidate_vocabulary: str | None  # A hash of its tokens.
     pinned_at: datetime
+    attachments: dict[str, RemoteFile] = {}  # By the path in the recipe.
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,22 @@ def _with_rules_from_file(settings: S) -> S:
 
 
 def default_name(model: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9._-]+", "-", model.rstrip("/").rpartition("/")[2])[:96]
+    last = model.rstrip("/").rpartition("/")[2].partition("@")[0]
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", gguf_stem(last))[:96]
     return name.removesuffix(".json").strip("._-") or "model"
+
+
+def _attachments(everywhere: list[Settings]) -> dict[str, RemoteFile]:
+    try:
+        found = {path: find_file(path) for settings in everywhere for path in settings.attach}
+    except (StoreError, Unavailable) as error:
+        raise InputError(f"Cannot read an attached file. {error}") from None
+    for path in {settings.mmproj for settings in everywhere if settings.mmproj}:
+        (first, *others), _ = read_parts(path)
+        if others:
+            raise InputError(f"The projector {path} is split. Join its parts with llama-gguf-split.")
+        found[path] = RemoteFile(**first.model_dump(exclude={"tensors"}))
+    return found
 
 
 def pin(recipe: Recipe, kind: Kind = "quantize", gguf: str | None = None) -> Inputs:
@@ -93,8 +111,8 @@ def pin(recipe: Recipe, kind: Kind = "quantize", gguf: str | None = None) -> Inp
 
     texts, imatrices = {}, {}
     for path, purpose in purposes.items():
-        data, text = read_corpus(path, purpose)
-        texts[path] = data_file(path, data, text.encode())
+        data, content, has_rows = read_data_set(path, purpose)
+        texts[path] = data_file(path, data, content).model_copy(update={"has_rows": has_rows})
     for path in {settings.imatrix for settings in everywhere if settings.imatrix}:
         data = read_file(path, "imatrix", MAX_IMATRIX_BYTES)
         imatrices[path] = data_file(path, data, parse_imatrix(data, path).to_gguf())
@@ -103,12 +121,13 @@ def pin(recipe: Recipe, kind: Kind = "quantize", gguf: str | None = None) -> Inp
     request = Request(
         kind=kind,
         recipe=recipe,
-        name=recipe.name or default_name(source.id),
+        name=recipe.name or default_name(source.weights[0].name if source.gguf_metadata else source.id),
         source=source,
         texts=texts,
         imatrices=imatrices,
         candidate=candidate,
         candidate_vocabulary=vocabulary,
         pinned_at=pinned_at,
+        attachments=_attachments(everywhere),
     )
     return Inputs(request, contents)

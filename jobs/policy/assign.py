@@ -1,100 +1,107 @@
-"""Gives every tensor a type: what runtimes demand, then the user's rules, then the mix."""
+"""Gives every tensor of a GGUF a type: what runtimes demand, then the user's rules, then the mix."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cluster.errors import InputError
+from jobs.planner.model import Model
 from jobs.policy.mixes import MIXES, ROW_FALLBACKS, Place
-from jobs.policy.rules import TypeRule, did_you_mean
+from jobs.policy.rules import Choice, TypeRule, matches_nothing
 from quantfleet_kernels.formats import FORMATS
-from workers.architectures.base import Architecture, Role, TensorSpec
+from workers.architectures.specs import Role, TensorSpec
 
 _ALWAYS_F32 = (Role.VECTOR, Role.POSITIONS)
 
 
-@dataclass(frozen=True)
-class Choice:
-    type: str
-    rule: str
-    fallbacks: tuple[str, ...] = ()
-    is_scaled: bool = False  # It has `.scale` and `.input_scale` tensors beside it.
+def _is_always_f32(spec: TensorSpec) -> bool:
+    return spec.role in _ALWAYS_F32 or len(spec.shape) == 1
 
 
 @dataclass(frozen=True)
 class Policy:
-    architecture: Architecture
+    model: Model
     mix_name: str
     rules: Sequence[TypeRule]
     is_pure: bool
     is_calibrated: bool
 
     def check_rules(self) -> None:
-        specs = self.architecture.tensors()
+        specs = [stack[0] for stack in self.model.stacks.values()]
         for rule in self.rules:
             matched = [spec for spec in specs if rule.pattern.search(spec.gguf)]
             if not matched:
                 names = [name for spec in specs for name in (spec.stem, spec.gguf)]
+                advice = "Rules search GGUF names, which --dry-run lists."
+                raise matches_nothing(f"The rule {rule}", rule.pattern.pattern, names, advice)
+            if rule.type not in FORMATS:
                 raise InputError(
-                    f"The rule {rule} matches no tensor.{did_you_mean(rule.pattern.pattern, names)} "
-                    "Rules search GGUF names, which --dry-run lists."
+                    f"GGUF has no type {rule.type}. Put the rule {rule} under a safetensors variant."
                 )
-            if rule.type != "F32" and all(spec.role in _ALWAYS_F32 for spec in matched):
+            if rule.type != "F32" and all(map(_is_always_f32, matched)):
                 raise InputError(
                     f"The rule {rule} matches only tensors that llama.cpp needs in F32, such as "
                     f"{matched[0].gguf}. Remove it."
                 )
 
     def choose(self, spec: TensorSpec) -> Choice:
-        if spec.role in _ALWAYS_F32:
-            return Choice("F32", "always F32")
-        wanted, rule = self._wanted(spec)
-        is_head = spec.name == self.architecture.head.name
-        chosen, fallbacks, columns = wanted, [], spec.shape[-1]
+        if _is_always_f32(spec):
+            return Choice("F32", "always F32", is_fixed=True)
+        choice = self._wanted(spec)
+        wanted, columns, is_head = choice.type, spec.shape[-1], spec == self.model.head
         if columns % FORMATS[wanted].block_size:
             # llama-quantize keeps a head that misfits at eight bits, whatever the mix.
             chosen = "Q8_0" if is_head and not self.is_pure else ROW_FALLBACKS.get(wanted, "F16")
             chosen = "F16" if columns % FORMATS[chosen].block_size else chosen
-            fallbacks.append(
-                f"{wanted} needs a multiple of {FORMATS[wanted].block_size} columns, not {columns}"
-            )
-        if not FORMATS[chosen].has_tensor_scale:
-            return Choice(chosen, rule, tuple(fallbacks))
+            note = f"{wanted} needs a multiple of {FORMATS[wanted].block_size} columns, not {columns}"
+            choice = replace(choice, type=chosen, fallbacks=(note,))
+        if not FORMATS[choice.type].has_tensor_scale:
+            return choice
         if is_head and spec.role == Role.EMBEDDING:
             raise InputError(
-                f"{spec.gguf} is also the output head, and llama.cpp aborts when that is {chosen} "
-                f"(chosen by {rule}). Put a rule such as token_embd=Q8_0 first."
+                f"{spec.gguf} is also the output head, and llama.cpp aborts when that is {choice.type} "
+                f"(chosen by {choice.rule}). Put a rule such as token_embd=Q8_0 first."
             )
-        if spec.role == Role.EMBEDDING or spec.stem in self.architecture.unscaled_stems:
-            return Choice(
-                chosen, rule, ("no tensor scale, because llama.cpp would ignore or misapply it here",)
+        if self.model.known is None:
+            return replace(
+                choice, fallbacks=("no tensor scale, since llama.cpp may ignore it in this architecture",)
             )
-        return Choice(chosen, rule, is_scaled=True)
+        if spec.role in (Role.EMBEDDING, Role.ROUTER) or spec.stem in self.model.known.unscaled_stems:
+            return replace(
+                choice, fallbacks=("no tensor scale, because llama.cpp would ignore or misapply it here",)
+            )
+        return replace(choice, is_scaled=True)
 
-    def _wanted(self, spec: TensorSpec) -> tuple[str, str]:
-        mix, name = MIXES[self.mix_name], self.mix_name
-        is_head = spec.name == self.architecture.head.name
-        matching = [rule for rule in self.rules if rule.pattern.search(spec.gguf)]
+    def _protected(self, spec: TensorSpec) -> str | None:
+        mix = MIXES[self.mix_name]
+        if spec.role == Role.ROUTER:
+            return "F32"
         if mix.protects_ends and spec.role != Role.MATRIX:
+            return mix.head if spec == self.model.head else mix.embedding or mix.default
+        return None
+
+    def _wanted(self, spec: TensorSpec) -> Choice:
+        mix, name, model = MIXES[self.mix_name], self.mix_name, self.model
+        matching = [rule for rule in self.rules if rule.pattern.search(spec.gguf)]
+        if protected := self._protected(spec):
             naming = [rule for rule in matching if spec.stem in rule.pattern.pattern.lower()]
             if not naming:
                 passed_over = f" from {matching[0]}, which does not name it" if matching else ""
-                return (
-                    mix.head if is_head else mix.embedding or mix.default,
-                    f"{name}: protected{passed_over}",
-                )
+                subject = "router" if spec.role == Role.ROUTER else name
+                return Choice(protected, f"{subject}: protected{passed_over}", is_fixed=True)
             matching = naming
         if matching:
-            return matching[0].type, f"rule {matching[0]}"
+            return Choice(matching[0].type, f"rule {matching[0]}", is_fixed=True)
         if self.is_pure:
-            return mix.default, f"{name}: pure"
-        if is_head:
-            return mix.head, f"{name}: output head"
+            return Choice(mix.default, f"{name}: pure")
+        if spec == model.head:
+            return Choice(mix.head, f"{name}: output head")
         if spec.role == Role.EMBEDDING and mix.embedding:
-            return mix.embedding, f"{name}: embeddings"
+            return Choice(mix.embedding, f"{name}: embeddings")
         if spec.block is not None:
-            model = self.architecture
-            place = Place(spec.block, model.block_count, model.queries_per_key, self.is_calibrated)
+            place = Place(
+                spec.block, model.block_count, model.queries_per_key, self.is_calibrated, model.experts
+            )
             for widen in mix.widen:
                 if spec.stem in widen.stems and widen.where.holds(place):
-                    return widen.type, f"{name}: wider {widen.where.description}"
-        return mix.default, f"{name}: default"
+                    return Choice(widen.type, f"{name}: wider {widen.where.description}")
+        return Choice(mix.default, f"{name}: default")

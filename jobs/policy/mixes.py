@@ -1,7 +1,7 @@
 """GGUF variants as data. Those with llama.cpp's names give each tensor the type llama-quantize gives it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,7 @@ class Place:
     blocks: int
     queries_per_key: int
     is_calibrated: bool
+    experts: int
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,10 @@ _EARLY_WITHOUT_DATA = Where(
 )
 _SHARED_KEYS = Where("where four or more query heads share a key", lambda at: at.queries_per_key >= 4)
 _LIKE_70B = Where("in 80-block grouped-query models", lambda at: at.blocks == 80 and at.queries_per_key > 1)
+_EIGHT_EXPERTS = Where("in mixtures of eight experts", lambda at: at.experts == 8)
 
-_VALUES, _DOWN, _OUT = ("attn_v", "attn_qkv"), ("ffn_down",), ("attn_output",)
+_VALUES, _OUT = ("attn_v", "attn_qkv", "attn_kv_b"), ("attn_output",)
+_DOWN = ("ffn_down", "ffn_down_exps", "ffn_down_shexp")
 _VALUES_OF_70B = Widen(_VALUES, "Q5_K", _LIKE_70B)
 _SENSITIVE_TO_Q6_K = Widen(_VALUES + _DOWN, "Q6_K", _SENSITIVE)
 _IQ4 = (Widen(_VALUES, "Q5_K", _SHARED_KEYS), Widen(_DOWN, "Q5_K", _EARLY_WITHOUT_DATA))
@@ -105,6 +108,21 @@ MIXES: dict[str, Mix] = {
     "BF16": Mix(32, "BF16", head="BF16"),
     "F32": Mix(0, "F32", head="F32"),
 }
+
+
+def _for_eight_experts(name: str, mix: Mix) -> Mix:
+    """llama-quantize widens these first. Its other rule for `attn_output` then does not apply."""
+    if name in ("NVFP4", "MXFP4", "F16", "BF16", "F32"):
+        return mix
+    is_narrow = name in ("Q2_K", "Q3_K_S", "Q3_K_M", "IQ4_XS", "IQ4_NL", "Q4_K_S", "Q4_K_M")
+    first = (
+        Widen((*_VALUES, "attn_k"), "Q8_0", _EIGHT_EXPERTS),
+        Widen(_OUT, "Q5_K" if is_narrow else mix.default, _EIGHT_EXPERTS),
+    )
+    return replace(mix, widen=first + mix.widen)
+
+
+MIXES = {name: _for_eight_experts(name, mix) for name, mix in MIXES.items()}
 ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 # For rows that are not a whole number of blocks. Where this does not fit either, F16.

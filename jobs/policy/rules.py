@@ -2,12 +2,14 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from cluster.errors import InputError
 from quantfleet_kernels.formats import FORMATS
 
 MAX_RULE_LENGTH = 512
+_TYPES = [*FORMATS, "INT4", "FP8"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,15 @@ class TypeRule:
         return f"{self.pattern.pattern}={self.type}"
 
 
+def parse_pattern(text: str) -> re.Pattern[str]:
+    if not 0 < len(text) <= MAX_RULE_LENGTH:
+        raise ValueError(f"a pattern has 1 to {MAX_RULE_LENGTH} characters, not {len(text)}")
+    try:
+        return re.compile(text, re.IGNORECASE)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"the pattern {text!r} is not a regular expression ({error})") from None
+
+
 def parse_rule(text: str) -> TypeRule:
     pattern, _, type_name = (part.strip() for part in text.rpartition("="))
     if not pattern or len(text) > MAX_RULE_LENGTH:
@@ -26,15 +37,29 @@ def parse_rule(text: str) -> TypeRule:
             f"{text[:80]!r} is not a rule. Write PATTERN=TYPE, such as ffn_down=Q6_K, "
             f"in at most {MAX_RULE_LENGTH} characters"
         )
-    if type_name.upper() not in FORMATS:
-        raise ValueError(f"the rule {text!r} names an unknown type. The types are {', '.join(FORMATS)}")
-    try:
-        return TypeRule(re.compile(pattern, re.IGNORECASE), type_name.upper())
-    except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"the pattern in {text!r} is not a regular expression ({error})") from None
+    if type_name.upper() not in _TYPES:
+        raise ValueError(f"the rule {text!r} names an unknown type. The types are {', '.join(_TYPES)}")
+    return TypeRule(parse_pattern(pattern), type_name.upper())
 
 
 def did_you_mean(word: str, choices: Sequence[str]) -> str:
     by_lower = {choice.lower(): choice for choice in choices}
     near = [by_lower[match] for match in difflib.get_close_matches(word.lower(), by_lower, cutoff=0.5)]
     return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+def matches_nothing(what: str, pattern: str, names: Iterable[str], advice: str) -> InputError:
+    """Suggests whole names and their beginnings, since a wrong prefix is the usual mistake."""
+    split = [re.sub(r"\.\d+\.", ".0.", name).split(".") for name in names]
+    choices = sorted({".".join(parts[:end]) for parts in split for end in range(1, len(parts) + 1)})
+    near = did_you_mean(re.sub(r"\.\*|[\^$\\]", "", pattern), choices)
+    return InputError(f"{what} matches no tensor.{near} {advice}")
+
+
+@dataclass(frozen=True)
+class Choice:
+    type: str
+    rule: str
+    fallbacks: tuple[str, ...] = ()
+    is_scaled: bool = False  # It has a tensor scale.
+    is_fixed: bool = False  # By a rule or by protection, so a target size must leave it alone.

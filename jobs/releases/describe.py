@@ -1,192 +1,141 @@
 """Fills in a manifest from a plan and the results of its graph."""
 
-import platform
-import posixpath
-from importlib.metadata import version
-
 from cluster.blobs import Blob
-from cluster.documents import fingerprint, now, sha256_hex
-from jobs.graphs.draft import Draft
+from cluster.outputs import Ref
+from jobs.graphs.exports import Export
 from jobs.graphs.job import JobDraft
-from jobs.graphs.tokens import Tokens
-from jobs.planner.model import Model
-from jobs.planner.plan import PlannedVariant
 from jobs.planner.request import DataFile
-from jobs.recipe_file import map_paths
+from jobs.planner.variants import PlannedVariant
+from jobs.recipe_checks import Vllm
+from jobs.releases import gates
 from jobs.releases.manifest import (
     Check,
     DataRecord,
-    Dropped,
     File,
     Manifest,
     Measurement,
-    SourceRecord,
-    TensorRecord,
+    RuntimeRecord,
     VariantRecord,
 )
-from workers.sources.resolve import LICENCE
-from workers.stages.evaluate import Quality
-from workers.stages.export import ExportedFile
-from workers.stages.quantize import Outcome
-from workers.tensors import TensorFile
-
-_TOOLS = ("quantfleet", "torch", "transformers", "tokenizers", "gguf", "numba", "numpy", "ray")
-MEASUREMENT_METHOD = (
-    "The files, decoded by the gguf package, against the source, both run by transformers in float32. "
-    "KL is over the whole vocabulary, on the second half of each window, as llama-perplexity scores it."
+from jobs.releases.records import (
+    content_id,
+    data_record,
+    file_record,
+    measurement,
+    source_record,
+    unnamed_manifest,
 )
+from jobs.releases.runtime_gates import judge_runtime
+from jobs.releases.tensor_records import tensor_records
+from workers.containers.schemes import DEFAULT_GROUP_SIZE
+from workers.stages.export import Outcomes
+from workers.stages.ingest import StoredFile
+from workers.stages.panel import Opinions
+from workers.stages.structure import Problems
 
 
-def file_record(path: str, content: Blob | DataFile | TensorFile) -> File:
-    return File(path=path, size=content.size, sha256=content.sha256)
-
-
-def source_record(draft: Draft) -> SourceRecord:
-    model, source = draft.model, draft.model.source
-    return SourceRecord(
-        kind=source.kind,
-        id=source.id,
-        revision=source.revision,
-        architecture=model.architecture.model_type,
-        parameters=model.parameters,
-        weights=[
-            file_record(file.name, read)
-            for file, read in zip(source.weights, draft.source_files, strict=True)
-        ],
-        side_files=[file_record(name, blob) for name, blob in source.side_files.items()],
-        dropped_files=[Dropped(name=name, reason="not needed to run a GGUF") for name in source.unused_files],
-        dropped_tensors=[Dropped(name=name, reason=why) for name, why in model.checkpoint.dropped.items()],
-    )
-
-
-def data_record(draft: Draft, tokens: Tokens) -> DataRecord:
-    assert tokens.windows is not None
-    ids, files = tokens.windows.array(), tokens.corpus.files
-    return DataRecord(
-        origin="files" if files else "model-written",
-        files=[file_record(file.name, file) for file in files],
-        tokens=ids.size,
-        window_tokens=tokens.corpus.width,
-        tokens_sha256=sha256_hex(ids.tobytes()),
-        special_tokens_parsed=draft.recipe.parse_special or not files,
-    )
-
-
-def tensor_records(model: Model, variant: PlannedVariant, outcomes: dict[str, Outcome]) -> list[TensorRecord]:
-    def added(name: str, length: int, rule: str) -> TensorRecord:
-        return TensorRecord(
-            name=name,
-            source_name=None,
-            shape=(length,),
-            type="F32",
-            size=4 * length,
-            rule=rule,
-            method=None,
-            fallbacks=(),
+def _files(draft: JobDraft, variant: PlannedVariant, files: dict[str, Ref | Blob]) -> list[File]:
+    return [
+        file_record(
+            f"{variant.name}/{name}", file if isinstance(file, Blob) else draft.read(file, StoredFile).file
         )
-
-    computed = model.architecture.computed_tensors()
-    records = [added(name, len(values), "computed from config.json") for name, values in computed.items()]
-    for tensor in variant.tensors:
-        spec = tensor.spec
-        outcome = outcomes.get(spec.gguf, Outcome())
-        records.append(
-            TensorRecord(
-                name=spec.gguf,
-                source_name=model.checkpoint.entries[spec.name].name,
-                shape=spec.shape,
-                type=tensor.type,
-                size=tensor.size,
-                rule=tensor.rule,
-                method=outcome.method or tensor.method,
-                fallbacks=tensor.fallbacks + outcome.notes,
-            )
-        )
-        records += [added(name, 1, "tensor scale") for name in tensor.scale_names]
-    return records
+        for name, file in files.items()
+    ]
 
 
-def measurement(draft: JobDraft, name: str) -> Measurement:
-    quality = draft.cache.results[draft.quality[name].key].read(Quality)
-    return Measurement(**quality.model_dump(), method=MEASUREMENT_METHOD)
-
-
-def tool_versions() -> dict[str, str]:
-    return {"python": platform.python_version(), **{tool: version(tool) for tool in _TOOLS}}
-
-
-def content_id(
-    name: str, source: SourceRecord, files: list[File], data: list[DataRecord | None], device: str
-) -> str:
-    """The same inputs and files give the same id, whichever job or version of quantfleet makes them.
-
-    So this names its fields one by one: changing it would make every unchanged release look new.
-    """
-    everything = [(file.path, file.sha256) for file in [*source.weights, *source.side_files, *files]]
-    tokens = [record and record.tokens_sha256 for record in data]
-    return fingerprint([name, source.id, source.revision, everything, tokens, device])[:16]
-
-
-def _variant_record(draft: JobDraft, variant: PlannedVariant) -> VariantRecord:
-    exports = [draft.cache.results[ref.key].read(ExportedFile) for ref in draft.exports[variant.name]]
-    calibration = None
+def _calibration(draft: JobDraft, variant: PlannedVariant) -> DataRecord | None:
     if isinstance(data := variant.statistics, DataFile):
-        calibration = DataRecord(origin="imatrix-file", files=[file_record(data.name, data)])
-    elif data:
-        calibration = data_record(draft, draft.calibration[data])
-    quality, evaluated = None, Check(name="evaluation", status="not run", detail="eval_tokens is 0")
-    if variant.name in draft.quality:
-        quality = measurement(draft, variant.name)
-        detail = "The files decode and give finite logits. No limit was set on their quality."
-        evaluated = Check(name="evaluation", status="passed", detail=detail)
-    outcomes = {name: outcome for export in exports for name, outcome in export.outcomes.items()}
+        return DataRecord(origin="imatrix-file", files=[file_record(data.name, data)])
+    return data_record(draft, draft.calibration[data]) if data else None
+
+
+def _checks(
+    draft: JobDraft, variant: PlannedVariant, quality: Measurement | None
+) -> tuple[list[Check], RuntimeRecord | None]:
+    evidence, limits = draft.evidence[variant.name], gates.limits_for(variant.gates, variant.narrowest_bits)
+    opinions = draft.read(evidence.opinions, Opinions).replies if evidence and evidence.opinions else []
+    in_runtime, runtime = judge_runtime(
+        variant, evidence, opinions, draft.model.text, limits, draft.recipe.vllm or Vllm()
+    )
+    problems = [
+        problem for ref in draft.structure[variant.name] for problem in draft.read(ref, Problems).problems
+    ]
+    unmeasured = draft.model.unknown_because or (
+        "The recipe skips evaluation." if draft.evaluation else "eval_tokens is 0."
+    )
+    checks = [
+        gates.structure_check(problems),
+        gates.size_check(variant.size, variant.gates, variant.target.size if variant.target else None),
+        *gates.quality_checks(quality, unmeasured, variant.gates, limits),
+        *in_runtime,
+    ]
+    return gates.as_the_recipe_says(checks, variant.gates), runtime
+
+
+def _variant_record(draft: JobDraft, export: Export) -> VariantRecord:
+    variant, scheme = export.variant, export.variant.scheme
+    quality = measurement(draft, variant.name) if variant.name in draft.quality else None
+    checks, runtime = _checks(draft, variant, quality)
+    outcomes = {
+        name: each
+        for ref in export.files.values()
+        for name, each in draft.read(ref, Outcomes).outcomes.items()
+    }
     return VariantRecord(
         name=variant.name,
-        type=variant.type,
-        container="gguf",
+        type=variant.settings.type,
+        container=scheme.container if scheme else "gguf",
         method=variant.method,
-        calibration=calibration,
+        calibration=_calibration(draft, variant),
         size=variant.size,
         bits_per_weight=variant.bits_per_weight,
-        files=[
-            file_record(f"{variant.name}/{file.name}", e)
-            for file, e in zip(variant.files, exports, strict=True)
-        ],
+        files=_files(draft, variant, dict(export.files)),
+        side_files=_files(draft, variant, export.side_files),
+        group_size=variant.settings.group_size or DEFAULT_GROUP_SIZE
+        if scheme and scheme.has_groups
+        else None,
+        target_size=variant.target.size if variant.target else None,
         quality=quality,
-        checks=[
-            evaluated,
-            Check(name="runtime", status="not run", detail="The job did not start llama.cpp."),
-        ],
+        runtime=runtime,
+        checks=checks,
         tensors=tensor_records(draft.model, variant, outcomes),
     )
 
 
 def describe_release(draft: JobDraft, job: str) -> Manifest:
-    request, source = draft.inputs.request, draft.model.source
-    model = f"{source.id}@{source.revision}" if source.revision else source.id
-    portable = map_paths(request.recipe, posixpath.basename).model_copy(
-        update={"model": model, "name": request.name}
-    )
-    recipe = portable.model_dump(mode="json", exclude_none=True)
-    manifest = Manifest(
-        name=request.name,
-        id="",
-        job=job,
-        created=now(),
-        tools=tool_versions(),
-        device=draft.device,
-        source=source_record(draft),
-        recipe=recipe,
-        recipe_sha256=fingerprint(recipe),
-        evaluation=data_record(draft, draft.evaluation) if draft.evaluation else None,
-        variants=[_variant_record(draft, variant) for variant in draft.plan.variants],
-        files=[
-            file_record(name, blob) for name, blob in source.side_files.items() if LICENCE.fullmatch(name)
-        ],
-        warnings=draft.plan.warnings,
-    )
-    files = [file for variant in manifest.variants for file in variant.files]
-    data = [manifest.evaluation, *(variant.calibration for variant in manifest.variants)]
+    source = source_record(draft.plan, [file.sha256 for file in draft.source_files])
+    variants = [_variant_record(draft, export) for export in draft.exports.values()]
+    evaluation = data_record(draft, draft.evaluation) if draft.evaluation else None
+    manifest = unnamed_manifest(draft.plan, job, draft.device, source, variants, evaluation)
+    files = [file for variant in variants for file in [*variant.files, *variant.side_files]]
+    data = [evaluation, *(variant.calibration for variant in variants)]
+    # A release never changes, so other verdicts or other words on its card make another release.
+    verdicts = [
+        [(check.name, check.status, check.required) for check in variant.checks] for variant in variants
+    ]
+    words = [manifest.description, source.license, manifest.recipe.get("vllm")]
     return manifest.model_copy(
-        update={"id": content_id(request.name, manifest.source, files, data, draft.device)}
+        update={"id": content_id(manifest.name, source, files, data, draft.device, verdicts, words)}
     )
+
+
+def with_regressions(
+    draft: JobDraft, manifest: Manifest, previous: Manifest | None
+) -> tuple[Manifest, list[str]]:
+    """Return the manifest with each comparison that does not refuse it, and the reasons of those that do.
+
+    They depend on what `latest` names today, so they stay out of the id, and refusals go in the status.
+    """
+    if previous and previous.id == manifest.id:
+        return manifest, []
+    variants, refusals = [], []
+    for record, planned in zip(manifest.variants, draft.variants, strict=True):
+        (check,) = gates.as_the_recipe_says(
+            [gates.regression_check(record, manifest, previous, planned.gates)], planned.gates
+        )
+        if check.refuses:
+            refusals.append(f"{record.name}, regression {check.status}: {check.detail}")
+        variants.append(
+            record.model_copy(update={"checks": record.checks + ([] if check.refuses else [check])})
+        )
+    return manifest.model_copy(update={"variants": variants}), refusals

@@ -20,6 +20,7 @@ from jobs.releases.manifest import MANIFEST_NAME, File, Manifest
 from jobs.releases.status import ReleaseStatus, set_status
 from workers.stages.publish import PlaceFile
 
+_SMALL_FILE = 2**24
 DELETION_SECONDS = 300  # A marker older than this was left by a `gc` that died.
 
 
@@ -58,8 +59,9 @@ def add_placements(graph: Graph, store: Store, folder: str, files: list[File]) -
     for file in files:
         entry = store.stat(key := f"{folder}/{file.path}")
         if entry is None or entry.size != file.size:
+            label = file.path if file.size > _SMALL_FILE or file.path.endswith(".gguf") else "small files"
             output = PlaceFile(file=Blob(sha256=file.sha256, size=file.size), destination=key)
-            refs.append(graph.add(output, Task("publish", file.path, needs.COPYING)))
+            refs.append(graph.add(output, Task("publish", label, needs.COPYING)))
     return refs
 
 

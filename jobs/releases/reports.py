@@ -4,7 +4,8 @@ from datetime import datetime
 
 from cluster.documents import Document, now
 from jobs.graphs.job import JobDraft
-from jobs.releases.describe import (
+from jobs.releases.manifest import DataRecord, File, Measurement, SourceRecord
+from jobs.releases.records import (
     content_id,
     data_record,
     file_record,
@@ -12,7 +13,6 @@ from jobs.releases.describe import (
     source_record,
     tool_versions,
 )
-from jobs.releases.manifest import DataRecord, File, Measurement, SourceRecord
 from workers.stages.export import ImatrixFiles
 
 REPORT_NAME = "report.json"
@@ -42,7 +42,7 @@ def describe_report(draft: JobDraft, job: str) -> Report:
         ]
     else:
         (tokens,) = draft.calibration.values()
-        made = draft.cache.results[draft.exports["imatrix"][0].key].read(ImatrixFiles)
+        made = draft.read(draft.files[0], ImatrixFiles)
         files = [file_record("imatrix.gguf", made.gguf), file_record("imatrix.dat", made.legacy)]
     report = Report(
         name=request.name,
@@ -51,7 +51,7 @@ def describe_report(draft: JobDraft, job: str) -> Report:
         created=now(),
         tools=tool_versions(),
         device=draft.device,
-        source=source_record(draft),
+        source=source_record(draft.plan, [file.sha256 for file in draft.source_files]),
         data=data_record(draft, tokens),
         files=files,
         quality=quality,

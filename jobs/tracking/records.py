@@ -13,7 +13,7 @@ from jobs.results import JobResult, Status, TaskCounts
 from jobs.tracking.tally import StageRecord
 
 JOBS = "jobs"
-JobKind = Literal["quantize", "imatrix", "eval", "nightly"]
+JobKind = Literal["quantize", "imatrix", "eval", "repack", "nightly"]
 _ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 

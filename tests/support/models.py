@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from workers.tokenizer.splitting import LLAMA3_PATTERN, QWEN2_PATTERN
+from workers.tokenizer.splitting import LLAMA3_PATTERN, QWEN2_PATTERN, QWEN35_PATTERN, TEKKEN_PATTERN
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 640
@@ -39,7 +39,7 @@ EVALUATION_TEXT = prose("execmodel", "comparisons")
 
 @cache
 def bpe_tokenizer(rules="smollm", bos=False):
-    tokenizer = Tokenizer(models.BPE(ignore_merges=rules == "llama-bpe"))
+    tokenizer = Tokenizer(models.BPE(ignore_merges=rules in ("llama-bpe", "tekken")))
     words = pre_tokenizers.ByteLevel(add_prefix_space=False)
     only_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     steps = {
@@ -48,6 +48,8 @@ def bpe_tokenizer(rules="smollm", bos=False):
         "llama-bpe": [pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated"), only_bytes],
         "smaug-bpe": [pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated"), only_bytes],
         "qwen2": [pre_tokenizers.Split(Regex(QWEN2_PATTERN), "isolated"), only_bytes],
+        "qwen35": [pre_tokenizers.Split(Regex(QWEN35_PATTERN), "isolated"), only_bytes],
+        "tekken": [pre_tokenizers.Split(Regex(TEKKEN_PATTERN), "isolated"), only_bytes],
         "unknown": [pre_tokenizers.Punctuation(), words],
     }
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps[rules])
@@ -111,8 +113,51 @@ def write_tokenizer(folder, kind="smollm", bos=False):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
+DENSE = {"intermediate_size": 512, "num_key_value_heads": 2}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+# Two key heads with four value heads each, so that their order in GGUF is not its own inverse.
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_theta": 1e4, "mrope_section": [3, 3, 2], "mrope_interleaved": True},
+}
+SETTINGS = {
+    "gpt2": {},
+    "llama": DENSE,
+    "mistral": DENSE,
+    "qwen2": DENSE,
+    "qwen3": DENSE | {"head_dim": 32},
+    "qwen3_moe": DENSE | EXPERTS | {"norm_topk_prob": True},
+    "qwen3_5_text": DENSE | DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 256},
+}
+TOWER = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 256}
+
+
+def _spread(name, parameter, architecture):
+    """The mean and deviation of a parameter."""
+    if name.endswith(("A_log", "dt_bias")):
+        return -1, 0.5
+    if parameter.ndim == 1 and name.endswith("weight"):
+        adds_one = architecture.startswith("qwen3_5") and "linear_attn" not in name
+        return 0 if adds_one else 1, 0.2
+    return 0, 0.4 if "conv1d" in name else 0.08
+
+
 def make_model(
-    folder, architecture="llama", tokenizer="smollm", bos=False, seed=0, shard_size="1GB", **settings
+    folder,
+    architecture="llama",
+    tokenizer="smollm",
+    bos=False,
+    seed=0,
+    shard_size="1GB",
+    tower=False,
+    **settings,
 ):
     """Weights are large and norms uneven, so that every transform changes the logits."""
     sizes = {
@@ -121,19 +166,30 @@ def make_model(
         "num_attention_heads": 4,
         "max_position_embeddings": 512,
     }
-    if architecture == "llama":
-        sizes |= {"intermediate_size": 512, "num_key_value_heads": 2}
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1}
-    config = transformers.AutoConfig.for_model(architecture, **sizes | ids | settings)
+    config = transformers.AutoConfig.for_model(
+        architecture, **sizes | SETTINGS[architecture] | ids | settings
+    )
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if tower:
+        markers = {
+            f"{kind}_token_id": 636 + i
+            for i, kind in enumerate(["image", "video", "vision_start", "vision_end"])
+        }
+        parts = {"text_config": config.to_dict(), "vision_config": TOWER | {"num_position_embeddings": 16}}
+        config = transformers.AutoConfig.for_model(architecture.removesuffix("_text"), **parts | markers)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_norm = parameter.ndim == 1 and name.endswith("weight")
-            parameter.normal_(1 if is_norm else 0, 0.2 if is_norm else 0.08)
+            parameter.normal_(*_spread(name, parameter, architecture))
     transformers.logging.disable_progress_bar()
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder, tokenizer, bos)
+    if tower:
+        processor = {"processor_class": "Qwen3VLProcessor", "image_processor_type": "Qwen2VLImageProcessor"}
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
 
 
@@ -142,6 +198,23 @@ def edit_weights(folder, change):
     change(weights)
     save_file(weights, folder / "edited")
     (folder / "edited").replace(folder / "model.safetensors")
+
+
+def add_mtp(folder):
+    """A copy of the last block, as Qwen3.5's layer for multi-token prediction."""
+
+    def add(weights):
+        last = {
+            name.partition("layers.1.")[2]: tensor for name, tensor in weights.items() if "layers.1." in name
+        }
+        weights |= {f"mtp.layers.0.{name}": tensor.clone() for name, tensor in last.items()}
+        norm = last["input_layernorm.weight"]
+        weights["mtp.fc.weight"] = (torch.randn(len(norm), 2 * len(norm)) / 20).to(norm)
+        for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+            weights[f"mtp.{name}.weight"] = norm.clone()
+
+    edit_weights(folder, add)
+    return folder
 
 
 def edit_json(path, **changes):

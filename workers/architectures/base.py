@@ -1,77 +1,21 @@
 """What an architecture declares: its settings, its tensors, and their names and forms in GGUF."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from enum import StrEnum
-from typing import Annotated, ClassVar
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
 from cluster.documents import Value
-from workers.architectures.transforms import Transform
+from workers.architectures.specs import Fold, Role, TensorSpec
 from workers.containers.gguf_header import Metadata
 
 MAX_BLOCKS = 1024
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 BlockCount = Annotated[int, Field(gt=0, le=MAX_BLOCKS)]
 Positive = Annotated[float, Field(gt=0, lt=1e30)]
-
-
-class Role(StrEnum):
-    EMBEDDING = "embedding"
-    POSITIONS = "positions"
-    HEAD = "head"
-    MATRIX = "matrix"
-    VECTOR = "vector"
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    name: str  # In transformers' base model, without the checkpoint's prefix.
-    gguf: str
-    role: Role
-    shape: tuple[int, ...]  # As GGUF has it: a matrix is [outputs, inputs].
-    transform: Transform | None = None
-    fused: str | None = None  # Matrices of one block with the same value read one input, and share a scale.
-    block: int | None = None
-
-    @property
-    def source_shape(self) -> tuple[int, ...]:
-        return self.transform.source_shape(self.shape) if self.transform else self.shape
-
-    @property
-    def stem(self) -> str:
-        """`attn_q` for `blk.3.attn_q.weight`."""
-        return self.gguf.split(".")[-2]
-
-
-def input_groups(specs: Iterable[TensorSpec]) -> list[list[TensorSpec]]:
-    """A block's matrices, grouped by the input that they read."""
-    groups: dict[str, list[TensorSpec]] = {}
-    for spec in specs:
-        if spec.role == Role.MATRIX:
-            groups.setdefault(spec.fused or spec.name, []).append(spec)
-    return list(groups.values())
-
-
-def linear(
-    name: str,
-    gguf: str,
-    shape: tuple[int, int],
-    *,
-    bias: bool,
-    transform: Transform | None = None,
-    fused: str | None = None,
-) -> list[TensorSpec]:
-    weight = TensorSpec(f"{name}.weight", f"{gguf}.weight", Role.MATRIX, shape, transform, fused)
-    offset = TensorSpec(f"{name}.bias", f"{gguf}.bias", Role.VECTOR, shape[:1], transform)
-    return [weight, offset] if bias else [weight]
-
-
-def norm(name: str, gguf: str, width: int, *, bias: bool = False) -> list[TensorSpec]:
-    parts = ["weight", "bias"] if bias else ["weight"]
-    return [TensorSpec(f"{name}.{part}", f"{gguf}.{part}", Role.VECTOR, (width,)) for part in parts]
 
 
 class Architecture(Value):
@@ -83,7 +27,8 @@ class Architecture(Value):
     model_config = ConfigDict(extra="ignore")
 
     gguf_name: ClassVar[str]
-    prefix: ClassVar[str]  # What checkpoints may put before the base model's names.
+    gguf_keys: ClassVar[dict[str, str]]  # The fields that GGUF states as they are, with their keys.
+    prefixes: ClassVar[tuple[str, ...]]  # What checkpoints may put before the base model's names.
     blocks_module: ClassVar[str]
     final_norm_module: ClassVar[str]
     rotary_module: ClassVar[str | None] = None
@@ -110,6 +55,20 @@ class Architecture(Value):
         return 1
 
     @property
+    def gguf_refusal(self) -> str | None:
+        """Why llama.cpp would compute something else, if it would."""
+        return None
+
+    @property
+    def vllm_refusal(self) -> str | None:
+        return None
+
+    @property
+    def attention_span(self) -> int:
+        """Beyond this many tokens, attention is no longer plainly causal."""
+        return self.context_length
+
+    @property
     def unscaled_stems(self) -> tuple[str, ...]:
         """Matrices whose NVFP4 tensor scale llama.cpp loads, and then ignores or misapplies."""
         return ()
@@ -125,23 +84,29 @@ class Architecture(Value):
     def final_norm_tensors(self) -> list[TensorSpec]: ...
 
     @abstractmethod
+    def folds(self, block: int) -> list[Fold]:
+        """With names relative to the block."""
+
+    def prediction_tensors(self) -> list[TensorSpec]:
+        """Layers for multi-token prediction, which no forward pass reaches."""
+        return []
+
     def gguf_settings(self) -> Metadata:
         """Keys without the architecture's prefix."""
+        return {key: getattr(self, field) for field, key in self.gguf_keys.items()}
+
+    @classmethod
+    def config_from_gguf(cls, settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+        """The inverse of `gguf_settings`, given the names of the file's tensors too."""
+        stated = {field: settings[key] for field, key in cls.gguf_keys.items() if key in settings}
+        return stated | {"tie_word_embeddings": "output.weight" not in names}
 
     def computed_tensors(self) -> dict[str, tuple[float, ...]]:
         """Float32 vectors that GGUF holds and the checkpoint does not."""
         return {}
 
     def tensors_of_block(self, block: int) -> list[TensorSpec]:
-        return [
-            replace(
-                spec,
-                name=f"{self.blocks_module}.{block}.{spec.name}",
-                gguf=f"blk.{block}.{spec.gguf}",
-                block=block,
-            )
-            for spec in self.block_tensors(block)
-        ]
+        return list(_placed(self, block))
 
     @property
     def head(self) -> TensorSpec:
@@ -151,6 +116,20 @@ class Architecture(Value):
         return TensorSpec("lm_head.weight", "output.weight", Role.HEAD, (self.vocab_size, self.width))
 
     def tensors(self) -> list[TensorSpec]:
+        """Those of a forward pass."""
         blocks = [spec for block in range(self.block_count) for spec in self.tensors_of_block(block)]
         head = [] if self.tie_word_embeddings else [self.head]
         return [*self.input_tensors(), *blocks, *self.final_norm_tensors(), *head]
+
+
+@lru_cache(maxsize=MAX_BLOCKS)
+def _placed(architecture: Architecture, block: int) -> tuple[TensorSpec, ...]:
+    return tuple(place(architecture.block_tensors(block), f"{architecture.blocks_module}.{block}", block))
+
+
+def place(specs: list[TensorSpec], module: str, block: int) -> list[TensorSpec]:
+    """Give whole names to a block's tensors."""
+    return [
+        replace(spec, name=f"{module}.{spec.name}", gguf=f"blk.{block}.{spec.gguf}", block=block)
+        for spec in specs
+    ]

@@ -2,23 +2,23 @@
 
 from typing import Literal
 
-from workers.architectures.base import (
-    Architecture,
-    BlockCount,
-    Count,
-    Positive,
-    Role,
-    TensorSpec,
-    linear,
-    norm,
-)
+from workers.architectures.base import Architecture, BlockCount, Count, Positive
+from workers.architectures.specs import Fold, Role, TensorSpec, linear, norm
 from workers.architectures.transforms import Transposed
 from workers.containers.gguf_header import Metadata
 
 
 class Gpt2(Architecture):
     gguf_name = "gpt2"
-    prefix = "transformer."
+    gguf_keys = {
+        "n_layer": "block_count",
+        "n_positions": "context_length",
+        "n_embd": "embedding_length",
+        "n_inner": "feed_forward_length",
+        "n_head": "attention.head_count",
+        "layer_norm_epsilon": "attention.layer_norm_epsilon",
+    }
+    prefixes = ("transformer.",)
     blocks_module = "h"
     final_norm_module = "ln_f"
     buffers = r"\.attn\.(masked_)?bias$"
@@ -52,6 +52,10 @@ class Gpt2(Architecture):
         return self.n_inner or 4 * self.n_embd
 
     @property
+    def vllm_refusal(self) -> str:
+        return "GPT-2 stores its matrices transposed, which vLLM's quantized layers cannot load"
+
+    @property
     def unscaled_stems(self) -> tuple[str, ...]:
         return ("ffn_up", "ffn_down")
 
@@ -75,9 +79,8 @@ class Gpt2(Architecture):
     def final_norm_tensors(self) -> list[TensorSpec]:
         return norm("ln_f", "output_norm", self.width, bias=True)
 
+    def folds(self, block: int) -> list[Fold]:
+        return [Fold("ln_1", ("attn.c_attn",)), Fold("ln_2", ("mlp.c_fc",))]
+
     def gguf_settings(self) -> Metadata:
-        return {
-            "feed_forward_length": self.inner_width,
-            "attention.head_count": self.n_head,
-            "attention.layer_norm_epsilon": self.layer_norm_epsilon,
-        }
+        return super().gguf_settings() | {"feed_forward_length": self.inner_width}

@@ -1,16 +1,37 @@
-"""Lossless changes between a tensor's form in transformers and its form in GGUF."""
+"""Changes between a tensor's form in transformers and its form in GGUF. Only the last two can round."""
 
-from typing import Literal
+from abc import abstractmethod
 
 import numpy as np
+from pydantic import SerializeAsAny, computed_field
 
 from cluster.documents import Value
 
 
-class Transposed(Value):
-    """GPT-2 stores matrices as [inputs, outputs]."""
+class Transform(Value):
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def kind(self) -> str:
+        """Keeps transforms with equal fields apart in cache keys."""
+        return type(self).__name__
 
-    kind: Literal["transposed"] = "transposed"
+    def source_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+    @abstractmethod
+    def to_gguf(self, tensor: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def from_gguf(self, tensor: np.ndarray) -> np.ndarray: ...
+
+
+def _regroup(tensor: np.ndarray, outer: int, inner: int) -> np.ndarray:
+    """Along the first axis, transpose each run of outer by inner items."""
+    return tensor.reshape(-1, outer, inner, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
+
+
+class Transposed(Transform):
+    """GPT-2 stores matrices as [inputs, outputs]."""
 
     def source_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape[::-1]
@@ -22,23 +43,79 @@ class Transposed(Value):
         return self.to_gguf(tensor)
 
 
-class RotaryPairs(Value):
+class RotaryPairs(Transform):
     """transformers rotates each head's two halves against each other; llama.cpp rotates neighbours."""
 
-    kind: Literal["rotary_pairs"] = "rotary_pairs"
     head_size: int
 
-    def source_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return shape
-
-    def _regroup(self, tensor: np.ndarray, outer: int, inner: int) -> np.ndarray:
-        return tensor.reshape(-1, outer, inner, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
-
     def to_gguf(self, tensor: np.ndarray) -> np.ndarray:
-        return self._regroup(tensor, 2, self.head_size // 2)
+        return _regroup(tensor, 2, self.head_size // 2)
 
     def from_gguf(self, tensor: np.ndarray) -> np.ndarray:
-        return self._regroup(tensor, self.head_size // 2, 2)
+        return _regroup(tensor, self.head_size // 2, 2)
 
 
-Transform = Transposed | RotaryPairs
+class ValueHeads(Transform):
+    """transformers keeps a key head's value heads together; llama.cpp deals them out in rounds."""
+
+    key_heads: int
+    values_per_key: int
+    head_size: int
+    start: int = 0  # What comes before this is not values.
+    in_columns: bool = False
+
+    def _reorder(self, tensor: np.ndarray, outer: int, inner: int) -> np.ndarray:
+        heads = self.start + np.arange(outer * inner * self.head_size).reshape(-1, self.head_size)
+        order = np.concatenate([np.arange(self.start), _regroup(heads, outer, inner).ravel()])
+        return tensor.take(order, axis=-1 if self.in_columns else 0)
+
+    def to_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return self._reorder(tensor, self.key_heads, self.values_per_key)
+
+    def from_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return self._reorder(tensor, self.values_per_key, self.key_heads)
+
+
+class Squeezed(Transform):
+    axis: int
+
+    def source_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[: self.axis], 1, *shape[self.axis :])
+
+    def to_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor.squeeze(self.axis)
+
+    def from_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return np.expand_dims(tensor, self.axis)
+
+
+class Chain(Transform):
+    first: SerializeAsAny[Transform]
+    then: SerializeAsAny[Transform]
+
+    def source_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self.first.source_shape(self.then.source_shape(shape))
+
+    def to_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return self.then.to_gguf(self.first.to_gguf(tensor))
+
+    def from_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return self.first.from_gguf(self.then.from_gguf(tensor))
+
+
+class PlusOne(Transform):
+    """For norms that multiply by 1 + weight."""
+
+    def to_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor + 1
+
+    def from_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor - 1
+
+
+class NegativeExp(Transform):
+    def to_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return -np.exp(tensor)
+
+    def from_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return np.log(-tensor)

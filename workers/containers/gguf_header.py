@@ -13,7 +13,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf import GGUFValueType as Kind
 
 from cluster.errors import InputError
-from workers.tensors import TensorEntry, stored_bytes
+from workers.tensors import TensorEntry, TensorInfo, stored_bytes
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
@@ -44,7 +44,6 @@ class Typed:
 
 
 Metadata = dict[str, bool | int | float | str | list[str] | Typed]
-TensorInfo = tuple[str, str, tuple[int, ...]]  # Name, type and shape.
 
 
 def padding(size: int, alignment: int = ALIGNMENT) -> int:
@@ -53,7 +52,7 @@ def padding(size: int, alignment: int = ALIGNMENT) -> int:
 
 def _pack_values(kind: Kind, values: list[Any]) -> bytes:
     if kind == Kind.STRING:
-        encoded = (value.encode() for value in values)
+        encoded = (value.encode(errors="surrogateescape") for value in values)
         return b"".join(len(text).to_bytes(8, "little") + text for text in encoded)
     return struct.pack(f"<{len(values)}{_CODES[kind]}", *values)
 
@@ -82,8 +81,12 @@ def pack_header(metadata: Metadata, tensors: Iterable[TensorInfo]) -> bytes:
 
 @dataclass(frozen=True)
 class GgufHeader:
-    metadata: Mapping[str, Any]
+    fields: dict[str, Typed]
     tensors: list[TensorEntry]
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return {key: field.value for key, field in self.fields.items()}
 
 
 class _Cursor:
@@ -106,17 +109,18 @@ class _Cursor:
 
     def values(self, kind: Kind, count: int) -> list[Any]:
         if kind == Kind.STRING:
-            return [self.take(self.number("Q")).decode(errors="replace") for _ in range(count)]
+            return [self.take(self.number("Q")).decode(errors="surrogateescape") for _ in range(count)]
         if kind == Kind.ARRAY:
             raise ValueError("it nests arrays, which llama.cpp does not read")
         data = self.take(count * struct.calcsize(_CODES[kind]))
         return list(struct.unpack(f"<{count}{_CODES[kind]}", data))
 
-    def field(self) -> tuple[str, Any]:
+    def field(self) -> tuple[str, Typed]:
         (key,), kind = self.values(Kind.STRING, 1), Kind(self.number("I"))
-        if kind == Kind.ARRAY:
-            return key, self.values(Kind(self.number("I")), self.number("Q"))
-        return key, self.values(kind, 1)[0]
+        if kind != Kind.ARRAY:
+            return key, Typed(kind, self.values(kind, 1)[0])
+        kind = Kind(self.number("I"))
+        return key, Typed(kind, self.values(kind, self.number("Q")))
 
     def tensor(self) -> tuple[str, str, tuple[int, ...], int]:
         (name,), dimensions = self.values(Kind.STRING, 1), self.number("I")
@@ -133,9 +137,9 @@ def _parse(cursor: _Cursor, size: int) -> GgufHeader:
     if cursor.take(4) != MAGIC or cursor.number("I") not in (2, 3):
         raise ValueError("it does not begin as a little-endian GGUF file of version 2 or 3")
     tensor_count, field_count = cursor.number("Q"), cursor.number("Q")
-    metadata = dict(cursor.field() for _ in range(field_count))
+    fields = dict(cursor.field() for _ in range(field_count))
     table = [cursor.tensor() for _ in range(tensor_count)]
-    alignment = metadata.get("general.alignment", ALIGNMENT)
+    alignment = fields["general.alignment"].value if "general.alignment" in fields else ALIGNMENT
     if type(alignment) is not int or alignment < 1:
         raise ValueError("its alignment is not a positive number")
     start = end = cursor.position + padding(cursor.position, alignment)
@@ -150,7 +154,7 @@ def _parse(cursor: _Cursor, size: int) -> GgufHeader:
         end = start + offset + length
     if len({tensor.name for tensor in tensors}) != len(tensors):
         raise ValueError("a tensor name appears twice")
-    return GgufHeader(metadata, tensors)
+    return GgufHeader(fields, tensors)
 
 
 def read_gguf_header(read: Callable[[int, int], bytes], size: int, where: str) -> GgufHeader:
@@ -159,3 +163,8 @@ def read_gguf_header(read: Callable[[int, int], bytes], size: int, where: str) -
         return _parse(_Cursor(read, size), size)
     except (ValueError, struct.error) as error:
         raise InputError(f"{where} is damaged or incomplete: {error}. Download or copy it again.") from None
+
+
+def parse_gguf(data: bytes, where: str, size: int | None = None) -> GgufHeader:
+    """`size` is the whole file's, if `data` is only its start."""
+    return read_gguf_header(lambda start, length: data[start : start + length], size or len(data), where)

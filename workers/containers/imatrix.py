@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from cluster.errors import InputError
-from workers.containers.gguf_header import MAGIC, Metadata, pack_header, padding, read_gguf_header
+from workers.containers.gguf_header import MAGIC, Metadata, pack_header, padding, parse_gguf
 
 MAX_IMATRIX_BYTES = 2**30
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -68,7 +68,7 @@ class Imatrix:
 
 
 def _from_gguf(data: bytes, where: str) -> Imatrix:
-    header = read_gguf_header(lambda start, length: data[start : start + length], len(data), where)
+    header = parse_gguf(data, where)
     if header.metadata.get("general.type") != "imatrix":
         raise ValueError("it is a GGUF file of another kind")
     arrays = {

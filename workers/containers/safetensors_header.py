@@ -1,21 +1,16 @@
-"""Reads the header of a safetensors file by byte ranges, trusting none of its numbers."""
+"""Writes safetensors headers, and reads them by byte ranges, trusting none of their numbers."""
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cluster.errors import InputError
-from workers.tensors import TensorEntry
+from workers.tensors import ELEMENT_BYTES, TensorEntry, TensorInfo, stored_bytes
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 MAX_DIMENSIONS = 8
-_ELEMENT_BYTES = {
-    **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
-    **dict.fromkeys(["F16", "BF16", "I16", "U16"], 2),
-    **dict.fromkeys(["F32", "I32", "U32"], 4),
-    **dict.fromkeys(["F64", "I64", "U64"], 8),
-}
+INDEX = "model.safetensors.index.json"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -29,9 +24,9 @@ def _entry(name: str, fields: dict[str, Any], data_start: int) -> TensorEntry:
     shape, (begin, end) = fields["shape"], fields["data_offsets"]
     if len(shape) > MAX_DIMENSIONS or not all(type(n) is int and n >= 0 for n in [*shape, begin, end]):
         raise ValueError(f"{name} has an impossible shape or offset")
-    if fields["dtype"] not in _ELEMENT_BYTES:
+    if fields["dtype"] not in ELEMENT_BYTES:
         raise ValueError(f"{name} has the unknown type {fields['dtype']}")
-    if math.prod(shape) * _ELEMENT_BYTES[fields["dtype"]] != end - begin:
+    if math.prod(shape) * ELEMENT_BYTES[fields["dtype"]] != end - begin:
         raise ValueError(f"the size of {name} disagrees with its shape")
     return TensorEntry(
         name=name, type=fields["dtype"], shape=shape, offset=data_start + begin, size=end - begin
@@ -68,3 +63,20 @@ def read_safetensors_header(read: Callable[[int, int], bytes], size: int, where:
     if end != size:
         raise damaged(f"it has {size:,} bytes where its header promises {end:,}")
     return entries
+
+
+def widest_first(tensors: Iterable[TensorInfo]) -> list[TensorInfo]:
+    """The format has no padding, so only this order aligns every tensor."""
+    return sorted(tensors, key=lambda tensor: -ELEMENT_BYTES[tensor[1]])
+
+
+def pack_safetensors_header(tensors: Iterable[TensorInfo]) -> bytes:
+    """Everything before the first tensor. Each tensor then follows in order."""
+    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, type_name, shape in tensors:
+        begin, end = end, end + stored_bytes(type_name, shape)
+        table[name] = {"dtype": type_name, "shape": shape, "data_offsets": [begin, end]}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

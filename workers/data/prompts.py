@@ -80,3 +80,20 @@ EVALUATION_PROMPTS = (
     _open("La cocina del norte de España se caracteriza por"),
     _ask("Argue for, and then against, a four-day working week."),
 )
+
+# For runtimes. Each request has a short answer, which a chat model should give and then stop.
+PANEL = {
+    "What is the capital of France? Answer in one word.": "Paris",
+    "What colour is a clear sky at noon? Answer in one word.": "blue",
+    "What is 2 + 2? Answer with the number only.": "4",
+    "Which planet do people live on? Answer in one word.": "Earth",
+}
+PANEL_CHAT = (
+    {"role": "user", "content": "Name a fruit."},
+    {"role": "assistant", "content": "A pear."},
+    {"role": "user", "content": "And another?"},
+)
+TOKENIZER_PROBES = (
+    "for (i = 0; i < 12345; i++) {\n\ttotal += cost[i];  // isn't it   cheap?\n}\n\n",
+    "Déjà vu at $3.50 🙂🚀, 東京タワー, Привет, नमस्ते",
+)

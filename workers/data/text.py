@@ -4,12 +4,11 @@ import codecs
 import json
 from typing import Any
 
-from cluster.errors import InputError, MissingKey, StoreError, Unavailable
+from cluster.errors import InputError, StoreError, Unavailable
 from cluster.sizes import format_size
-from cluster.store import open_file
+from workers.sources.files import find_file, read_whole
 
 MAX_TEXT_BYTES = 256 * 2**20
-_STRUCTURED = (".json", ".jsonl", ".ndjson", ".parquet", ".gz", ".zip")
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -20,22 +19,16 @@ _MARKS = (
 
 
 def read_file(uri: str, what: str, limit: int) -> bytes:
-    """Read a local or `s3://` file that the user named."""
-    missing = InputError(f"The {what} {uri} does not exist, or is not a file. Check the path.")
+    """Read a file that the user named: local, `s3://` or `hf://`."""
     if not uri or uri.endswith(("/", "/.", "..")) or uri == ".":
-        raise missing
+        raise InputError(f"The {what} {uri} does not exist, or is not a file. Check the path.")
     try:
-        store, key = open_file(uri)
-        entry = store.stat(key)
-        if entry is None:
-            raise missing
-        if entry.size > limit:
+        file = find_file(uri)
+        if file.size > limit:
             raise InputError(
-                f"The {what} {uri} is {format_size(entry.size)}, over the limit of {format_size(limit)}."
+                f"The {what} {uri} is {format_size(file.size)}, over the limit of {format_size(limit)}."
             )
-        return store.read(key)
-    except MissingKey:
-        raise missing from None
+        return read_whole(file)
     except (StoreError, Unavailable) as error:
         raise InputError(f"Cannot read the {what}. {error}") from None
 
@@ -51,14 +44,6 @@ def decode_text(data: bytes, where: str) -> str:
     if "\0" in text:
         raise InputError(f"{where} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_corpus(uri: str, what: str) -> tuple[bytes, str]:
-    """The file as it is, and its text."""
-    if uri.lower().endswith(_STRUCTURED):
-        raise InputError(f"The {what} {uri} is not plain text. Save its text as a .txt file.")
-    data = read_file(uri, what, MAX_TEXT_BYTES)
-    return data, decode_text(data, uri).strip("\n")
 
 
 def parse_json_object(data: bytes, where: str) -> dict[str, Any]:

@@ -9,10 +9,13 @@ from safetensors import numpy as safetensors
 
 from cluster.documents import Value
 
+_HELD_OUT_EVERY = 8
+
 
 class Windows(Value):
     width: int
     tokens: str  # Little-endian int32, in base64.
+    by_text: tuple[int, ...] = ()  # How many came from each file.
 
     @classmethod
     def of(cls, tokens: np.ndarray) -> Self:
@@ -42,3 +45,9 @@ def unpack_array(data: bytes) -> np.ndarray:
 def scored_positions(width: int) -> slice:
     """The positions whose predictions are scored, as in llama-perplexity: the second half, less the last."""
     return slice(width // 2, width - 1)
+
+
+def held_out_windows(count: int) -> range:
+    """The calibration windows that no Hessian is made from."""
+    period = min(_HELD_OUT_EVERY, max(count, 2))
+    return range(period - 1, count, period)

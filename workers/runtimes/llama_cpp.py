@@ -33,6 +33,8 @@ class Tried(Value):
 
 def find_llama_cpp() -> Runtime | None:
     folder = os.environ.get("QUANTFLEET_LLAMA_CPP")
+    if folder == "none":
+        return None
     found = shutil.which("llama-server", path=os.path.expanduser(folder) if folder else None)
     if not found:
         if folder:

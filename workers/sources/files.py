@@ -1,10 +1,12 @@
 """Reads byte ranges of a user's file, wherever it is."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from cluster.errors import InputError
 from cluster.store import Store, open_file
+from cluster.store.base import REMOTE_STREAMS, stream_ranges
 from workers.sources.source import RemoteFile
 
 
@@ -26,11 +28,47 @@ def range_reader(location: str) -> Callable[[int, int], bytes]:
     return partial(store.read, key)
 
 
+def stream_file(file: RemoteFile) -> Iterator[bytes]:
+    streams = 1 if is_local(file.location) else REMOTE_STREAMS
+    return stream_ranges(range_reader(file.location), file.size, streams)
+
+
 def describe_file(store: Store, name: str) -> RemoteFile:
     entry = store.stat(name)
     if entry is None:
-        raise InputError(f"{store.locate(name)} does not exist. Check the path, or copy the file again.")
+        raise InputError(f"{store.locate(name)} does not exist, or is not a file. Check the path.")
     return RemoteFile(name=name, location=store.locate(name), size=entry.size, stamp=entry.stamp)
+
+
+def locate(uri: str) -> tuple[Callable[[str], RemoteFile], str]:
+    """A file's name, and what describes it and its siblings.
+
+    `uri` is a path, an S3 URI, or hf://[datasets/]OWNER/REPO[@REVISION]/FILE.
+    """
+    if is_on_hub(uri):
+        from workers.sources.hub import HubRepository
+
+        found = re.fullmatch(r"hf://((?:datasets/)?[^/]+/[^/]+)/(.+)", uri)
+        if not found:
+            raise InputError(
+                f"{uri} names no file. Write hf://datasets/OWNER/NAME/FILE, or hf://OWNER/NAME/FILE."
+            )
+        return HubRepository(found[1]).describe, found[2]
+    store, name = open_file(uri)
+    return partial(describe_file, store), name
+
+
+def find_file(uri: str) -> RemoteFile:
+    describe, name = locate(uri)
+    return describe(name)
+
+
+def read_whole(file: RemoteFile) -> bytes:
+    if is_on_hub(file.location):
+        from workers.sources.hub import download
+
+        return download(file.location)
+    return range_reader(file.location)(0, file.size) if file.size else b""
 
 
 def check_unchanged(file: RemoteFile) -> None:

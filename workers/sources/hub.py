@@ -1,9 +1,10 @@
-"""Models on the Hugging Face Hub. Weights are read by range, or from the Hub's local cache if there."""
+"""Models and data sets on the Hugging Face Hub. Weights are read by range, or from its local cache."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import httpx2
 import huggingface_hub as hub
@@ -44,51 +45,69 @@ def _explain_errors(repo: str) -> Iterator[None]:
         ) from None
 
 
+def _address(repo: str) -> dict[str, Any]:
+    is_data = repo.startswith("datasets/") and repo.count("/") == 2
+    return (
+        {"repo_id": repo.removeprefix("datasets/"), "repo_type": "dataset"} if is_data else {"repo_id": repo}
+    )
+
+
 class HubRepository:
     """One commit of one repository."""
 
     def __init__(self, model: str) -> None:
         self.repo, _, revision = model.partition("@")
-        self._snapshot: Path | None = None
+        address = _address(self.repo)
         with _explain_errors(model):
-            hub.utils.validate_repo_id(self.repo)
+            hub.utils.validate_repo_id(address["repo_id"])
             if constants.HF_HUB_OFFLINE:
-                self._snapshot = Path(
-                    hub.hf_hub_download(self.repo, "config.json", revision=revision or None)
-                ).parent
-                self.commit = self._snapshot.name
-                self.names = sorted(path.name for path in self._snapshot.iterdir() if path.is_file())
+                # The pattern matches nothing, so that a snapshot with only some of its files will do.
+                snapshot = Path(
+                    hub.snapshot_download(**address, revision=revision or None, allow_patterns="/")
+                )
+                self.commit = snapshot.name
+                self.names = sorted(path.name for path in snapshot.iterdir() if path.is_file())
             else:
-                info = hub.model_info(self.repo, revision=revision or None, timeout=_TIMEOUT_SECONDS)
+                info = hub.repo_info(**address, revision=revision or None, timeout=_TIMEOUT_SECONDS)
                 self.commit = str(info.sha)
-                self.names = sorted(file.rfilename for file in info.siblings or [])
+                self.names = sorted(file.rfilename for file in getattr(info, "siblings", None) or [])
 
     def describe(self, name: str) -> RemoteFile:
         with _explain_errors(self.repo):
             if path := _cached_path(self.repo, self.commit, name):
                 size, etag = path.stat().st_size, path.resolve().name  # The cache names files by ETag.
             else:
-                url = hub.hf_hub_url(self.repo, name, revision=self.commit)
+                url = hub.hf_hub_url(**_address(self.repo), filename=name, revision=self.commit)
                 metadata = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
                 size, etag = metadata.size or 0, metadata.etag or ""
         sha256 = etag if re.fullmatch(r"[0-9a-f]{64}", etag) else None
         location = f"{SCHEME}{self.repo}@{self.commit}/{name}"
         return RemoteFile(name=name, location=location, size=size, stamp=self.commit, sha256=sha256)
 
-    def read_whole(self, file: RemoteFile) -> bytes:
-        with _explain_errors(self.repo):
-            path = _cached_path(self.repo, self.commit, file.name)
-            return Path(path or hub.hf_hub_download(self.repo, file.name, revision=self.commit)).read_bytes()
-
 
 def _cached_path(repo: str, commit: str, name: str) -> Path | None:
-    path = hub.try_to_load_from_cache(repo, name, revision=commit)
+    path = hub.try_to_load_from_cache(**_address(repo), filename=name, revision=commit)
     return Path(path) if isinstance(path, str) else None
 
 
-def read_hub_range(location: str, start: int, length: int) -> bytes:
+def _parse(location: str) -> tuple[str, str, str]:
     repo, _, rest = location.removeprefix(SCHEME).partition("@")
     commit, _, name = rest.partition("/")
+    return repo, commit, name
+
+
+def download(location: str) -> bytes:
+    """A small file, through the Hub's local cache."""
+    repo, commit, name = _parse(location)
+    with _explain_errors(repo):
+        path = _cached_path(repo, commit, name)
+        return Path(
+            path or hub.hf_hub_download(**_address(repo), filename=name, revision=commit)
+        ).read_bytes()
+
+
+def read_hub_range(location: str, start: int, length: int) -> bytes:
+    repo, commit, name = _parse(location)
     if path := _cached_path(repo, commit, name):
         with path.open("rb") as file:
             file.seek(start)
@@ -97,7 +116,7 @@ def read_hub_range(location: str, start: int, length: int) -> bytes:
         return b""
     headers = {**build_hf_headers(), "Range": f"bytes={start}-{start + length - 1}"}
     with _explain_errors(repo):
-        url = hub.hf_hub_url(repo, name, revision=commit)
+        url = hub.hf_hub_url(**_address(repo), filename=name, revision=commit)
         response = http_backoff("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS)
         hub.utils.hf_raise_for_status(response)
     # A mirror that ignores ranges sends the whole file.

@@ -12,14 +12,14 @@ from cluster.errors import InputError, StoreError, Unavailable
 from cluster.sizes import format_size
 from cluster.store import is_s3, open_store
 from cluster.store.base import check_key
-from workers.containers.safetensors_header import read_safetensors_header
+from workers.containers.safetensors_header import INDEX, read_safetensors_header
 from workers.data.text import parse_json_object
-from workers.sources.files import describe_file, range_reader
+from workers.sources.files import describe_file, range_reader, read_whole
+from workers.sources.gguf_source import resolve_gguf_source
 from workers.sources.source import RemoteFile, Source, WeightFile
 from workers.tokenizer.chat import TEMPLATES_FOLDER
 
 MAX_SIDE_FILE_BYTES = 128 * 2**20
-INDEX = "model.safetensors.index.json"
 LICENCE = re.compile(r"(licen[cs]e|notice|copying)([-_.]\w+)?", re.IGNORECASE)
 _SIDE_FILES = {
     INDEX,
@@ -28,6 +28,14 @@ _SIDE_FILES = {
     "chat_template.json",
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tekken.json",
+    "video_preprocessor_config.json",
+    "vocab.json",
+    "vocab.txt",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -47,9 +55,6 @@ class _Folder:
 
     def describe(self, name: str) -> RemoteFile:
         return describe_file(self._store, name)
-
-    def read_whole(self, file: RemoteFile) -> bytes:
-        return self._store.read(file.name)
 
 
 def _weight_names(names: list[str], index: bytes | None, model: str) -> list[str]:
@@ -77,6 +82,12 @@ def _with_header(file: RemoteFile, model: str) -> WeightFile:
     return WeightFile(**file.model_dump(), tensors=tuple(tensors))
 
 
+def _declared_license(card: bytes) -> str | None:
+    front_matter = re.match(rb"(?:\xef\xbb\xbf)?\s*---(.*?)\n---", card, re.DOTALL)
+    found = front_matter and re.search(rb"^license:[\s'\"\[-]*([\w.+-]{1,64})", front_matter[1], re.MULTILINE)
+    return found[1].decode() if found else None
+
+
 def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
     from workers.sources.hub import HubRepository
 
@@ -88,20 +99,24 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
     elif path.is_dir():
         kind, place, identifier = "folder", _Folder(str(path.resolve())), path.resolve().name
     elif path.is_file():
-        raise InputError(f"{model} is a file. Give the folder that holds config.json and the safetensors.")
+        raise InputError(f"{model} is a file. Give a .gguf, or the folder that holds config.json.")
     elif model.startswith(("/", ".", "~")):
         raise InputError(f"The model folder {model} does not exist. Check the path.")
     else:
         place = HubRepository(model)
         kind, identifier, revision = "hub", place.repo, place.commit
     if "config.json" not in place.names:
-        raise InputError(f"{model} has no config.json. Give a model as transformers saves it.")
+        gguf = next((name for name in place.names if name.endswith(".gguf") and "mmproj" not in name), None)
+        advice = (
+            f"Name a file in it, as in {model}/{gguf}." if gguf else "Give a model as transformers saves it."
+        )
+        raise InputError(f"{model} has no config.json. {advice}")
 
     def read_side_file(name: str) -> bytes:
         file = place.describe(name)
         if file.size > MAX_SIDE_FILE_BYTES:
             raise InputError(f"{name} of {model} is over the limit of {format_size(MAX_SIDE_FILE_BYTES)}.")
-        return place.read_whole(file)
+        return read_whole(file)
 
     wanted = [
         name
@@ -109,6 +124,7 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
         if name in _SIDE_FILES or LICENCE.fullmatch(name) or name.startswith(f"{TEMPLATES_FOLDER}/")
     ]
     with ThreadPoolExecutor(8) as pool:
+        card = pool.submit(lambda: read_side_file("README.md") if "README.md" in place.names else b"")
         side_files = dict(zip(wanted, pool.map(read_side_file, wanted), strict=True))
         names = _weight_names(place.names, side_files.get(INDEX), model)
         weights = tuple(pool.map(lambda name: _with_header(place.describe(name), model), names))
@@ -120,12 +136,14 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
         weights=weights,
         side_files={name: keep(data) for name, data in side_files.items()},
         unused_files=tuple(sorted({re.sub("/.*", "/", name) for name in unused})),
+        license=_declared_license(card.result()),
     )
 
 
 def resolve_source(model: str, keep: Callable[[bytes], Blob]) -> Source:
     """Read headers and small files only. `keep` is given the bytes of each small file."""
     try:
-        return _resolve(model, keep)
+        is_gguf = model.lower().endswith(".gguf") and not os.path.isdir(model)
+        return resolve_gguf_source(model, keep) if is_gguf else _resolve(model, keep)
     except (StoreError, Unavailable) as error:
         raise InputError(f"Cannot read the model. {error}") from None

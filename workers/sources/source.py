@@ -32,3 +32,5 @@ class Source(Value):
     weights: tuple[WeightFile, ...]
     side_files: dict[str, Blob]  # The small files that were read.
     unused_files: tuple[str, ...]
+    gguf_metadata: Blob | None = None  # Set for a GGUF source: its header, less the tensors.
+    license: str | None = None

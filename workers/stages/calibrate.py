@@ -1,5 +1,6 @@
 """Makes token windows, from text files or by letting the source model write."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -7,11 +8,12 @@ import numpy as np
 from pydantic import SerializeAsAny
 
 from cluster.blobs import Blob
+from cluster.documents import Value
 from cluster.outputs import Context, Output
 from workers.architectures.base import Architecture
 from workers.data.windows import Windows
 from workers.tokenizer.encoder import Encoder, EncoderSettings
-from workers.weights import SourceWeights, WeightReader
+from workers.weights import StoredWeights, WeightReader
 
 # No real text has longer tokens on average, so this much text for each token is always enough.
 CHARACTERS_PER_TOKEN = 16
@@ -38,15 +40,22 @@ def _encode(encoder: Encoder, text: str, parse_special: bool) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _spread(count: int, starts: Sequence[int], available: int) -> np.ndarray:
-    """Window numbers in proportion to each file's length, but at least one from each while they last."""
-    firsts = np.unique(np.minimum(starts, available - 1))[:count]
-    lengths = np.diff([*firsts, available])
-    spare = (lengths - 1).cumsum() * (count - len(firsts)) // max(available - len(firsts), 1)
-    quotas = 1 + np.diff([0, *spare])
-    return np.concatenate(
-        [first + np.arange(n) * length // n for first, length, n in zip(firsts, lengths, quotas, strict=True)]
-    )
+def share_windows(count: int, available: Sequence[int], weights: Sequence[float]) -> list[int]:
+    """Windows for each file by weight, as far as it has them, and at least one from each while they last."""
+    taken = [0] * len(available)
+    queue = [(0.0, index) for index, have in enumerate(available) if have]
+    for _ in range(min(count, sum(available))):
+        _, index = heapq.heappop(queue)
+        taken[index] += 1
+        if taken[index] < available[index]:
+            heapq.heappush(queue, ((taken[index] + 0.5) / weights[index], index))
+    return taken
+
+
+class Text(Value):
+    content: Blob
+    parse_special: bool
+    weight: float | None = None  # None weighs it by its length.
 
 
 class TokenizeText(Output):
@@ -54,10 +63,9 @@ class TokenizeText(Output):
 
     stage = "calibrate"
 
-    texts: tuple[Blob, ...]
+    texts: tuple[Text, ...]
     tokenizer: Blob
     encoding: EncoderSettings
-    parse_special: bool
     width: int
     count: int  # At most this many windows.
     spread: bool  # Taken evenly from all the text, or else from its start.
@@ -66,25 +74,32 @@ class TokenizeText(Output):
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Windows]]:
         for output in batch:
             encoder = Encoder(context.blobs.get(output.tokenizer), output.encoding)
-            texts = [context.blobs.get(text).decode() for text in output.texts]
-            yield output, Windows.of(output.cut(encoder, texts))
+            yield output, output.cut(encoder, [context.blobs.get(t.content).decode() for t in output.texts])
 
-    def cut(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray:
-        enough, total = self.count * self.width * CHARACTERS_PER_TOKEN, sum(map(len, texts))
+    def cut(self, encoder: Encoder, texts: Sequence[str]) -> Windows:
+        enough, sizes = self.count * self.width * CHARACTERS_PER_TOKEN, [len(text) for text in texts]
+        weights = [text.weight for text in self.texts if text.weight]
         if not self.spread:
-            texts = [join_texts(texts)[:enough]]
-        elif total > max(_TOKENIZED_WHOLE, enough):
-            texts = [_thin(text, -(-self.count * len(text) // total), self.width) for text in texts]
-        streams = [_encode(encoder, text, self.parse_special) for text in texts]
+            texts = [text[:enough] for text in texts]
+        elif sum(sizes) > max(_TOKENIZED_WHOLE, enough):
+            counts = [self.count if weights else -(-self.count * size // sum(sizes)) for size in sizes]
+            texts = [_thin(text, count, self.width) for text, count in zip(texts, counts, strict=True)]
+        streams = [_encode(encoder, text, t.parse_special) for text, t in zip(texts, self.texts, strict=True)]
         tokens = np.concatenate(streams)
         available = len(tokens) // self.width
-        count = min(self.count, available)
-        starts = -(-np.cumsum([0, *map(len, streams[:-1])]) // self.width)
-        chosen = _spread(count, starts.tolist(), available) if self.spread else np.arange(count)
+        # A window belongs to the file that holds its middle.
+        bounds = np.minimum((np.cumsum([0, *map(len, streams)]) + self.width // 2) // self.width, available)
+        lengths = np.diff(bounds).tolist()
+        quotas = share_windows(self.count, lengths, weights or [max(size, 1) for size in sizes])
+        chosen = [
+            first + (number * length // quota if self.spread else number)
+            for first, length, quota in zip(bounds, lengths, quotas, strict=False)
+            for number in range(quota)
+        ]
         windows = tokens[: available * self.width].reshape(available, self.width)[chosen]
         if (bos := self.encoding.bos) is not None:
             windows[windows[:, 1] != bos, 0] = bos
-        return windows
+        return Windows.of(windows).model_copy(update={"by_text": tuple(quotas)})
 
 
 class WriteText(Output):
@@ -93,7 +108,7 @@ class WriteText(Output):
     stage = "calibrate"
 
     architecture: SerializeAsAny[Architecture]
-    weights: SourceWeights
+    weights: StoredWeights
     prompts: tuple[tuple[int, ...], ...]
     width: int
     seed: int

@@ -1,15 +1,17 @@
 """Measures how strongly each input column of each matrix is driven by the calibration text."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
+from safetensors import numpy as safetensors
 
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.errors import InputError
 from cluster.outputs import Context, Output, Ref
-from workers.architectures.base import TensorSpec
+from workers.architectures.specs import Role, TensorSpec, gguf_stacks
 from workers.containers.imatrix import Imatrix, parse_imatrix
 from workers.stages.passes import Pass, States, store_states
 
@@ -17,12 +19,19 @@ if TYPE_CHECKING:
     import torch
 
 
-class Collected(States):
-    imatrix: Blob
-
-
 class StoredImatrix(Value):
+    """Columns are in GGUF's order."""
+
     imatrix: Blob
+    peaks: Blob  # Under the imatrix's names and shapes: each column's largest magnitude.
+
+
+class Collected(States, StoredImatrix):
+    pass
+
+
+class Merged(StoredImatrix):
+    routed: list[int]  # The tokens that each expert saw.
 
 
 def load_imatrix(source: Ref | Blob, context: Context) -> Imatrix:
@@ -30,17 +39,60 @@ def load_imatrix(source: Ref | Blob, context: Context) -> Imatrix:
     return parse_imatrix(context.blobs.get(blob), f"Blob {blob.sha256}")
 
 
+def load_peaks(source: Ref, context: Context) -> dict[str, np.ndarray]:
+    return safetensors.load(context.blobs.get(context.load(source, StoredImatrix).peaks))
+
+
 class BlockInputs(Value):
     """The hidden states that enter each block of a range, and after the last range, the head."""
 
     windows: int
     blocks: dict[int, Blob]
+    mixtures: dict[int, Blob]  # What enters each block's mixture of experts.
     head: Blob | None
 
-    def of(self, block: int | None) -> Blob:
-        blob = self.head if block is None else self.blocks[block]
+    def of(self, block: int | None, *, mixture: bool = False) -> Blob:
+        blob = self.head if block is None else (self.mixtures if mixture else self.blocks)[block]
         assert blob is not None
         return blob
+
+
+class _Totals:
+    """Sums over the tokens that reach each matrix. They stay on the device until the end."""
+
+    def __init__(self) -> None:
+        self._squares: dict[str, torch.Tensor] = {}
+        self._peaks: dict[str, torch.Tensor] = {}
+        self._counts: Counter[str] = Counter()
+
+    def add(self, group: list[TensorSpec], inputs: "torch.Tensor") -> None:
+        squares, peaks = inputs.square().sum(dim=0).double(), inputs.abs().amax(dim=0)
+        for name in (spec.name for spec in group):
+            self._squares[name] = self._squares.get(name, 0) + squares
+            self._peaks[name] = peaks.maximum(self._peaks.get(name, peaks))
+            self._counts[name] += len(inputs)
+
+    def _stacked(self, found: dict[str, "torch.Tensor"], stack: list[TensorSpec]) -> np.ndarray:
+        zeros, shuffle = np.zeros(stack[0].shape[-1], np.float32), stack[0].shuffle
+        rows = np.stack([found[s.name].float().cpu().numpy() if s.name in found else zeros for s in stack])
+        if not np.isfinite(rows).all():
+            raise InputError(f"The inputs of {stack[0].gguf} overflow. The model's weights are damaged.")
+        return shuffle.to_gguf(rows) if shuffle else rows
+
+    def store(self, specs: list[TensorSpec], windows: int, width: int, context: Context) -> dict[str, Blob]:
+        stacks = gguf_stacks(specs)
+        sums, peaks = (
+            {name: self._stacked(found, stack) for name, stack in stacks.items()}
+            for found in (self._squares, self._peaks)
+        )
+        counts = {
+            name: np.array([self._counts[spec.name] for spec in stack], np.float32)
+            for name, stack in stacks.items()
+        }
+        return {
+            "imatrix": context.blobs.put(Imatrix(sums, counts, windows, width).to_gguf()),
+            "peaks": context.blobs.put(safetensors.save(peaks)),
+        }
 
 
 class Collect(Pass):
@@ -65,35 +117,31 @@ class Collect(Pass):
     def _collect(
         self, context: Context, device: "torch.device", keep_inputs: bool
     ) -> tuple[Collected, BlockInputs]:
-        totals: dict[str, torch.Tensor] = {}
-        kept = {}
+        import torch
 
-        def add_squares(group: list[TensorSpec], inputs: "torch.Tensor") -> None:
-            squares = inputs.square().sum(dim=0).double()
-            for spec in group:
-                totals[spec.gguf] = totals.get(spec.gguf, 0) + squares
-
+        totals, blocks, mixtures = _Totals(), {}, {}
         runner, hidden = self.begin(context, device)
         for block in runner.blocks(self.blocks):
             if keep_inputs:
-                kept[block] = store_states(hidden, context)
-            with runner.watching(block, add_squares):
+                blocks[block] = store_states(hidden, context)
+            routed: list[torch.Tensor] = []
+            with runner.watching(block, totals.add), runner.watching_mixture(block, routed.append):
                 hidden = runner.run(block, hidden)
+            if keep_inputs and routed:
+                mixtures[block] = store_states(torch.stack(routed), context)
+        specs = [spec for block in self.blocks for spec in self.architecture.tensors_of_block(block)]
+        specs = [spec for spec in specs if spec.role == Role.MATRIX]
         if self.is_last:
             hidden = runner.final_norm(hidden)
+            specs.append(self.architecture.head)
             for window in hidden:
-                add_squares([self.architecture.head], window)
-        sums = {name: total.float().cpu().numpy()[None] for name, total in totals.items()}
-        if spoiled := [name for name, values in sums.items() if not np.isfinite(values).all()]:
-            raise InputError(f"The inputs of {spoiled[0]} overflow. The model's weights are damaged.")
+                totals.add(specs[-1:], window)
         windows, width = hidden.shape[:2]
-        imatrix = Imatrix(sums, dict.fromkeys(sums, np.array([windows * width], np.float32)), windows, width)
         collected = Collected(
-            hidden=store_states(hidden, context), imatrix=context.blobs.put(imatrix.to_gguf())
+            **totals.store(specs, windows, width, context), hidden=store_states(hidden, context)
         )
-        return collected, BlockInputs(
-            windows=windows, blocks=kept, head=collected.hidden if self.is_last else None
-        )
+        head = collected.hidden if self.is_last else None
+        return collected, BlockInputs(windows=windows, blocks=blocks, mixtures=mixtures, head=head)
 
 
 class MergeShards(Output):
@@ -104,7 +152,19 @@ class MergeShards(Output):
     shards: tuple[Ref, ...]
 
     @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, StoredImatrix]]:
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Merged]]:
         for output in batch:
             merged = Imatrix.add([load_imatrix(shard, context) for shard in output.shards])
-            yield output, StoredImatrix(imatrix=context.blobs.put(merged.to_gguf()))
+            peaks = load_peaks(output.shards[0], context)
+            for shard in output.shards[1:]:
+                peaks = {
+                    name: np.maximum(peaks[name], more) for name, more in load_peaks(shard, context).items()
+                }
+            routed = [
+                int(n) for name, counts in merged.counts.items() if "ffn_up_exps" in name for n in counts
+            ]
+            put = context.blobs.put
+            yield (
+                output,
+                Merged(imatrix=put(merged.to_gguf()), peaks=put(safetensors.save(peaks)), routed=routed),
+            )

@@ -8,24 +8,26 @@ from pydantic import SerializeAsAny
 
 from cluster.blobs import Blob
 from cluster.documents import Value
-from cluster.errors import QuantfleetError
 from cluster.outputs import Context, Output, Ref
 from cluster.parallel import read_ahead
 from workers.architectures.base import Architecture
 from workers.data.windows import pack_array, scored_positions, unpack_array
 from workers.stages.passes import Pass, States, load_states, store_states
-from workers.weights import GgufWeights, SourceWeights, WeightReader
+from workers.weights import StoredWeights, WeightReader, Weights
 
 if TYPE_CHECKING:
     import torch
 
 _LOGITS_AT_ONCE = 2**22
+_RUINED = 1000.0  # The KL and loss of a position whose logits are not finite.
 
 
 class Predict(Pass):
     """The last range keeps hidden states, not logits: megabytes that give the exact KL."""
 
     stage = "evaluate"
+
+    every_position: bool = False  # Or else only those that are scored.
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, States]]:
@@ -37,7 +39,8 @@ class Predict(Pass):
                 for block in runner.blocks(output.blocks):
                     hidden = runner.run(block, hidden)
                 if output.is_last:
-                    hidden = runner.final_norm(hidden[:, scored_positions(hidden.shape[1])])
+                    kept = slice(None) if output.every_position else scored_positions(hidden.shape[1])
+                    hidden = runner.final_norm(hidden[:, kept])
             yield output, States(hidden=store_states(hidden, context))
 
 
@@ -53,9 +56,9 @@ class Score(Output):
     architecture: SerializeAsAny[Architecture]
     tokens: Blob
     reference: Ref
-    reference_weights: SourceWeights
+    reference_weights: StoredWeights
     candidate: Ref
-    candidate_weights: GgufWeights
+    candidate_weights: Weights
     device: str
 
     @classmethod
@@ -71,10 +74,9 @@ class Score(Output):
             with assigned_devices(context) as (device, *_):
                 targets = torch.tensor(following.reshape(-1), dtype=torch.long, device=device)
                 scores = torch.stack(compare_logits(output._logits(context, device), targets)).cpu().numpy()
-            if not np.isfinite(scores).all():
-                raise QuantfleetError(
-                    "The quantized model gives logits that are not finite. Use a wider type."
-                )
+            is_ruined = ~np.isfinite(scores).all(axis=0)
+            scores = np.nan_to_num(scores, nan=_RUINED, posinf=_RUINED, neginf=_RUINED)
+            scores[3, is_ruined] = 0
             yield output, Scores(by_position=context.blobs.put(pack_array(scores)))
 
     def _logits(self, context: Context, device: "torch.device") -> Iterator["torch.Tensor"]:

@@ -1,24 +1,86 @@
 """Writes the files that users get. It only joins results, and never rounds again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
 
 from cluster.blobs import Blob, Span
-from cluster.documents import Value
+from cluster.documents import Value, sha256_hex
 from cluster.outputs import Context, Output, Ref
 from cluster.parallel import map_in_order
-from workers.containers.gguf_header import padding, read_gguf_header
+from workers.architectures.stacks import unstack_gguf
+from workers.containers.gguf_header import ALIGNMENT, parse_gguf
 from workers.containers.imatrix import Imatrix
 from workers.stages.collect import load_imatrix
 from workers.stages.quantize import EncodedTensor, Outcome
-from workers.tensors import StoredTensor, TensorFile
+from workers.tensors import StoredTensor, TensorEntry, TensorFile
+
+_ENDLESS = 2**62  # Stands for the size of a file that is not written yet.
 
 
-class ExportedFile(TensorFile):
-    file: Blob
+class Outcomes(Value):
     outcomes: dict[str, Outcome]
+
+
+class ExportedFile(TensorFile, Outcomes):
+    file: Blob
+    peaks: dict[str, float]  # What each encoded tensor stands for, at most.
+
+
+# A stored piece to copy, or else what makes one.
+Piece = Blob | Span | Callable[[], bytes]
+
+
+def write_tensors(
+    header: bytes,
+    entries: Sequence[TensorEntry],
+    pieces_of: Callable[[TensorEntry], Iterable[Piece]],
+    encoded: dict[str, EncodedTensor],
+    context: Context,
+    alignment: int = 1,
+) -> ExportedFile:
+    """`entries` come from reading `header` back, so that tensors lie where a runtime will look for them."""
+    runs: dict[str, list[tuple[int, int, str]]] = {entry.name: [] for entry in entries}
+
+    def fetch(wanted: tuple[TensorEntry, Piece]) -> tuple[TensorEntry, bytes, str]:
+        entry, piece = wanted
+        if isinstance(piece, Blob | Span):
+            return entry, context.blobs.get(piece), piece.sha256
+        return entry, (data := piece()), sha256_hex(data)
+
+    def chunks() -> Iterator[bytes]:
+        yield header
+        position = len(header)
+        wanted = ((entry, piece) for entry in entries for piece in pieces_of(entry))
+        for entry, data, sha256 in map_in_order(fetch, wanted, max(2, context.blobs.store.streams)):
+            if not runs[entry.name]:
+                yield bytes(entry.offset - position)
+                position = entry.offset
+            runs[entry.name].append((position, len(data), sha256))
+            position += len(data)
+            yield data
+        yield bytes(-position % alignment)
+
+    file = context.blobs.put_stream(chunks())
+    tensors = {
+        entry.name: StoredTensor(
+            type=entry.type,
+            shape=entry.shape,
+            pieces=tuple(
+                Span(file=file, offset=at, size=size, sha256=sha) for at, size, sha in runs[entry.name]
+            ),
+        )
+        for entry in entries
+    }
+    return ExportedFile(
+        sha256=file.sha256,
+        size=file.size,
+        tensors=tensors,
+        file=file,
+        outcomes={name: each.outcome for name, each in encoded.items() if each.outcome != Outcome()},
+        peaks={name: each.peak for name, each in encoded.items()},
+    )
 
 
 class ExportGguf(Output):
@@ -34,37 +96,16 @@ class ExportGguf(Output):
 
     def _write(self, context: Context) -> ExportedFile:
         header = context.blobs.get(self.header)
-        inline: dict[Blob | Span, bytes] = {}
-        pieces: dict[str, Sequence[Blob | Span]] = {}
-        outcomes = {}
-        for name, content in self.tensors.items():
-            if isinstance(content, Ref):
-                encoded = context.load(content, EncodedTensor)
-                pieces[name], outcomes[name] = encoded.tensor.pieces, encoded.outcome
-            else:
-                data = np.array(content, "<f4").tobytes()
-                pieces[name], inline[Blob.of(data)] = [Blob.of(data)], data
+        refs = {name: content for name, content in self.tensors.items() if isinstance(content, Ref)}
+        encoded = {name: context.load(ref, EncodedTensor) for name, ref in refs.items()}
 
-        def fetch(part: Blob | Span | bytes) -> bytes:
-            return part if isinstance(part, bytes) else inline.get(part) or context.blobs.get(part)
+        def pieces_of(entry: TensorEntry) -> Iterable[Piece]:
+            if entry.name in encoded:
+                return encoded[entry.name].tensor.pieces
+            return [np.array(self.tensors[entry.name], "<f4").tobytes]
 
-        layout: list[Blob | Span | bytes] = [header]
-        for parts in pieces.values():
-            layout += [*parts, bytes(padding(sum(part.size for part in parts)))]
-        file = context.blobs.put_stream(map_in_order(fetch, layout, max(2, context.blobs.store.streams)))
-        # Evaluation finds tensors where the header says they are, as a runtime would.
-        table = read_gguf_header(
-            lambda start, length: header[start : start + length], file.size, "The export"
-        )
-        tensors = {}
-        for entry in table.tensors:
-            spans, offset = [], entry.offset
-            for part in pieces[entry.name]:
-                spans.append(Span(file=file, offset=offset, size=part.size, sha256=part.sha256))
-                offset += part.size
-            tensors[entry.name] = StoredTensor(type=entry.type, shape=entry.shape, pieces=tuple(spans))
-        outcomes = {name: outcome for name, outcome in outcomes.items() if outcome != Outcome()}
-        return ExportedFile(sha256=file.sha256, size=file.size, tensors=tensors, file=file, outcomes=outcomes)
+        entries = unstack_gguf(parse_gguf(header, "The export", _ENDLESS).tensors)
+        return write_tensors(header, entries, pieces_of, encoded, context, ALIGNMENT)
 
 
 class ImatrixFiles(Value):

@@ -8,12 +8,12 @@ from typing import Self
 import numpy as np
 from pydantic import Field
 
-from cluster.blobs import Blobs
+from cluster.blobs import Blob, Blobs
+from cluster.documents import Value
 from cluster.errors import InputError
 from cluster.outputs import Context, Output
 from cluster.parallel import map_in_order, read_ahead
-from cluster.store.base import REMOTE_STREAMS, stream_ranges
-from workers.sources.files import check_unchanged, is_local, range_reader
+from workers.sources.files import check_unchanged, stream_file
 from workers.sources.source import RemoteFile
 from workers.tensors import (
     FLOAT_TYPES,
@@ -22,7 +22,7 @@ from workers.tensors import (
     TensorFile,
     decode,
     piece_rows,
-    stored_bytes,
+    piece_sizes,
 )
 
 
@@ -46,8 +46,7 @@ class _Stream:
         self._held, self._position = memoryview(b""), 0
 
     def _read_chunks(self) -> Iterator[bytes]:
-        streams = 1 if is_local(self._file.location) else REMOTE_STREAMS
-        for chunk in stream_ranges(range_reader(self._file.location), self._file.size, streams):
+        for chunk in stream_file(self._file):
             self._digest.update(chunk)
             yield chunk
 
@@ -73,13 +72,42 @@ class _Stream:
         return self._digest.hexdigest()
 
 
-class Ingest(Output):
+class FromOutside(Output):
+    """Reads a file where the user keeps it. Only the submitter can read a local one."""
+
     stage = "ingest"
 
     identity: str
-    tensors: tuple[TensorEntry, ...]  # In file order.
-    # Left out of the key, so that a new commit with the same weights is not read again.
+    # Left out of the key, so that a new commit with the same file is not read again.
     file: RemoteFile = Field(exclude=True)
+
+    def check_read(self, sha256: str) -> None:
+        check_unchanged(self.file)
+        if self.file.sha256 not in (None, sha256):
+            raise InputError(
+                f"{self.file.name} is damaged: its SHA-256 is not the one that the Hub gives. "
+                "If it is in the Hub's local cache, remove it there. Then run again."
+            )
+
+
+class StoredFile(Value):
+    file: Blob
+
+
+class Attach(FromOutside):
+    """A file that rides along unchanged."""
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, StoredFile]]:
+        for output in batch:
+            check_unchanged(output.file)
+            blob = context.blobs.put_stream(stream_file(output.file))
+            output.check_read(blob.sha256)
+            yield output, StoredFile(file=blob)
+
+
+class Ingest(FromOutside):
+    tensors: tuple[TensorEntry, ...]  # In file order.
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, IngestedFile]]:
@@ -94,8 +122,8 @@ class Ingest(Output):
         def parts() -> Iterator[memoryview]:
             for entry in self.tensors:
                 stream.skip_to(entry.offset)
-                for rows in piece_rows(entry.shape):
-                    part = stream.take(stored_bytes(entry.type, (rows, entry.shape[-1])))
+                for size in piece_sizes(entry.type, entry.shape):
+                    part = stream.take(size)
                     if entry.type in FLOAT_TYPES:
                         peaks[entry.name] = max(self._finite_peak(part, entry), peaks.get(entry.name, 0))
                     yield part
@@ -108,12 +136,7 @@ class Ingest(Output):
             for entry in self.tensors
         }
         sha256 = stream.sha256()
-        check_unchanged(self.file)
-        if self.file.sha256 not in (None, sha256):
-            raise InputError(
-                f"{self.file.name} is damaged: its SHA-256 is not the one that the Hub gives. "
-                "If it is in the Hub's local cache, remove it there. Then run again."
-            )
+        self.check_read(sha256)
         return IngestedFile(sha256=sha256, size=self.file.size, tensors=tensors, peaks=peaks)
 
     def _finite_peak(self, data: memoryview, entry: TensorEntry) -> float:

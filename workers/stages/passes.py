@@ -9,7 +9,7 @@ from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
 from workers.architectures.base import Architecture
 from workers.data.windows import pack_array, unpack_array
-from workers.weights import GgufWeights, SourceWeights, WeightReader
+from workers.weights import WeightReader, Weights
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +25,7 @@ class States(Value):
 
 class Pass(Output):
     architecture: SerializeAsAny[Architecture]
-    weights: SourceWeights | GgufWeights
+    weights: Weights
     first_block: int
     end_block: int
     start: Blob | Ref  # The shard's tokens, or the States that the range before left.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,12 +12,12 @@ from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
 from cluster.parallel import read_ahead
-from quantfleet_kernels.formats import FORMATS, KERNEL_REVISION
+from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION
 from workers.architectures.base import Architecture
-from workers.architectures.transforms import Transform
-from workers.stages.collect import load_imatrix
+from workers.architectures.transforms import Transform, ValueHeads
+from workers.stages.statistics import Folding, Imatrices, Importance
 from workers.tensors import StoredTensor, piece_rows
-from workers.weights import SourceWeights
+from workers.weights import StoredWeights
 
 if TYPE_CHECKING:
     from workers.solving import Solver
@@ -26,23 +25,25 @@ if TYPE_CHECKING:
 _PIECES_AT_ONCE_ON_A_GPU = 16  # A sweep is parallel over rows, and one piece has too few to fill a GPU.
 
 
-class Importance(Value):
-    imatrix: Ref | Blob
-    entry: str
-
-
 class BlockActivity(Value):
     """All that is needed to replay one block on the calibration text, and so rebuild its Hessians."""
 
     architecture: SerializeAsAny[Architecture]
     block: int | None  # None is the head.
-    weights: SourceWeights
+    weights: StoredWeights
     shards: tuple[Ref, ...]  # Each is a BlockInputs.
+    is_experts: bool = False  # The weights are the router and some experts, which are replayed alone.
+
+
+class MatrixInput(Value):
+    name: str  # The first of the matrices that read it.
+    shuffle: ValueHeads | None = None
+    folding: Folding | None = None
 
 
 class Feedback(Value):
     activity: BlockActivity
-    input: str  # The first of the matrices that read this input.
+    input: MatrixInput
 
 
 class Outcome(Value):
@@ -55,22 +56,39 @@ class Outcome(Value):
 class EncodedTensor(Value):
     tensor: StoredTensor
     outcome: Outcome
+    peak: float  # The largest magnitude that it stands for.
 
 
-def _gguf_rows(source: StoredTensor, transform: Transform | None, context: Context) -> Iterator[np.ndarray]:
-    """A tensor in GGUF's form, a piece at a time."""
-    if transform is None:
-        yield from source.read_pieces(context)
-        return
-    whole = transform.to_gguf(source.read(context))
-    yield from np.split(whole.reshape(-1, whole.shape[-1]), np.cumsum(piece_rows(whole.shape))[:-1])
+class Values(Value):
+    """The numbers to encode: a source tensor, with AWQ's scales folded in, in the container's form."""
+
+    source: StoredTensor
+    from_gguf: SerializeAsAny[Transform] | None = None
+    to_gguf: SerializeAsAny[Transform] | None = None
+    is_transposed: bool = False  # Its outputs are along the last axis.
+    consumes: Folding | None = None
+    produces: Folding | None = None
+    offset: float = 0  # A norm may multiply by offset + weight.
+
+    def pieces(self, context: Context) -> Iterator[np.ndarray]:
+        if not (self.from_gguf or self.to_gguf or self.consumes or self.produces):
+            yield from self.source.read_pieces(context)
+            return
+        whole = self.source.read(context)
+        whole = self.from_gguf.from_gguf(whole) if self.from_gguf else whole
+        matrix = whole.T if self.is_transposed else whole
+        if self.consumes:
+            matrix *= self.consumes.load(context)
+        if self.produces:
+            matrix.T[:] = (matrix.T + self.offset) / self.produces.load(context) - self.offset
+        whole = self.to_gguf.to_gguf(whole) if self.to_gguf else whole
+        yield from np.split(whole.reshape(-1, whole.shape[-1]), np.cumsum(piece_rows(whole.shape))[:-1])
 
 
 class Encode(Output):
     stage = "quantize"
 
-    source: StoredTensor
-    transform: Transform | None
+    values: Values
     shape: tuple[int, ...]
     format: str
     importance: Importance | None  # None asks for data-free quantization.
@@ -97,14 +115,14 @@ class Encode(Output):
                 from workers.hessians import factors
 
                 assert device is not None
-                for name, factor in factors(activity, list(by_input), context, device):
-                    yield from encoder.run(by_input[name], Solver(device, context.threads, factor))
+                for each, factor in factors(activity, list(by_input), context, device):
+                    yield from encoder.run(by_input[each], Solver(device, context.threads, factor))
                     del factor  # Before the next one is made.
 
 
-def _by_activity(batch: Sequence[Encode]) -> list[tuple[BlockActivity, dict[str, list[Encode]]]]:
+def _by_activity(batch: Sequence[Encode]) -> list[tuple[BlockActivity, dict[MatrixInput, list[Encode]]]]:
     """A block has one activity for each calibration set."""
-    groups: dict[tuple[Ref, ...], tuple[BlockActivity, dict[str, list[Encode]]]] = {}
+    groups: dict[tuple[Ref, ...], tuple[BlockActivity, dict[MatrixInput, list[Encode]]]] = {}
     for output in batch:
         if feedback := output.feedback:
             _, by_input = groups.setdefault(feedback.activity.shards, (feedback.activity, {}))
@@ -115,20 +133,22 @@ def _by_activity(batch: Sequence[Encode]) -> list[tuple[BlockActivity, dict[str,
 class _Encoder:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._imatrix = cache(partial(load_imatrix, context=context))
+        self._imatrices = Imatrices(context)
 
     def run(self, outputs: Sequence[Encode], solver: "Solver") -> Iterator[tuple[Any, EncodedTensor]]:
-        by_tensor: dict[tuple[StoredTensor, Transform | None], list[Encode]] = {}
+        by_tensor: dict[Values, list[Encode]] = {}
         for output in outputs:
-            by_tensor.setdefault((output.source, output.transform), []).append(output)
-        reads = read_ahead(rows for tensor in by_tensor for rows in _gguf_rows(*tensor, self._context))
+            by_tensor.setdefault(output.values, []).append(output)
+        reads = read_ahead(rows for values in by_tensor for rows in values.pieces(self._context))
         for variants in by_tensor.values():
             pieces = islice(reads, len(piece_rows(variants[0].shape)))
             yield from zip(variants, self._encode_tensor(variants, pieces, solver), strict=True)
 
     def _importance(self, output: Encode) -> np.ndarray | None:
-        wanted = output.importance
-        return self._imatrix(wanted.imatrix).importance(wanted.entry) if wanted else None
+        if output.importance is None:
+            return None
+        importance, folding = self._imatrices.importance(output.importance), output.values.consumes
+        return importance / folding.load(self._context) ** 2 if folding else importance
 
     def _encode_tensor(
         self, variants: list[Encode], pieces: Iterator[np.ndarray], solver: "Solver"
@@ -136,18 +156,25 @@ class _Encoder:
         weights = [self._importance(output) for output in variants]
         stored: list[list[Blob]] = [[] for _ in variants]
         fed_back: list[list[bool]] = [[] for _ in variants]
+        peak = 0.0
         while group := list(islice(pieces, _PIECES_AT_ONCE_ON_A_GPU if solver.is_on_gpu else 1)):
             rows = np.concatenate(group) if len(group) > 1 else group[0]
+            peak = max(peak, float(rows.max()), -float(rows.min()))
             for index, output in enumerate(variants):
                 codes, is_fed_back = solver.solve(
-                    rows, FORMATS[output.format], weights[index], output.tensor_scale
+                    rows, ALL_FORMATS[output.format], weights[index], output.tensor_scale
                 )
                 parts = np.split(codes, np.cumsum([len(piece) for piece in group])[:-1])
                 stored[index] += [self._context.blobs.put(part.reshape(-1).data) for part in parts]
                 fed_back[index].append(is_fed_back)
         for output, importance, blobs, chosen in zip(variants, weights, stored, fed_back, strict=True):
             tensor = StoredTensor(type=output.format, shape=output.shape, pieces=tuple(blobs))
-            yield EncodedTensor(tensor=tensor, outcome=_outcome(output, importance, chosen, solver))
+            outcome = _outcome(output, importance, chosen, solver)
+            if output.importance and self._imatrices.is_cold(output.importance):
+                outcome = Outcome(
+                    method="rtn", notes=("no calibration token reached it, so made without data",)
+                )
+            yield EncodedTensor(tensor=tensor, outcome=outcome, peak=peak)
 
 
 def _outcome(

@@ -26,6 +26,7 @@ class SourceTokenizer:
     chat_template: str | None
     gguf_metadata: Metadata
     warnings: list[str]
+    stop_ids: tuple[int, ...]
 
 
 def _special_ids(vocabulary: Vocabulary, documents: Mapping[str, dict[str, Any]]) -> dict[str, int]:
@@ -49,7 +50,7 @@ def _special_ids(vocabulary: Vocabulary, documents: Mapping[str, dict[str, Any]]
     return found
 
 
-def _read(files: Mapping[str, bytes], vocab_size: int) -> SourceTokenizer:
+def _read(files: Mapping[str, bytes], vocab_size: int, for_gguf: bool) -> SourceTokenizer:
     names = [
         "added_tokens",
         "config",
@@ -61,11 +62,13 @@ def _read(files: Mapping[str, bytes], vocab_size: int) -> SourceTokenizer:
     documents = {
         f"{name}.json": parse_json_object(files.get(f"{name}.json", b"{}"), f"{name}.json") for name in names
     }
+    if isinstance(inner := documents["config.json"].get("text_config"), dict):
+        documents["config.json"] |= inner
     settings, described = documents["tokenizer_config.json"], documents["tokenizer.json"]
     if "tokenizer.model" in files and (not described or described["model"].get("byte_fallback")):
         vocabulary = from_sentencepiece(files["tokenizer.model"])
     elif described:
-        vocabulary = from_tokenizer_json(described)
+        vocabulary = from_tokenizer_json(described, for_gguf)
     else:
         raise InputError(
             "The model has neither tokenizer.json nor tokenizer.model. If it has vocab.json and merges.txt, "
@@ -118,15 +121,15 @@ def _read(files: Mapping[str, bytes], vocab_size: int) -> SourceTokenizer:
     flagged = ", ".join([token.text for token in added if token.has_matching_flags][:5])
     warnings = [f"llama.cpp ignores lstrip, rstrip and single_word, so ids may differ beside {flagged}."]
     chat = templates.get("default")
-    return SourceTokenizer(
-        encoder, file, vocabulary.tokens, texts, chat, metadata, warnings if flagged else []
-    )
+    warnings = warnings if flagged and for_gguf else []
+    stop_ids = (ids["eos"], *others_that_stop)
+    return SourceTokenizer(encoder, file, vocabulary.tokens, texts, chat, metadata, warnings, stop_ids)
 
 
-def read_tokenizer(files: Mapping[str, bytes], vocab_size: int) -> SourceTokenizer:
+def read_tokenizer(files: Mapping[str, bytes], vocab_size: int, for_gguf: bool = True) -> SourceTokenizer:
     """`files` are the model's small files, by name."""
     try:
-        return _read(files, vocab_size)
+        return _read(files, vocab_size, for_gguf)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(
             f"The tokenizer's files are damaged ({type(error).__name__}: {error}). Copy them again."

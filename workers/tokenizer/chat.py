@@ -53,14 +53,40 @@ def _compile(template: str) -> jinja2.Template:
     )
 
 
+def _render(template: str, **variables: Any) -> str:
+    try:
+        return _compile(template).render(**variables)
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise ValueError(f"{type(error).__name__}: {error}") from None
+
+
 def render_chat(
-    template: str, messages: Sequence[Mapping[str, Any]], special_texts: Mapping[str, str]
+    template: str, messages: Sequence[Mapping[str, Any]], special_texts: Mapping[str, Any]
 ) -> str:
     """The prompt after which the assistant speaks."""
     try:
-        return _compile(template).render(messages=messages, add_generation_prompt=True, **special_texts)
-    except Exception as error:  # A template is a program, and can raise anything.
+        return _render(template, messages=messages, add_generation_prompt=True, **special_texts)
+    except ValueError as error:
         raise InputError(
-            f"The model's chat template fails on a plain chat ({type(error).__name__}: {error}). "
+            f"The model's chat template fails on a plain chat ({error}). "
             "Correct it, or pass --calibration and --eval-text files."
         ) from None
+
+
+def _with_arguments_as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", [])]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def render_conversation(template: str, chat: Mapping[str, Any], special_texts: Mapping[str, str]) -> str:
+    """A finished chat, with its tools. Raises ValueError with what the template raised."""
+    render = functools.partial(
+        _render, template, tools=chat["tools"], add_generation_prompt=False, **special_texts
+    )
+    try:
+        return render(messages=chat["messages"])
+    except ValueError:  # Some templates take a call's arguments only as a string.
+        return render(messages=[_with_arguments_as_text(message) for message in chat["messages"]])

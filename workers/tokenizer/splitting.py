@@ -12,6 +12,12 @@ _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 LLAMA3_PATTERN = _WORDS + r"\p{N}{1,3}" + _REST
 QWEN2_PATTERN = _WORDS + r"\p{N}" + _REST
+QWEN35_PATTERN = QWEN2_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN_PATTERN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|\p{{N}}"
+    + _REST.replace(r"[\r\n]*", r"[\r\n/]*")
+)
 
 # The steps, and whether a word that is in the vocabulary skips merging.
 _SPLITTERS = {
@@ -20,6 +26,8 @@ _SPLITTERS = {
     ((LLAMA3_PATTERN, "bytes"), True): "llama-bpe",
     ((LLAMA3_PATTERN, "bytes"), False): "smaug-bpe",
     ((QWEN2_PATTERN, "bytes"), False): "qwen2",
+    ((QWEN35_PATTERN, "bytes"), False): "qwen35",
+    ((TEKKEN_PATTERN, "bytes"), True): "tekken",
 }
 
 
@@ -63,6 +71,25 @@ def llama_cpp_splitter(described: dict[str, Any]) -> str:
     if name is None or any(step["type"] != "NFC" for step in normalizers):
         raise _unsupported(normalizers + steps)
     return name
+
+
+def described_splitter(name: str) -> tuple[dict[str, Any], bool] | None:
+    """The inverse of `llama_cpp_splitter`: the pre-tokenizer, and whether merges are skipped."""
+    found = next((key for key, known in _SPLITTERS.items() if known == name), None)
+    if found is None:
+        return None
+    steps = []
+    for rule in found[0]:
+        if rule == "digits":
+            steps.append({"type": "Digits", "individual_digits": True})
+        elif rule == "bytes":
+            flags = {"add_prefix_space": False, "trim_offsets": False, "use_regex": "gpt2 words" in found[0]}
+            steps.append({"type": "ByteLevel", **flags})
+        elif rule != "gpt2 words":
+            steps.append(
+                {"type": "Split", "pattern": {"Regex": rule}, "behavior": "Isolated", "invert": False}
+            )
+    return {"type": "Sequence", "pretokenizers": steps}, found[1]
 
 
 def prepends_space(described: dict[str, Any]) -> bool:

@@ -89,7 +89,8 @@ def from_sentencepiece(data: bytes) -> Vocabulary:
     )
 
 
-def from_tokenizer_json(described: dict[str, Any]) -> Vocabulary:
+def from_tokenizer_json(described: dict[str, Any], for_gguf: bool) -> Vocabulary:
+    """Only a GGUF needs splitting rules that llama.cpp has."""
     model = described["model"]
     if model.get("type", "BPE") != "BPE" or "merges" not in model:
         raise InputError(f"The tokenizer is of type {model.get('type')}. Only BPE is supported.")
@@ -101,6 +102,8 @@ def from_tokenizer_json(described: dict[str, Any]) -> Vocabulary:
         TokenType.NORMAL if index in texts else TokenType.UNUSED for index in range(len(tokens))
     ]
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    if not for_gguf:
+        return Vocabulary({}, tokens, types)
     if not model.get("byte_fallback"):
         return Vocabulary(
             {"model": "gpt2", "pre": llama_cpp_splitter(described), "merges": merges}, tokens, types

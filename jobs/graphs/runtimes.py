@@ -1,0 +1,178 @@
+"""The verify stage of a graph, as far as it needs llama.cpp or vLLM. Without them it adds nothing."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TypeVar
+
+from cluster import settings
+from cluster.documents import fingerprint
+from cluster.graph import Task
+from cluster.outputs import Ref
+from jobs.graphs import needs
+from jobs.graphs.draft import Draft
+from jobs.graphs.encodings import Encoders
+from jobs.graphs.exports import Export, add_export
+from jobs.graphs.passes import add_whole_pass
+from jobs.graphs.tokens import given_tokens
+from jobs.planner.corpus import prompt_tokens
+from jobs.planner.model import Model
+from jobs.planner.safetensors_files import unquantized_twin
+from jobs.recipe_checks import Vllm
+from workers.data.prompts import PANEL, PANEL_CHAT, TOKENIZER_PROBES, Prompt
+from workers.runtimes.canaries import Canary, Message
+from workers.runtimes.llama_cpp import find_llama_cpp
+from workers.runtimes.runtime import Runtime
+from workers.runtimes.vllm import find_vllm
+from workers.stages.panel import JudgeReplies
+from workers.stages.verify import (
+    LlamaCppTrial,
+    LoadingTrial,
+    LoadInVllm,
+    OurDecode,
+    ServeInVllm,
+    ServingTrial,
+    Trial,
+    TryInLlamaCpp,
+)
+
+T = TypeVar("T", bound=Trial)
+_REPLY_TOKENS = 48
+_LOADER_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a runtime made of a variant. The trial is None while the draft waits for it."""
+
+    runtime: Runtime
+    trial: Trial | None
+    asked: TryInLlamaCpp | ServeInVllm | LoadInVllm
+    source_trial: ServingTrial | None = None
+    opinions: Ref | None = None
+
+
+@lru_cache(maxsize=4)
+def _find(is_gguf: bool, *_settings: str | None) -> Runtime | None:
+    return find_llama_cpp() if is_gguf else find_vllm()
+
+
+def _trial(draft: Draft, ref: Ref, kind: type[T]) -> T | None:
+    """A failure may have been the node's, so each job tries it once more."""
+    stored = draft.cache.find([ref.key]).get(ref.key) if draft.is_exact else None
+    if stored and stored.read(Trial).error:
+        draft.cache.doubt(ref.key)
+    return draft.result(ref, kind)
+
+
+def _prompts(model: Model) -> tuple[tuple[int, ...], ...]:
+    if model.known is None:
+        return ((1, 2, 3),)
+    return tuple(prompt_tokens(model, Prompt(text, True), model.known.attention_span) for text in PANEL)
+
+
+def _in_llama_cpp(draft: Draft, export: Export, runtime: Runtime) -> Evidence:
+    model, variant = draft.model, export.variant
+    room = model.known.attention_span // 2 if model.known else 4
+    output = TryInLlamaCpp(
+        files=export.files,
+        version=runtime.version,
+        runtime=runtime,
+        probes=TOKENIZER_PROBES if model.text else (),
+        prompts=_prompts(model),
+        chat=PANEL_CHAT
+        if model.text and model.text.chat_template and "template" not in variant.gates.skip
+        else (),
+        max_tokens=min(_REPLY_TOKENS, room),
+    )
+    task = Task("verify", f"{variant.name} in llama.cpp", needs.running_llama_cpp(variant.size))
+    trial = _trial(draft, draft.graph.add(output, task), LlamaCppTrial)
+    if not (trial and trial.tried and model.known and draft.recipe.eval_tokens):
+        return Evidence(runtime, trial, output)
+    rows = [prompt + reply.tokens for prompt, reply in zip(output.prompts, trial.tried.replies, strict=True)]
+    tokens = given_tokens(draft, rows)
+    judge = JudgeReplies(
+        architecture=model.known,
+        weights=draft.source_weights([model.known.head]),
+        tokens=tokens.shards[0],
+        spans=tuple((len(prompt), len(row)) for prompt, row in zip(output.prompts, rows, strict=True)),
+        states=add_whole_pass(draft, tokens, "source", draft.source_weights),
+        stop_ids=model.tokenizer.stop_ids,
+    )
+    opinions = draft.graph.add(judge, Task("verify", f"replies of {variant.name}", needs.TOKENIZING))
+    return Evidence(runtime, trial, output, opinions=opinions)
+
+
+def _served(shared: Encoders, export: Export, runtime: Runtime, options: Vllm) -> Evidence:
+    draft, variant = shared.draft, export.variant
+    panel = (
+        Canary(
+            messages=(Message(role="user", content=text),),
+            expect=answer,
+            chat_template_kwargs={"enable_thinking": False},
+        )
+        for text, answer in PANEL.items()
+    )
+    canaries = (*panel, *options.canaries)
+
+    def serve(folder: Export, label: str) -> tuple[ServeInVllm, ServingTrial | None]:
+        output = ServeInVllm(
+            files=folder.files | folder.side_files,
+            version=runtime.version,
+            runtime=runtime,
+            plugins=options.plugins,
+            flags=options.serve_flags,
+            canaries=canaries,
+            device=draft.device,
+        )
+        task = Task("verify", f"{label} in vLLM", needs.serving_in_vllm(folder.variant.size, draft.device))
+        return output, _trial(draft, draft.graph.add(output, task), ServingTrial)
+
+    output, trial = serve(export, variant.name)
+    source_trial = None
+    if options.serve_source:
+        twin = replace(
+            unquantized_twin(draft.inputs, draft.model, variant.settings), attachments=variant.attachments
+        )
+        label = f"the source of {variant.name}"
+        source_trial = serve(add_export(shared, twin, label), label)[1]
+    return Evidence(runtime, trial, output, source_trial)
+
+
+def _loaded(draft: Draft, export: Export, runtime: Runtime, options: Vllm) -> Evidence:
+    model, variant, ours = draft.model, export.variant, None
+    tokens = sum(_prompts(model), ())[:_LOADER_TOKENS]
+    if model.known:
+        states = add_whole_pass(
+            draft, given_tokens(draft, [tokens]), f"variant {variant.name}", export.weights
+        )
+        ours = OurDecode(architecture=model.known, weights=export.weights(), states=states)
+    files = export.files | export.side_files
+    output = LoadInVllm(
+        files=files,
+        version=runtime.version,
+        runtime=runtime,
+        plugins=options.plugins,
+        tokens=tokens,
+        ours=ours,
+    )
+    wheels = fingerprint(
+        [file.identity for name, file in variant.attachments.items() if name.endswith(".whl")]
+    )
+    task = Task("verify", f"vLLM's loader ({wheels[:8]})", needs.loading_in_vllm(2 * model.parameters))
+    return Evidence(runtime, _trial(draft, draft.graph.add(output, task), LoadingTrial), output)
+
+
+def add_runtime(shared: Encoders, export: Export) -> Evidence | None:
+    draft, is_gguf = shared.draft, export.variant.scheme is None
+    if "runtime" in export.variant.gates.skip:
+        return None
+    runtime = _find(is_gguf, *map(os.environ.get, ("QUANTFLEET_LLAMA_CPP", "QUANTFLEET_VLLM", "PATH")))
+    if runtime is None:
+        return None
+    if is_gguf:
+        return _in_llama_cpp(draft, export, runtime)
+    options = draft.recipe.vllm or Vllm()
+    if draft.device == "cuda" or settings.flag("QUANTFLEET_VLLM_SERVES_ON_CPU"):
+        return _served(shared, export, runtime, options)
+    return _loaded(draft, export, runtime, options)

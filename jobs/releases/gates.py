@@ -1,0 +1,103 @@
+"""Judges a variant by its measurements. A check that could not run is never shown as passed."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jobs.recipe_checks import Gates
+from jobs.releases.diff import same_evaluation
+from jobs.releases.manifest import Check, Manifest, Measurement, VariantRecord
+
+
+class Limits(NamedTuple):
+    max_kl: float
+    min_top_token_agreement: float
+    max_panel_gap: float
+
+
+# By the bits of a variant's narrowest type. Sound files of the smallest models stay within half of these.
+_DEFAULTS = {
+    8: Limits(0.15, 0.7, 0.3),
+    5: Limits(0.5, 0.5, 0.6),
+    4: Limits(1.2, 0.35, 1.2),
+    0: Limits(3.0, 0.1, 2.5),
+}
+_DEFAULT_KL_INCREASE = 0.2
+_FLAT_PERPLEXITY = 200  # Above this a source has no clear first choices to agree with.
+_NOISE = 1e-5
+
+
+def limits_for(gates: Gates, bits: float) -> Limits:
+    defaults = next(limits for least, limits in _DEFAULTS.items() if bits >= least)
+    return defaults._replace(**gates.model_dump(include=set(Limits._fields), exclude_none=True))
+
+
+def verdict(name: str, is_sound: bool, detail: str) -> Check:
+    return Check(name=name, status="passed" if is_sound else "failed", detail=detail)
+
+
+def not_run(name: str, why: str) -> Check:
+    return Check(name=name, status="not run", detail=why)
+
+
+def as_the_recipe_says(checks: Iterable[Check], gates: Gates) -> list[Check]:
+    return [
+        not_run(check.name, "The recipe skips it.")
+        if check.name in gates.skip
+        else check.model_copy(update={"required": check.name in gates.require})
+        for check in checks
+    ]
+
+
+def structure_check(problems: list[str]) -> Check:
+    sound = "Every planned tensor is there, finite and of a sane size, and there is no other."
+    return verdict("structure", not problems, "; ".join(problems[:5]) + "." if problems else sound)
+
+
+def size_check(size: int, gates: Gates, target: int | None) -> Check:
+    if limit := min(filter(None, [gates.max_size, target]), default=None):
+        return verdict("size", size <= limit, f"{size:,} bytes, against a limit of {limit:,}.")
+    return not_run("size", "The recipe sets no limit.")
+
+
+def quality_checks(quality: Measurement | None, why_not: str, gates: Gates, limits: Limits) -> list[Check]:
+    if quality is None:
+        return [not_run(name, why_not) for name in ("evaluation", "kl", "top_token_agreement")]
+    share, least = quality.top_token_agreement, limits.min_top_token_agreement
+    agreement = verdict(
+        "top_token_agreement", share >= least, f"{share:.1%}, against a limit of {least:.1%}."
+    )
+    if gates.min_top_token_agreement is None and quality.source_perplexity > _FLAT_PERPLEXITY:
+        agreement = not_run(agreement.name, "The source predicts this text too poorly for the default limit.")
+    return [
+        verdict("evaluation", True, f"Measured at {quality.positions:,} positions."),
+        verdict(
+            "kl",
+            quality.kl_mean <= limits.max_kl,
+            f"{quality.kl_mean:.5f}, against a limit of {limits.max_kl:g}.",
+        ),
+        agreement,
+    ]
+
+
+def regression_check(
+    new: VariantRecord, manifest: Manifest, previous: Manifest | None, gates: Gates
+) -> Check:
+    old = (
+        next((variant for variant in previous.variants if variant.name == new.name), None)
+        if previous
+        else None
+    )
+    if previous is None or old is None:
+        return not_run("regression", "No earlier release has this variant.")
+    if not (old.quality and new.quality and same_evaluation(previous, manifest)):
+        return not_run("regression", f"This and release {previous.id} were not measured on the same text.")
+    if not 0.9 < new.quality.source_perplexity / old.quality.source_perplexity < 1.1:
+        return not_run(
+            "regression", f"The source has changed too much since release {previous.id} to compare."
+        )
+    if new.size < 0.99 * old.size:
+        return not_run("regression", f"It is smaller than in release {previous.id}, so its KL may be higher.")
+    increase = _DEFAULT_KL_INCREASE if gates.max_kl_increase is None else gates.max_kl_increase
+    limit = old.quality.kl_mean * (1 + increase) + 2 * old.quality.kl_mean_error + _NOISE
+    detail = f"KL went from {old.quality.kl_mean:.5f} in release {previous.id} to {new.quality.kl_mean:.5f}"
+    return verdict("regression", new.quality.kl_mean <= limit, f"{detail}, against a limit of {limit:.5f}.")

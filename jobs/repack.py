@@ -1,0 +1,94 @@
+"""Runs a repack. It is one copy of each file, so the driver streams it, and no Ray is needed."""
+
+from cluster.blobs import Blob
+from cluster.documents import fingerprint, sha256_hex
+from cluster.store import Store
+from jobs.planner.plan import Plan
+from jobs.planner.repack import Repack
+from jobs.releases import gates
+from jobs.releases.layout import check_paths, manifest_key, release_folder
+from jobs.releases.manifest import File, Manifest, TensorRecord, VariantRecord
+from jobs.releases.outcome import job_result
+from jobs.releases.publish import publish, wait_for_deletion
+from jobs.releases.records import file_record, source_record, unnamed_manifest
+from jobs.releases.tensor_records import plain_record
+from jobs.results import JobResult
+from jobs.tracking.monitor import Monitor
+from workers.stages.repack import file_digest, repack_file
+
+VARIANT = "repacked"
+
+
+def repacked_tensors(repack: Repack) -> list[TensorRecord]:
+    return [plain_record((name, e.type, e.shape), "copied", e.name) for name, e in repack.entries.items()]
+
+
+def _release_id(plan: Plan, repack: Repack) -> str:
+    """From the source's identity, not its digests, so that files can be written where they will stay."""
+    request = plan.inputs.request
+    weights = [(file.identity, sha256_hex(planned.header)) for file, planned in repack.files]
+    beside = {name: sha256_hex(data) for name, data in repack.side_files.items()}
+    return fingerprint([request.name, weights, beside, request.recipe.description, request.recipe.license])[
+        :16
+    ]
+
+
+def _copy(plan: Plan, repack: Repack, store: Store, folder: str, monitor: Monitor) -> Manifest:
+    files, digests = [], {}
+    for file, planned in repack.files:
+        monitor.note(f"Copying {file.name}")
+        path, originals = (
+            f"{VARIANT}/{planned.name}",
+            [(name, repack.entries[name]) for name, *_ in planned.table],
+        )
+        digests[file], copy = repack_file(
+            file, planned.header, originals, store, f"{folder}/{path}", monitor.check_cancelled
+        )
+        files.append(File(path=path, size=planned.size, sha256=copy))
+    size, untried = sum(file.size for file in files), "A repack changes no tensor, and runs no model."
+    variant = VariantRecord(
+        name=VARIANT,
+        type=VARIANT,
+        container="safetensors",
+        method="copied",
+        calibration=None,
+        size=size,
+        bits_per_weight=8 * size / max(plan.model.parameters, 1),
+        files=files,
+        side_files=[
+            file_record(f"{VARIANT}/{name}", Blob.of(data)) for name, data in repack.side_files.items()
+        ],
+        quality=None,
+        checks=[
+            gates.verdict(
+                "unchanged",
+                True,
+                f"All {len(repack.entries):,} tensors were read back, and equal the source's.",
+            ),
+            *(gates.not_run(name, untried) for name in ("evaluation", "runtime")),
+        ],
+        tensors=repacked_tensors(repack),
+    )
+    read = [
+        digests.get(file) or file_digest(file, monitor.check_cancelled) for file in plan.model.source.weights
+    ]
+    manifest = unnamed_manifest(plan, monitor.job, "cpu", source_record(plan, read), [variant], None)
+    contents = plan.inputs.contents | {Blob.of(data): data for data in repack.side_files.values()}
+    for small in [*manifest.files, *variant.side_files]:
+        store.write(f"{folder}/{small.path}", [contents[Blob(sha256=small.sha256, size=small.size)]])
+    return manifest
+
+
+def run_repack(plan: Plan, repack: Repack, store: Store, monitor: Monitor) -> JobResult:
+    request, release = plan.inputs.request, _release_id(plan, repack)
+    folder = release_folder(request.name, release)
+    check_paths(
+        f"{VARIANT}/{name}" for name in [*repack.side_files, *(file.name for _, file in repack.files)]
+    )
+    monitor.extend_lease(folders={folder})
+    wait_for_deletion(store, folder, monitor.tick)
+    manifest = store.load(manifest_key(request.name, release), Manifest) or _copy(
+        plan, repack, store, folder, monitor
+    )
+    manifest = manifest.model_copy(update={"id": release, "job": monitor.job})
+    return job_result(store, monitor.job, publish(store, manifest, request.pinned_at))

@@ -1,0 +1,85 @@
+"""Reads a matrix as compressed-tensors, ModelOpt and FP8 keep it. It shares no code with the writer."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from cluster.outputs import Context
+from workers.tensors import FLOAT_TYPES, StoredTensor, TensorEntry
+
+WEIGHT_PARTS = (
+    "weight",
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_inv",
+    "weight_scale_2",
+    "weight_global_scale",
+    "weight_zero_point",
+    "weight_shape",
+)
+INPUT_PARTS = ("input_scale", "input_global_scale")
+_FP8_BLOCK = 128
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+
+
+def _e4m3_values() -> np.ndarray:
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    sizes = np.where(exponent == 0, mantissa / 512, (1 + mantissa / 8) * 2.0 ** (exponent - 7))
+    sizes[-1] = np.nan
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+_E4M3 = _e4m3_values()
+
+
+def unpacked_shape(parts: Mapping[str, TensorEntry]) -> tuple[int, int] | None:
+    """The matrix that a module's tensors stand for, or None if they are not in a form that is read here."""
+    codes = parts.get("weight_packed") or parts.get("weight")
+    scales = parts.get("weight_scale") or parts.get("weight_scale_inv")
+    if not (codes and scales) or len(codes.shape) != 2 or 0 in (*codes.shape, *scales.shape):
+        return None
+    per_item = {"I32": 8, "U8": 2, "F8_E4M3": 1}.get(codes.type)
+    if per_item is None or scales.type not in (*FLOAT_TYPES, "F8_E4M3") or len(scales.shape) > 2:
+        return None
+    rows, columns = codes.shape[0], codes.shape[1] * per_item
+    down, across = (*scales.shape, 1, 1)[:2]
+    fits = rows % down == 0 and columns % across == 0 and (down in (1, rows) or rows == down * _FP8_BLOCK)
+    if points := parts.get("weight_zero_point"):
+        fits = fits and points.type == codes.type == "I32" and points.shape == (-(-rows // 8), across)
+    return (rows, columns) if fits else None
+
+
+def _values(tensor: StoredTensor, context: Context) -> np.ndarray:
+    if tensor.type == "F8_E4M3":
+        return _E4M3[np.frombuffer(tensor.raw(context), np.uint8)].reshape(tensor.shape)
+    return tensor.read(context)
+
+
+def _nibbles(tensor: StoredTensor, context: Context) -> np.ndarray:
+    """[rows, nibbles], from the lowest bits of each row's first byte on."""
+    pairs = np.frombuffer(tensor.raw(context), np.uint8).reshape(tensor.shape[0], -1)
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
+
+
+def unpack(parts: Mapping[str, StoredTensor], context: Context) -> np.ndarray:
+    """`parts` are one module's tensors, by what follows its name. Returns float32 [rows, columns]."""
+    stored = parts.get("weight_packed") or parts["weight"]
+    scales = _values(parts.get("weight_scale") or parts["weight_scale_inv"], context)
+    scales = scales.reshape((*scales.shape, 1, 1)[:2])
+    if stored.type == "F8_E4M3":
+        codes = _values(stored, context)
+    elif stored.type == "U8":
+        codes = _E2M1[_nibbles(stored, context)]
+    else:
+        codes = _nibbles(stored, context).astype(np.float32) - 8
+    if "weight_global_scale" in parts:
+        scales = scales / parts["weight_global_scale"].read(context).item()
+    if "weight_scale_2" in parts:
+        scales = scales * parts["weight_scale_2"].read(context).item()
+    down, across = scales.shape
+    blocks = codes.reshape(down, len(codes) // down, across, -1)
+    if points := parts.get("weight_zero_point"):  # Each word holds eight rows.
+        by_row = _nibbles(points, context).reshape(-1, across, 8).swapaxes(1, 2).reshape(-1, across)
+        blocks -= by_row[:down, None, :, None].astype(np.float32) - 8
+    blocks *= scales[:, None, :, None]
+    return codes

@@ -1,0 +1,89 @@
+"""Recognises an already quantized source, and gathers the tensors that stand for each of its matrices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cluster.errors import InputError
+from workers.containers.packed import INPUT_PARTS, WEIGHT_PARTS, unpacked_shape
+from workers.tensors import FLOAT_TYPES, TensorEntry, can_decode
+
+_UNUSED_SCALE = "a scale for activations of the quantized source"
+_OTHER_PACKINGS = (".qweight", ".qzeros", ".g_idx", ".weight_g_idx", ".SCB", ".absmax", "_blocks")
+
+
+@dataclass
+class Unpacking:
+    entries: dict[str, TensorEntry]  # Each quantized matrix as if it were one tensor.
+    parts: dict[str, dict[str, TensorEntry]] = field(default_factory=dict)  # What Dequantize needs for it.
+    dropped: dict[str, str] = field(default_factory=dict)
+
+
+def _refuse(model: str, sign: str, *, can_be_decoded: bool) -> InputError:
+    way_out = (
+        "or pass --allow-requantize and accept the errors of both roundings"
+        if can_be_decoded
+        else "since quantfleet cannot decode this kind"
+    )
+    return InputError(
+        f"{model} is already quantized ({sign}). Give the model that it was made from, {way_out}."
+    )
+
+
+def unpack_gguf(entries: Mapping[str, TensorEntry], model: str, allowed: bool) -> Unpacking:
+    found = Unpacking(dict(entries))
+    for name, entry in entries.items():
+        if entry.type in FLOAT_TYPES:
+            continue
+        if not (allowed and can_decode(entry.type)):
+            raise _refuse(model, f"{name} is {entry.type}", can_be_decoded=can_decode(entry.type))
+        stem = name.partition("[")[0].removesuffix(".weight")
+        found.parts[name] = {key: entries[key] for key in (name, f"{stem}.scale") if key in entries}
+        found.entries.pop(f"{stem}.scale", None)
+        if found.entries.pop(f"{stem}.input_scale", None):
+            found.dropped[f"{stem}.input_scale"] = _UNUSED_SCALE
+    return found
+
+
+def _is_decodable(declared: Any) -> bool:
+    if not isinstance(declared, dict) or declared.get("transform_config") or declared.get("sparsity_config"):
+        return False
+    if declared.get("quant_method") != "compressed-tensors":
+        return str(declared.get("quant_method")).startswith(("modelopt", "fp8"))
+    try:
+        kinds = {(g["weights"]["type"], g["weights"]["num_bits"]) for g in declared["config_groups"].values()}
+    except (KeyError, TypeError, AttributeError):
+        return False
+    return kinds <= {("int", 4), ("float", 4), ("float", 8)}
+
+
+def unpack_safetensors(
+    entries: Mapping[str, TensorEntry], declared: Any, model: str, allowed: bool
+) -> Unpacking:
+    """`declared` is the config's quantization_config."""
+    found = Unpacking(dict(entries))
+    foreign = next((name for name in entries if name.endswith((*_OTHER_PACKINGS, ".pre_quant_scale"))), None)
+    modules = [
+        name.rpartition(".")[0] for name in entries if name.endswith((".weight_scale", ".weight_scale_inv"))
+    ]
+    if not (declared or foreign or modules):
+        return found
+    parts = {
+        m: {part: entries[f"{m}.{part}"] for part in WEIGHT_PARTS if f"{m}.{part}" in entries}
+        for m in modules
+    }
+    shapes = {module: unpacked_shape(own) for module, own in parts.items()}
+    can_be_decoded = not foreign and _is_decodable(declared) and all(shapes.values())
+    if not (allowed and can_be_decoded):
+        sign = "its config says so" if declared else f"it has {foreign or modules[0] + '.weight_scale'}"
+        raise _refuse(model, sign, can_be_decoded=can_be_decoded)
+    for module, own in parts.items():
+        for entry in own.values():
+            del found.entries[entry.name]
+        name = f"{module}.weight"
+        found.entries[name] = TensorEntry(name=name, type="F32", shape=shapes[module], offset=0, size=0)
+        found.parts[name] = own
+    for name in entries:
+        if name.rpartition(".")[2] in (*INPUT_PARTS, "k_scale", "v_scale"):
+            found.dropped[found.entries.pop(name).name] = _UNUSED_SCALE
+    return found

@@ -1,0 +1,79 @@
+"""Spends a size budget where it saves the most KL: a multiple-choice knapsack, solved by HiGHS."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+
+from cluster.documents import Value
+from cluster.outputs import Context, Output, Ref
+from workers.stages.weigh import Costs
+
+Options = Mapping[str, Mapping[str, tuple[int, float]]]  # By tensor, then type: its size and its cost.
+# The head and embeddings are the largest single choices, and their costs depend most on the text.
+_ENDS = ("token_embd.weight", "output.weight")
+_CAUTION = 3
+
+
+def cheapest(options: Options, budget: int, slack: int) -> dict[str, str]:
+    """The types of least cost within the budget, with at most `slack` of it unspent if that can be."""
+    from scipy import sparse
+    from scipy.optimize import LinearConstraint, milp
+
+    choices = [(name, kind) for name, types in options.items() for kind in types]
+    sizes, costs = np.array([options[name][kind] for name, kind in choices]).T
+    rows = np.repeat(np.arange(len(options)), [len(types) for types in options.values()])
+    one_each = LinearConstraint(sparse.csr_array((np.ones(len(rows)), (rows, np.arange(len(rows))))), 1, 1)
+    # The solver's tolerances are absolute, so both rows are brought near a typical entry of one.
+    unit, costs = np.median(sizes), costs / (np.median(costs[costs > 0]) if costs.any() else 1)
+    for least in (budget - slack, 0):
+        for margin in (0, 1e-6, 1e-4):
+            within = LinearConstraint(sizes / unit, least / unit, budget * (1 - margin) / unit)
+            limits = {"mip_rel_gap": 1e-3, "node_limit": 20_000}  # No time limit: it would not be repeatable.
+            found = milp(
+                costs, constraints=[one_each, within], integrality=1, bounds=(0, 1), options=limits
+            ).x
+            if found is None:
+                break
+            if sizes[found > 0.5].sum() <= budget:
+                return dict(choice for choice, share in zip(choices, found, strict=True) if share > 0.5)
+    return {name: min(types, key=types.__getitem__) for name, types in options.items()}
+
+
+class Allocations(Value):
+    types: list[dict[str, str]]  # The best few.
+
+
+class Allocate(Output):
+    stage = "weigh"
+
+    costs: tuple[Ref, ...]
+    sizes: dict[str, dict[str, int]]  # A type that has no measured cost is taken to have none.
+    floor: dict[str, int]
+    budget: int
+    slack: int
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Allocations]]:
+        for output in batch:
+            costs = {
+                name: by_type
+                for ref in output.costs
+                for name, by_type in context.load(ref, Costs).by_tensor.items()
+            }
+            trials = [(1, {}), (_CAUTION, {}), *([(1, output.floor)] if output.floor else [])]
+            found = [output._solve(costs, *trial) for trial in trials]
+            yield output, Allocations(types=[each for i, each in enumerate(found) if each not in found[:i]])
+
+    def _solve(
+        self, costs: Mapping[str, Mapping[str, float]], caution: float, floor: Mapping[str, int]
+    ) -> dict[str, str]:
+        options = {
+            name: {
+                kind: (size, costs.get(name, {}).get(kind, 0) * (caution if name in _ENDS else 1))
+                for kind, size in types.items()
+                if size >= floor.get(name, 0)
+            }
+            for name, types in self.sizes.items()
+        }
+        return cheapest(options, self.budget, self.slack) if options else {}

@@ -1,0 +1,55 @@
+"""Asks the source what it thinks of a runtime's replies. It reads them, so it need not fit in memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import numpy as np
+from pydantic import SerializeAsAny
+
+from cluster.blobs import Blob
+from cluster.documents import Value
+from cluster.outputs import Context, Output, Ref
+from workers.architectures.base import Architecture
+from workers.data.windows import unpack_array
+from workers.stages.passes import States
+from workers.weights import StoredWeights, WeightReader
+
+
+class Opinion(Value):
+    gaps: list[float]  # For each token, how many nats the source prefers its own first choice by.
+    would_stop: bool  # Somewhere in the reply, the source more likely than not ends it.
+
+
+class Opinions(Value):
+    replies: list[Opinion]
+
+
+class JudgeReplies(Output):
+    stage = "verify"
+
+    architecture: SerializeAsAny[Architecture]
+    weights: StoredWeights
+    tokens: Blob  # A window for each prompt and its reply.
+    spans: tuple[tuple[int, int], ...]  # Where each reply lies in it.
+    states: Ref
+    stop_ids: tuple[int, ...]
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Opinions]]:
+        from scipy.special import softmax
+
+        for output in batch:
+            tokens = unpack_array(context.blobs.get(output.tokens))
+            states = unpack_array(context.blobs.get(context.load(output.states, States).hidden))
+            hidden = np.concatenate(
+                [each[start - 1 : end - 1] for each, (start, end) in zip(states, output.spans, strict=True)]
+            )
+            pieces = WeightReader(output.weights, context).pieces(output.architecture.head)
+            everything = np.hstack([hidden @ rows.T for rows in pieces])
+            by_reply = np.split(everything, np.cumsum([end - start for start, end in output.spans])[:-1])
+            opinions = []
+            for logits, window, (start, end) in zip(by_reply, tokens, output.spans, strict=True):
+                gaps = logits.max(axis=1) - logits[np.arange(len(logits)), window[start:end]]
+                stopping = softmax(logits, axis=1)[:, list(output.stop_ids)].sum(axis=1)
+                opinions.append(Opinion(gaps=gaps.tolist(), would_stop=bool((stopping > 0.5).any())))
+            yield output, Opinions(replies=opinions)

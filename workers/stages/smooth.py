@@ -1,0 +1,111 @@
+"""AWQ's scales, and the activation scales that depend on them. Encoding folds them into the weights."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Self
+
+import numpy as np
+from pydantic import SerializeAsAny
+
+from cluster.documents import Value
+from cluster.outputs import Context, Output, Ref
+from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION, Format, input_scale, tensor_scale
+from workers.architectures.transforms import Transform, ValueHeads
+from workers.data.windows import pack_array
+from workers.stages.collect import load_peaks
+from workers.stages.statistics import Folding, Imatrices, Importance, Scales, channels_of
+from workers.tensors import StoredTensor
+
+_SAMPLED_ROWS = 256
+
+
+class Consumer(Value):
+    source: StoredTensor
+    transform: SerializeAsAny[Transform] | None  # Set if the source is not [outputs, inputs].
+    importance: Importance
+    format: str
+
+
+class Norm(Value):
+    """A producer that is stored in too few bits to take just any scale."""
+
+    source: StoredTensor
+    offset: float  # It multiplies by offset + weight.
+    format: str
+
+
+def _round_trip(fmt: Format, rows: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+    from quantfleet_kernels.encode import encode
+    from workers.solving import decode_rows
+
+    scale = tensor_scale(fmt, np.abs(rows).max())
+    return decode_rows(encode(rows, fmt, importance, scale), fmt, rows.shape[1]) * np.float32(scale)
+
+
+class SearchScales(Output):
+    stage = "quantize"
+
+    consumers: tuple[Consumer, ...]
+    norm: Norm | None
+    head_size: int
+    repeats: int
+    limit: float
+    kernel_revision: int = KERNEL_REVISION
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Scales]]:
+        imatrices = Imatrices(context)
+        for output in batch:
+            scales = output._storable(output._search(imatrices, context), context)
+            yield output, Scales(array=context.blobs.put(pack_array(scales)))
+
+    def _search(self, imatrices: Imatrices, context: Context) -> np.ndarray:
+        from quantfleet_kernels import smoothing
+
+        samples = []
+        for each in self.consumers:
+            matrix = each.source.read(context)
+            matrix = each.transform.to_gguf(matrix) if each.transform else matrix
+            rows = matrix[np.random.default_rng(0).permutation(len(matrix))[:_SAMPLED_ROWS]]
+            importance, fmt = imatrices.importance(each.importance), ALL_FORMATS[each.format]
+            samples.append(
+                smoothing.Consumer(rows, len(matrix) / len(rows), importance, partial(_round_trip, fmt))
+            )
+        channels = channels_of(
+            self.consumers[0].importance.columns // self.repeats, self.head_size, self.repeats
+        )
+        return smoothing.search_scales(samples, channels, self.limit)
+
+    def _storable(self, scales: np.ndarray, context: Context) -> np.ndarray:
+        """Nudge each scale so that the folded norm is a number of its type. Then folding loses nothing."""
+        if self.norm is None:
+            return scales
+        offset = np.float32(self.norm.offset)
+        gains = self.norm.source.read(context) + offset
+        folded = _round_trip(ALL_FORMATS[self.norm.format], (gains / scales - offset)[None])[0] + offset
+        nudged = np.divide(gains, folded, out=np.ones_like(gains), where=folded != 0)
+        return np.where((nudged > scales / 1.5) & (nudged < scales * 1.5), nudged, np.float32(1))
+
+
+class InputScale(Value):
+    multiplier: float
+
+
+class ScaleInputs(Output):
+    """One activation scale for all that read an input. Experts share theirs, so a cold one has one too."""
+
+    stage = "quantize"
+
+    statistics: Ref
+    entry: str
+    unshuffle: ValueHeads | None
+    foldings: tuple[Folding | None, ...]  # For each expert, or the one matrix.
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, InputScale]]:
+        for output in batch:
+            peaks = load_peaks(output.statistics, context)[output.entry]
+            peaks = output.unshuffle.from_gguf(peaks) if output.unshuffle else peaks
+            rows = zip(peaks, output.foldings, strict=True)
+            peak = max((row / folding.load(context) if folding else row).max() for row, folding in rows)
+            yield output, InputScale(multiplier=input_scale(float(peak)))

@@ -1,0 +1,179 @@
+"""Puts the shipped bytes in a real runtime. What a runtime refuses is a result, for the gates to judge."""
+
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import Field, SerializeAsAny
+
+from cluster.blobs import Blob
+from cluster.documents import Value
+from cluster.errors import InputError, QuantfleetError
+from cluster.outputs import Context, Output, Ref
+from workers.architectures.base import Architecture
+from workers.data.windows import unpack_array
+from workers.runtimes.canaries import Canary
+from workers.runtimes.llama_cpp import Tried, try_gguf
+from workers.runtimes.runtime import Runtime
+from workers.runtimes.vllm import Served, check_loading, serve
+from workers.stages.ingest import StoredFile
+from workers.stages.passes import States
+from workers.weights import WeightReader, Weights
+
+Folder = Mapping[str, Ref | Blob]  # By file name. A Ref's result has a `file`.
+
+
+class Trial(Value):
+    error: str | None = None
+
+
+@contextmanager
+def _on_disk(files: Folder, context: Context) -> Iterator[Path]:
+    (scratch := context.blobs.store.scratch_folder()).mkdir(parents=True, exist_ok=True)
+    # Links to a local store need no room.
+    with tempfile.TemporaryDirectory(
+        prefix=".quantfleet-", dir=None if context.blobs.store.is_local else scratch
+    ) as folder:
+        for name, file in files.items():
+            blob = file if isinstance(file, Blob) else context.load(file, StoredFile).file
+            context.blobs.place(blob, Path(folder) / name)
+        yield Path(folder)
+
+
+def _without_paths(text: object, folder: Path) -> str:
+    """It goes into the manifest."""
+    return re.sub(r"(?<![\w.])/(?:[\w.@+-]+/)+", "", str(text).replace(str(folder), "the release"))[:2000]
+
+
+class InRuntime(Output):
+    stage = "verify"
+
+    files: dict[str, Ref | Blob]
+    version: str
+    runtime: Runtime = Field(exclude=True)  # Where the driver found it. Every node has the same image.
+
+    def installed(self) -> Runtime:
+        if not self.runtime.program.exists():
+            raise InputError(f"A worker has no {self.runtime.program}. Give all nodes the driver's image.")
+        return self.runtime
+
+
+class LlamaCppTrial(Trial):
+    tried: Tried | None = None
+
+
+class TryInLlamaCpp(InRuntime):
+    probes: tuple[str, ...]
+    prompts: tuple[tuple[int, ...], ...]
+    chat: tuple[dict[str, str], ...]
+    max_tokens: int
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, LlamaCppTrial]]:
+        for output in batch:
+            runtime = output.installed()
+            with _on_disk(output.files, context) as folder:
+                asked = folder / min(output.files), output.probes, output.prompts, output.chat
+                try:
+                    trial = LlamaCppTrial(
+                        tried=try_gguf(runtime, *asked, max_tokens=output.max_tokens, threads=context.threads)
+                    )
+                except QuantfleetError as error:
+                    trial = LlamaCppTrial(error=_without_paths(error, folder))
+            yield output, trial
+
+
+class InVllm(InRuntime):
+    plugins: tuple[str, ...]
+
+    def wheels(self, folder: Path) -> list[Path]:
+        return [folder / name for name in self.files if name.endswith(".whl")]
+
+
+class ServingTrial(Trial):
+    served: Served | None = None
+
+
+class ServeInVllm(InVllm):
+    flags: tuple[str, ...]
+    canaries: tuple[Canary, ...]
+    device: str
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, ServingTrial]]:
+        for output in batch:
+            runtime = output.installed()
+            with _on_disk(output.files, context) as folder:
+                try:
+                    served = serve(
+                        runtime,
+                        folder,
+                        output.canaries,
+                        plugins=output.plugins,
+                        wheels=output.wheels(folder),
+                        flags=output.flags,
+                        gpus=context.gpus,
+                    )
+                    trial = ServingTrial(served=served)
+                except InputError:
+                    raise
+                except QuantfleetError as error:
+                    trial = ServingTrial(error=_without_paths(error, folder))
+            yield output, trial
+
+
+class OurDecode(Value):
+    """What our own decoder and transformers' layers make of the same files and tokens."""
+
+    architecture: SerializeAsAny[Architecture]
+    weights: Weights
+    states: Ref
+
+    def kl_to(self, logits: np.ndarray, context: Context) -> float:
+        from scipy.special import log_softmax
+
+        (hidden,) = unpack_array(context.blobs.get(context.load(self.states, States).hidden))
+        pieces = WeightReader(self.weights, context).pieces(self.architecture.head)
+        ours = log_softmax(np.hstack([hidden @ rows.T for rows in pieces]).astype(np.float64), axis=1)
+        kl = (np.exp(ours) * (ours - log_softmax(logits.astype(np.float64), axis=1))).sum(axis=1).mean()
+        return float(np.nan_to_num(kl, nan=1000, posinf=1000))
+
+
+class LoadingTrial(Trial):
+    unsupported: str | None
+    kl: float | None  # From our decode to vLLM's logits.
+    no_kl_because: str | None
+
+
+class LoadInVllm(InVllm):
+    """A task's outputs have the same tokens, plugins and wheels, and share one process to spare imports."""
+
+    tokens: tuple[int, ...]
+    ours: OurDecode | None
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, LoadingTrial]]:
+        first = batch[0]
+        runtime = first.installed()
+        with ExitStack() as stack:
+            folders = [stack.enter_context(_on_disk(output.files, context)) for output in batch]
+            loaded = check_loading(
+                runtime, folders, first.tokens, plugins=first.plugins, wheels=first.wheels(folders[0])
+            )
+        for output, folder, found in zip(batch, folders, loaded, strict=True):
+            kl = (
+                output.ours.kl_to(found.logits, context) if output.ours and found.logits is not None else None
+            )
+            yield (
+                output,
+                LoadingTrial(
+                    error=_without_paths("; ".join(found.problems[:5]), folder) or None,
+                    unsupported=found.unsupported and _without_paths(found.unsupported, folder),
+                    kl=kl,
+                    no_kl_because=found.no_logits_because and _without_paths(found.no_logits_because, folder),
+                ),
+            )
