@@ -6,6 +6,7 @@ The evaluation file is text, or JSON Lines of `messages`, which go through the m
 """
 
 import argparse
+import hashlib
 import json
 import statistics
 from dataclasses import asdict
@@ -25,7 +26,7 @@ def _weights(path: Path) -> list[TensorEntry]:
     return [tensor for tensor in tensors if not tensor.name.endswith("scale")]
 
 
-def _peer_file(bench: Bench, variant: str) -> Path:
+def peer_file(bench: Bench, variant: str) -> Path:
     def make(output: Path) -> None:
         if variant == "NVFP4":  # llama-quantize has no such mix, so its encoder is asked for by tensor.
             llama_cpp.quantize(bench.source(), output, "Q8_0", "--tensor-type", r"blk\..*=nvfp4")
@@ -43,7 +44,7 @@ def _render_chats(bench: Bench, chats: Path, output: Path) -> None:
     output.write_text("".join(texts))
 
 
-def _kl(file: Path, name: str, logits: Path) -> llama_cpp.Kl:
+def judged_kl(file: Path, name: str, logits: Path) -> llama_cpp.Kl:
     def measure(output: Path) -> None:
         output.write_text(json.dumps(asdict(llama_cpp.kl_divergence(file, logits))))
 
@@ -52,19 +53,28 @@ def _kl(file: Path, name: str, logits: Path) -> llama_cpp.Kl:
     )
 
 
-def compare(bench: Bench, variants: list[str], method: str | None, text: Path, windows: int) -> None:
+def source_logits(bench: Bench, text: Path, windows: int) -> Path:
     if text.suffix == ".jsonl":
         text = made(bench.folder / f"{text.stem}.txt", partial(_render_chats, bench, text))
     logits = bench.folder / f"{text.stem}-{windows}.logits"
-    made(logits, lambda output: llama_cpp.perplexity(bench.source(), text, windows, logits=output))
-    peers = {variant: _peer_file(bench, variant) for variant in variants}
-    peer_kl = {variant: _kl(file, file.stem, logits) for variant, file in peers.items()}
+    return made(logits, lambda output: llama_cpp.perplexity(bench.source(), text, windows, logits=output))
+
+
+def our_kl(file: Path, logits: Path) -> llama_cpp.Kl:
+    with file.open("rb") as opened:
+        return judged_kl(file, f"ours-{hashlib.file_digest(opened, 'sha256').hexdigest()[:16]}", logits)
+
+
+def compare(bench: Bench, variants: list[str], method: str | None, text: Path, windows: int) -> None:
+    logits = source_logits(bench, text, windows)
+    peers = {variant: peer_file(bench, variant) for variant in variants}
+    peer_kl = {variant: judged_kl(file, file.stem, logits) for variant, file in peers.items()}
     files, usage = bench.quantize(variants, *bench.calibrating(), *(["--method", method] if method else []))
     print(f"Our job: {usage.seconds:.0f} s, largest process {usage.largest_other_gib:.2f} GiB")
     print("| Variant | Tensor bytes, ours / peer | Our KL | Peer's KL | Ratio |\n|---|---|---|---|---|")
     ratios = []
     for variant, file in files.items():
-        ours, theirs = _kl(file, f"{variant}-{file.parent.parent.name}", logits), peer_kl[variant]
+        ours, theirs = our_kl(file, logits), peer_kl[variant]
         sizes = [sum(tensor.size for tensor in _weights(path)) for path in (file, peers[variant])]
         ratios.append(ours.mean / theirs.mean)
         cells = [f"{kl.mean:.4f} ± {kl.error:.4f}" for kl in (ours, theirs)]
@@ -75,16 +85,21 @@ def compare(bench: Bench, variants: list[str], method: str | None, text: Path, w
     print(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.3f}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def protocol_arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--variant", action="append", required=True, type=str.upper)
-    parser.add_argument("--method")
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--calibration-windows", type=int, default=32)
     parser.add_argument("--eval-text", type=Path, required=True)
     parser.add_argument("--eval-windows", type=int, default=16)
     parser.add_argument("--work", type=Path, required=True, help="Files in it are reused by later runs.")
+    return parser
+
+
+def main() -> None:
+    parser = protocol_arguments(__doc__)
+    parser.add_argument("--variant", action="append", required=True, type=str.upper)
+    parser.add_argument("--method")
     given = parser.parse_args()
     bench = Bench(given.model, given.calibration, given.calibration_windows, given.work)
     compare(bench, given.variant, given.method, given.eval_text, given.eval_windows)

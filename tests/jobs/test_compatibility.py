@@ -8,9 +8,9 @@ import pytest
 from cluster.store import open_store
 from jobs import Manifest
 from jobs.graphs.tokens import KeptCorpus
-from jobs.releases.describe import content_id
 from jobs.releases.latest import latest_release
 from jobs.releases.layout import manifest_key
+from jobs.releases.records import content_id
 from jobs.submission import load_submission
 from tests.support.runs import cli_json
 

@@ -24,6 +24,12 @@ MODELS = {
         "tie_word_embeddings": True,
     },
     "gpt2": {"architecture": "gpt2", "num_hidden_layers": 9, "n_inner": 256},
+    "eight experts": {"architecture": "qwen3_moe", "num_experts": 8},
+    "delta net and shared experts": {
+        "architecture": "qwen3_5_moe_text",
+        "num_hidden_layers": 8,
+        "layer_types": None,
+    },
 }
 
 
@@ -38,9 +44,13 @@ def test_types_are_llama_quantizes(name, llama_cpp, tmp_path):
     with (tmp_path / "full.gguf").open("wb") as file:  # A dry run reads only the header.
         file.write(full.variants[0].files[0].header)
         file.truncate(full.variants[0].size)
-    sums = {spec.gguf: np.ones((1, spec.shape[-1]), np.float32) for spec in full.model.tensors}
+    sums = {
+        spec.gguf: np.ones((len(stack), spec.shape[-1]), np.float32)
+        for stack in full.model.stacks.values()
+        for spec in stack
+    }
     imatrix = tmp_path / "imatrix.gguf"
-    imatrix.write_bytes(Imatrix(sums, dict.fromkeys(sums, np.ones(1, np.float32)), 1, 1).to_gguf())
+    imatrix.write_bytes(Imatrix(sums, {name: rows[:, 0] for name, rows in sums.items()}, 1, 1).to_gguf())
 
     for keys, options, mixes in [
         ({"imatrix": str(imatrix)}, ["--imatrix", imatrix], SHARED),
@@ -49,8 +59,8 @@ def test_types_are_llama_quantizes(name, llama_cpp, tmp_path):
     ]:
         for variant in plan(folder, mixes, **keys).variants:
             log = judge.run(
-                "llama-quantize", "--dry-run", *options, tmp_path / "full.gguf", variant.type
+                "llama-quantize", "--dry-run", *options, tmp_path / "full.gguf", variant.name
             ).stderr
             theirs = {name: kind.upper() for name, kind in re.findall(r"\] (\S+) +- .* MiB \((\w+)\)", log)}
             ours = {tensor.spec.gguf: tensor.type for tensor in variant.tensors if tensor.type != "F32"}
-            assert ours == theirs, (variant.type, keys)
+            assert ours == theirs, (variant.name, keys)

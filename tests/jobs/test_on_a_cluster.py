@@ -21,7 +21,7 @@ from tests.support.runs import COMMAND, cli, cli_json, manifest_of, published, r
 from tests.support.s3_proxy import DROP, DROP_ANSWER, s3_proxy
 from tests.support.servers import BUCKET, wait_for
 
-SHARDED = ["calibrate", "collect", "quantize", "export", "evaluate", "publish"]
+SHARDED = ["calibrate", "collect", "quantize", "export", "verify", "evaluate", "publish"]
 S3_TIMEOUT = 8
 
 

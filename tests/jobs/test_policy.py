@@ -51,3 +51,14 @@ def test_the_plan_shows_each_fallback_and_the_true_bits(tmp_path):
     assert "Q5_0" in query
     assert query.endswith("fallback: Q4_K needs a multiple of 256 columns, not 288")
     assert float(next(line for line in lines if line.startswith("Q4_K_M ")).split()[3]) > 5.5
+
+
+def test_a_router_stays_f32_unless_a_rule_names_it(plan, tmp_path):
+    folder, router = make_model(tmp_path / "moe", "qwen3_5_moe_text"), "blk.0.ffn_gate_inp.weight"
+    caught = plan(folder, tensor_types=[".*=Q4_0"])
+    assert {
+        caught[f"blk.0.{name}"].type
+        for name in ("ffn_gate_inp.weight", "ssm_a", "ssm_dt.bias", "ssm_conv1d.weight")
+    } == {"F32"}
+    assert "does not name it" in caught[router].rule
+    assert plan(folder, tensor_types="ffn_gate_inp=F16")[router].type == "F16"

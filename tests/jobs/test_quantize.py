@@ -39,7 +39,7 @@ def test_a_second_run_does_nothing_and_a_new_variant_only_what_it_lacks(model, q
     both = quantize(model, "Q6_K", "Q4_K_M")
     tensors = manifest_of(both.release).variants[1].tensors
     assert len(encoded(store) - before) == sum(tensor.type == "Q4_K" for tensor in tensors) < len(tensors)
-    assert ran(both, store) == {"quantize": 3, "export": 1, "evaluate": 5, "publish": 2}
+    assert ran(both, store) == {"quantize": 3, "export": 1, "verify": 1, "evaluate": 5, "publish": 2}
     assert release_digests(first.release).items() < release_digests(both.release).items()
     assert (latest(store)["release"], latest(store)["generation"]) == (Path(both.release).name, 2)
 
@@ -83,7 +83,7 @@ def test_the_manifest_fits_its_published_schema_and_names_no_local_path(model, q
 def test_skipped_evaluation_is_never_shown_as_passed(model, quantize):
     variant = manifest_of(quantize(model, eval_tokens=0).release).variants[0]
     assert variant.quality is None
-    assert {check.status for check in variant.checks} == {"not run"}
+    assert {check.name for check in variant.checks if check.status != "not run"} == {"structure"}
 
 
 def test_a_template_fix_reuses_tensors_in_a_new_release(model, quantize, tmp_path):
@@ -91,7 +91,7 @@ def test_a_template_fix_reuses_tensors_in_a_new_release(model, quantize, tmp_pat
     edit_json(model / "tokenizer_config.json", chat_template=TEMPLATE + " ")
     second = quantize(model)
     assert second.release != first.release
-    assert set(ran(second, tmp_path / "store")) == {"export", "evaluate", "publish"}
+    assert set(ran(second, tmp_path / "store")) == {"export", "verify", "evaluate", "publish"}
     assert gguf_field(second.variants[0].files[0], "tokenizer.chat_template") == TEMPLATE + " "
 
 

@@ -49,11 +49,16 @@ def release_digests(release):
 
 
 def published(store):
-    return [entry.key for entry in open_store(str(store)).entries("releases") if entry.key.endswith(".json")]
+    keys = (entry.key for entry in open_store(str(store)).entries("releases"))
+    return [key for key in keys if key.endswith(("/release-manifest.json", "/latest.json"))]
 
 
 def gguf_tensors(path):
     return {tensor.name: tensor for tensor in GGUFReader(Path(path)).tensors}
+
+
+def gguf_bytes(path):
+    return {name: t.data.tobytes() for name, t in gguf_tensors(path).items()}
 
 
 def gguf_types(path):

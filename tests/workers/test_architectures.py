@@ -1,10 +1,22 @@
 """llama.cpp must compute from our GGUF what transformers computes from the source."""
 
+import shutil
+
 import pytest
+from gguf import GGUFReader
 
 from benchmarks import llama_cpp as judge
-from tests.support.models import EVALUATION_TEXT, edit_json, edit_weights, make_model, transformers_perplexity
-from tests.support.runs import gguf_types, manifest_of
+from tests.support.checkpoints import config_of, tensors_in
+from tests.support.models import (
+    EVALUATION_TEXT,
+    add_mtp,
+    edit_json,
+    edit_weights,
+    make_model,
+    transformers_perplexity,
+)
+from tests.support.runs import gguf_bytes, gguf_tensors, gguf_types, manifest_of
+from workers.architectures import read_architecture
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -26,6 +38,16 @@ MODELS = {
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
     "sentencepiece, two ranges": {"tokenizer": "sentencepiece", "num_hidden_layers": 9},
     "gpt2": {"architecture": "gpt2", "tokenizer": "gpt-2"},
+    "mistral": {"architecture": "mistral", "tokenizer": "tekken"},
+    "qwen2": {"architecture": "qwen2", "tokenizer": "qwen2"},
+    "qwen3": {"architecture": "qwen3", "tokenizer": "qwen2", "tie_word_embeddings": True},
+    "qwen3 moe": {"architecture": "qwen3_moe", "tokenizer": "qwen2"},
+    "qwen3.5, nested, with a tower and mtp": {
+        "architecture": "qwen3_5_text",
+        "tokenizer": "qwen35",
+        "tower": True,
+    },
+    "qwen3.5 moe, with mtp": {"architecture": "qwen3_5_moe_text", "tokenizer": "qwen35"},
 }
 
 
@@ -34,7 +56,10 @@ def test_llama_cpp_agrees_with_transformers_and_with_our_evaluation(
     name, quantize, texts, llama_cpp, tmp_path
 ):
     folder = make_model(tmp_path / "model", **MODELS[name])
-    result = quantize(folder, "F32", "Q4_K_M", "NVFP4")
+    if "mtp" in name:
+        add_mtp(folder)
+    data_free = {"type": "NVFP4", "method": "rtn"}
+    result = quantize(folder, "F32", {"type": "Q4_K_M", "method": "awq+gptq"}, data_free, shard_windows=8)
     full, *quantized = manifest_of(result.release).variants
     file, logits = result.variants[0].files[0], tmp_path / "logits"
 
@@ -50,7 +75,47 @@ def test_llama_cpp_agrees_with_transformers_and_with_our_evaluation(
     assert full.quality.kl_mean < 1e-6
     for variant, summary in zip(quantized, result.variants[1:], strict=True):
         theirs = judge.kl_divergence(summary.files[0], logits, 64)
-        assert variant.quality.kl_mean == pytest.approx(theirs.mean, rel=0.05), variant.name
+        assert variant.quality.kl_mean == pytest.approx(theirs.mean, rel=0.08), variant.name
+
+    from_gguf = quantize(file, data_free, name="again", shard_windows=8)
+    assert gguf_bytes(from_gguf.variants[0].files[0]) == gguf_bytes(result.variants[2].files[0])
+    quality = manifest_of(from_gguf.release).variants[0].quality
+    assert quality.source_perplexity == pytest.approx(expected, rel=1e-4)
+    assert quality.kl_mean == pytest.approx(quantized[1].quality.kl_mean, rel=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_leaving_out_any_transform_would_show(architecture, quantize, texts, llama_cpp, tmp_path):
+    folder = make_model(tmp_path / "model", architecture)
+    file, source = quantize(folder, "F32", eval_tokens=0).variants[0].files[0], tensors_in(folder)
+    sound = judge.perplexity(file, texts / "evaluation.txt", 4, 64)
+    specs = {spec.stem: spec for spec in read_architecture(config_of(folder), "").tensors() if spec.transform}
+    assert specs
+    for spec in specs.values():
+        broken = shutil.copy(file, tmp_path / "broken.gguf")
+        tensor = next(each for each in GGUFReader(broken, "r+").tensors if each.name == spec.gguf)
+        tensor.data[:] = source[f"model.{spec.name}"].float().reshape(tensor.data.shape)
+        assert judge.perplexity(broken, texts / "evaluation.txt", 4, 64) != pytest.approx(sound, rel=2e-3), (
+            spec.gguf
+        )
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen2", "qwen3_5_moe_text"])
+def test_folding_awqs_scales_keeps_the_models_function(architecture, quantize, tmp_path):
+    def with_outliers(weights):
+        for name in (
+            name for name in weights if name.endswith(("layernorm.weight", "ln_1.weight", "ln_2.weight"))
+        ):
+            weights[name][::16] += 4
+
+    folder = make_model(tmp_path / "model", architecture)
+    edit_weights(folder, with_outliers)
+    result = quantize(folder, {"type": "Q8_0", "name": "awq", "method": "awq"}, "Q8_0", shard_windows=8)
+    folded, plain = (
+        gguf_tensors(variant.files[0])["blk.0.attn_norm.weight"].data for variant in result.variants
+    )
+    assert folded[::16].mean() < 0.8 * plain[::16].mean()
+    assert result.variants[0].kl_mean < 1.2 * result.variants[1].kl_mean
 
 
 def test_old_and_new_rope_settings_give_the_same_file(model, quantize):

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import sentencepiece
 import transformers
@@ -6,11 +8,23 @@ from tokenizers import Tokenizer
 from benchmarks import llama_cpp as judge
 from cluster.errors import InputError
 from tests.support.models import PROBES, TEMPLATE, VOCABULARY, edit_json, write_tokenizer
-from workers.stages.calibrate import TokenizeText
+from workers.containers.gguf_header import parse_gguf
+from workers.stages.calibrate import Text, TokenizeText
 from workers.tokenizer import read_tokenizer
 from workers.tokenizer.chat import render_chat
+from workers.tokenizer.from_gguf import tokenizer_of_gguf
 
-KINDS = ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "qwen2", "sentencepiece", "sentencepiece-json"]
+KINDS = [
+    "gpt-2",
+    "smollm",
+    "llama-bpe",
+    "smaug-bpe",
+    "qwen2",
+    "qwen35",
+    "tekken",
+    "sentencepiece",
+    "sentencepiece-json",
+]
 
 
 def read(folder):
@@ -31,6 +45,8 @@ def test_llama_cpp_gives_the_source_tokenizers_ids(kind, model, quantize, llama_
         text += "" if kind == "sentencepiece-json" else "<|im_start|>user\n<think>hi<|im_end|>"
         expected = Tokenizer.from_file(str(model / "tokenizer.json")).encode(text).ids
     assert judge.tokenize(gguf, text) == expected == read(model).encoder.encode(text, parse_special=True)
+    from_header = tokenizer_of_gguf(parse_gguf(Path(gguf).read_bytes(), kind).metadata)
+    assert from_header.encoder.encode(text, parse_special=True) == expected
 
 
 def test_splitting_rules_that_llama_cpp_lacks_are_refused(tmp_path):
@@ -50,8 +66,11 @@ def test_markers_become_control_ids_only_on_request(tmp_path, kind, marker, expe
 
 
 def windows(tokenizer, texts, count, spread):
-    settings = {"encoding": tokenizer.encoder.settings, "parse_special": True, "width": 32}
-    return TokenizeText.model_construct(count=count, spread=spread, **settings).cut(tokenizer.encoder, texts)
+    parts = [Text.model_construct(parse_special=True, weight=None) for _ in texts]
+    output = TokenizeText.model_construct(
+        texts=parts, count=count, spread=spread, encoding=tokenizer.encoder.settings, width=32
+    )
+    return output.cut(tokenizer.encoder, texts).array()
 
 
 def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(tmp_path):

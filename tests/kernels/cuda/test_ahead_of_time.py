@@ -5,12 +5,12 @@ import re
 import pytest
 
 from benchmarks.cuda_encoders import QUANTIZED
-from quantfleet_kernels.formats import FORMATS
+from quantfleet_kernels.formats import ALL_FORMATS
 from quantfleet_kernels.search import plan_search
 from tests.kernels.cuda import backends
 
 # Every type is compiled for sm_90. For sm_80, to save time, only these, which take every branch.
-COVERING = ["Q4_1", "Q4_K", "IQ4_XS", "NVFP4"]
+COVERING = ["Q4_1", "Q4_K", "IQ4_XS", "NVFP4", "INT4_ASYM_G128", "INT4_G64"]
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +23,11 @@ def compiler(tmp_path_factory):
 def branches(name):
     """Return the compile-time conditions in the kernels, each with the way it goes for a type."""
     taken = set()
-    for with_feedback in {False, FORMATS[name].takes_feedback}:
-        search = plan_search(FORMATS[name], 1.0, with_feedback=with_feedback)
+    for with_feedback in {False, ALL_FORMATS[name].takes_feedback}:
+        search = plan_search(ALL_FORMATS[name], 1.0, with_feedback=with_feedback)
         conditions = {
             "group size": search.group_size,
-            "offsets and units": (search.has_offsets, search.has_block_units),
+            "offsets and units": (search.has_offsets, search.has_block_units, search.has_zero_points),
             "fits": len(search.overshoots) > 0,
             "compares stored scales": search.stored_trials > 1 or search.codes.is_table,
             "codes": (search.codes.is_table, search.codes.relative_spacing > 0),
@@ -48,7 +48,7 @@ def test_the_covering_types_take_every_branch():
     ("name", "capability"), [(name, 80) for name in COVERING] + [(name, 90) for name in QUANTIZED]
 )
 def test_every_kernel_compiles(name, capability, compiler):
-    fmt = FORMATS[name]
+    fmt = ALL_FORMATS[name]
     kernels = compiler(backends.compile_launches, capability, fmt)
 
     needed = {

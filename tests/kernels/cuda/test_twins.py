@@ -10,7 +10,7 @@ import torch
 from benchmarks.cuda_encoders import QUANTIZED, Sample, decode, synthetic
 from quantfleet_kernels.encode import encode
 from quantfleet_kernels.feedback import encode_with_feedback
-from quantfleet_kernels.formats import FORMATS, tensor_scale
+from quantfleet_kernels.formats import ALL_FORMATS, tensor_scale
 from tests.kernels.cuda import backends
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -77,7 +77,7 @@ def assert_equal_on_average(ratios, spread):
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_the_search_matches_the_cpus_error(name, backend):
-    fmt = FORMATS[name]
+    fmt = ALL_FORMATS[name]
     # Two programs each way, with spare rows, and spare columns where blocks are narrow.
     sample, ordinary, amax = mixed_sample(*backend.shape(29, 256 + fmt.block_size))
     sample.inputs[:, 40:96] = 0
@@ -95,14 +95,14 @@ def test_the_search_matches_the_cpus_error(name, backend):
 
 
 def sweep_cases():
-    fed_back = [fmt for fmt in FORMATS.values() if fmt.takes_feedback]
+    fed_back = [fmt for fmt in ALL_FORMATS.values() if fmt.takes_feedback]
     whole_and_part_panel = ("Q4_0", 19, 288)
     return [(fmt.name, 16, max(fmt.block_size, 128)) for fmt in fed_back] + [whole_and_part_panel]
 
 
 @pytest.mark.parametrize(("name", "rows", "columns"), sweep_cases())
 def test_the_sweep_matches_the_cpus_error(name, rows, columns, backend):
-    fmt = FORMATS[name]
+    fmt = ALL_FORMATS[name]
     sample, ordinary, amax = mixed_sample(*backend.shape(rows, columns))
     scale = tensor_scale(fmt, amax)
 
@@ -118,15 +118,15 @@ def test_the_sweep_matches_the_cpus_error(name, rows, columns, backend):
 
 
 def test_a_rows_bytes_depend_neither_on_its_neighbours_nor_on_strides(backend):
-    weight, fmt = synthetic(*backend.shape(19, 64), tokens=1).weight, FORMATS["NVFP4"]
+    weight, fmt = synthetic(*backend.shape(19, 64), tokens=1).weight, ALL_FORMATS["NVFP4"]
     whole = backend.run(backends.search, weight, fmt)
     np.testing.assert_array_equal(backend.run(backends.search, np.asfortranarray(weight[5:]), fmt), whole[5:])
     assert backend.run(backends.search, weight[:0], fmt).shape == (0, whole.shape[1])
 
 
-@pytest.mark.parametrize("name", [name for name, fmt in FORMATS.items() if fmt.is_float])
+@pytest.mark.parametrize("name", [name for name, fmt in ALL_FORMATS.items() if fmt.is_float])
 def test_float_types_give_the_cpus_bytes(name, backend):
-    arguments = degenerate_rows(33), FORMATS[name]
+    arguments = degenerate_rows(33), ALL_FORMATS[name]
     np.testing.assert_array_equal(backend.run(backends.search, *arguments), encode(*arguments))
 
 
@@ -144,6 +144,11 @@ def test_float_types_give_the_cpus_bytes(name, backend):
 )
 def test_bad_arguments_are_refused(changes, message, backend):
     weight = np.zeros((1, 64), np.float32)
-    arguments = {"weight": weight, "fmt": FORMATS["NVFP4"], "importance": None, "tensor_scale": 1.0} | changes
+    arguments = {
+        "weight": weight,
+        "fmt": ALL_FORMATS["NVFP4"],
+        "importance": None,
+        "tensor_scale": 1.0,
+    } | changes
     with pytest.raises(ValueError, match=message):
         backend.run(backends.search, *arguments.values())

@@ -1,0 +1,78 @@
+"""Our safetensors variants beside llm-compressor's, on the same tokens and cores.
+
+    python -m benchmarks.vllm_variants --model MODEL --calibration A --eval-text B --work DIR --peer PYTHON
+
+PYTHON is that of an environment with llmcompressor. The judge of both sides is transformers, with
+compressed-tensors decoding. Times are of whole processes: ours includes starting Ray and publishing.
+"""
+
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+from benchmarks.peer import WIDTH, Bench
+from benchmarks.quality import protocol_arguments
+
+PEER = Path(__file__).with_name("llm_compressor_peer.py")
+RUNS = {"W4A16_ASYM": ("gptq", "awq"), "NVFP4A16": ("rtn",)}
+
+
+def _windows(bench: Bench, text: Path, count: int) -> np.ndarray:
+    ids = bench.tokenizer.encoder.encode(
+        text.read_text().strip("\n")[: 16 * count * WIDTH], parse_special=False
+    )
+    return np.array(ids[: count * WIDTH]).reshape(count, WIDTH)
+
+
+@torch.no_grad()
+def _predictions(folder: Path, windows: np.ndarray) -> Iterator[torch.Tensor]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+    model(torch.tensor(windows[:1, :2]))  # This decompresses it.
+    model.float()
+    for window in torch.tensor(windows):
+        yield model(window[None], logits_to_keep=WIDTH // 2).logits[0, :-1].log_softmax(-1)
+
+
+def main() -> None:
+    parser = protocol_arguments(__doc__)
+    parser.add_argument("--peer", type=Path, required=True)
+    parser.add_argument("--group-size", type=int, default=64)
+    given = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    bench = Bench(given.model, given.calibration, given.calibration_windows, given.work)
+    source = Path(snapshot_download(given.model, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
+    np.save(calibration := bench.folder / "windows.npy", _windows(bench, bench.calibration, bench.windows))
+    windows = _windows(bench, given.eval_text, given.eval_windows)
+    reference = list(_predictions(source, windows))
+
+    def report(variant: str, maker: str, folder: Path, seconds: float) -> None:
+        pairs = zip(reference, _predictions(folder, windows), strict=True)
+        kl = torch.cat([(ours.exp() * (ours - theirs)).sum(-1) for ours, theirs in pairs])
+        print(
+            f"| {variant} | {maker} | {kl.mean():.4f} ± {kl.std() / len(kl) ** 0.5:.4f} | {seconds:.0f} |",
+            flush=True,
+        )
+
+    print("| Variant | Made by | KL | Seconds |\n|---|---|---|---|")
+    grouping = ["--group-size", str(given.group_size)]
+    for variant, methods in RUNS.items():
+        shutil.rmtree(bench.folder / "empty", ignore_errors=True)
+        files, usage = bench.quantize([variant], *bench.calibrating(), *grouping, store="empty")
+        report(variant, "quantfleet", files[variant].parent, usage.seconds)
+        for method in methods:
+            shutil.rmtree(output := bench.folder / f"peer-{variant}-{method}", ignore_errors=True)
+            started = time.perf_counter()
+            command = [given.peer, PEER, source, calibration, method, variant, output, *grouping]
+            subprocess.run(command, check=True, capture_output=True)
+            report(variant, f"llm-compressor, {method}", output, time.perf_counter() - started)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""Our safetensors, judged by vLLM's loader and by transformers with compressed-tensors."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import jobs
+from tests.support.checkpoints import decoded, folder_of
+from tests.support.models import SMOLLM, add_mtp, edit_weights, make_model
+from tests.support.runs import manifest_of
+from tests.support.vllm import required_vllm
+from tests.support.vllm_names import expected_parameters
+from workers.containers.schemes import SCHEMES
+from workers.runtimes.vllm import check_loading
+
+TOKENS = list(range(40, 72))
+MODELS = {
+    "llama": (
+        {"shard_size": "1MB"},
+        [{"type": "W4A16", "tensor_types": "lm_head=INT4"}, "NVFP4A16", "W4A16_ASYM"],
+    ),
+    "mistral": ({}, ["W4A16_NVFP4"]),
+    "qwen2": ({}, [{"type": "W4A16_ASYM", "group_size": 32}]),
+    "qwen3": ({"tie_word_embeddings": True}, ["NVFP4A4"]),
+    "qwen3_moe": ({}, ["W4A16", "W4A16_NVFP4", "FP8_DYNAMIC"]),
+    "qwen3_5_text": (
+        {"tower": True},
+        [
+            {"type": "NVFP4A16", "tensor_types": "linear_attn=NVFP4"},
+            {"type": "W4A16_ASYM", "text_only": True},
+        ],
+    ),
+    "qwen3_5_moe_text": (
+        {"tower": True},
+        [
+            {"type": "W4A16_NVFP4", "tensor_types": r"layers\.0\.mlp\.experts=BF16"},
+            {"type": "NVFP4A4", "text_only": True},
+        ],
+    ),
+}
+CASES = [
+    f"{name} {v['type'] if isinstance(v, dict) else v}"
+    for name, (_, variants) in MODELS.items()
+    for v in variants
+]
+
+
+def prefixed(weights):
+    for name in list(weights):
+        weights[name.replace("model.", "model.language_model.")] = weights.pop(name)
+
+
+DAMAGE = {
+    "missing": (
+        "llama W4A16_ASYM",
+        lambda w: w.pop("model.layers.1.self_attn.v_proj.weight_zero_point"),
+        "weight_zero_point",
+    ),
+    "unequal": (
+        "llama NVFP4A16",
+        lambda w: w["model.layers.0.self_attn.v_proj.weight_global_scale"].mul_(2),
+        "qkv_proj",
+    ),
+    "prefix": ("llama NVFP4A16", prefixed, "language_model"),
+}
+
+
+@pytest.fixture(scope="module")
+def tiny(ray_session, small_data, tmp_path_factory):
+    """Each case's folder, and what vLLM made of it."""
+    runtime, root, folders = required_vllm(), tmp_path_factory.mktemp("vllm"), {}
+    for name, (settings, variants) in MODELS.items():
+        model = make_model(root / name, name, **settings)
+        if name.startswith("qwen3_5"):
+            add_mtp(model)
+        data = small_data | {"eval_tokens": 0, "shard_windows": 8, "method": "awq"}
+        split = {"split_size": "300KB"} if "moe" in name else {}
+        result = jobs.submit(
+            jobs.load_recipe(model=str(model), variants=variants, **data | split), store=root / "store"
+        )
+        folders |= {f"{name} {variant.name}": folder_of(variant) for variant in result.variants}
+    for name, (case, change, _) in DAMAGE.items():
+        edit_weights(folders.setdefault(name, shutil.copytree(folders[case], root / name)), change)
+    loaded = check_loading(runtime, list(folders.values()), TOKENS, want_parameters=True)
+    return dict(zip(folders, zip(folders.values(), loaded, strict=True), strict=True))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_parameter_that_vllm_takes_equals_our_decode(tiny, case):
+    folder, loaded = tiny[case]
+    assert (loaded.unsupported, loaded.problems) == (None, [])
+    expected = expected_parameters(decoded(folder))
+    assert loaded.parameters.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_allclose(
+            loaded.parameters[name].reshape(values.shape), values, rtol=1e-5, err_msg=name
+        )
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_the_loader_check_fails_on_damage(tiny, name):
+    assert DAMAGE[name][2] in " ".join(tiny[name][1].problems)
+
+
+@pytest.fixture(scope="module")
+def smollm(ray_session, texts, tmp_path_factory):
+    keys = {"calibration": str(texts / "calibration.txt"), "calibration_tokens": 128, "eval_tokens": 0}
+    recipe = jobs.load_recipe(model=SMOLLM, variants=list(SCHEMES), method="imatrix", group_size=64, **keys)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QUANTFLEET_VLLM", str(required_vllm().program))
+        return jobs.submit(recipe, store=tmp_path_factory.mktemp("smollm"))
+
+
+def test_the_job_records_a_loader_check_of_every_variant_of_a_real_model(smollm):
+    for variant in manifest_of(smollm.release).variants:
+        checks = {check.name: check for check in variant.checks}
+        assert (checks["runtime"].status, checks["stops"].status) == ("passed", "not run")
+        assert variant.runtime.kind == "loader check"
+        limit = "from our simulation" if SCHEMES[variant.type].activations else "against a limit of 0.005"
+        assert limit in checks["runtime"].detail
+
+
+def load(folder):
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).requires_grad_(
+        False
+    )
+
+
+@pytest.mark.parametrize("name", [name for name, scheme in SCHEMES.items() if scheme.container != "modelopt"])
+def test_transformers_loads_a_real_model_and_holds_our_decode(smollm, name):
+    folder = folder_of(next(variant for variant in smollm.variants if variant.name == name))
+    model, tokenizer = load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    logits = model(**tokenizer("one, two, three, four,", return_tensors="pt")).logits
+    assert tokenizer.decode(logits[0, -1].argmax()) == " five"
+    module = "model.layers.7.mlp.down_proj"
+    held = model.get_submodule(module).weight.float()
+    np.testing.assert_allclose(held, decoded(folder, module)[f"{module}.weight"], rtol=2**-6)
+
+
+def test_a_release_that_vllm_cannot_load_is_refused(model, quantize, monkeypatch):
+    monkeypatch.setenv("QUANTFLEET_VLLM", str(required_vllm().program))
+    monkeypatch.setattr("jobs.planner.safetensors_files._ignored", lambda *_: ["re:.*down_proj"])
+    monkeypatch.setattr("cluster.cache.Cache.doubt", lambda *_: None)  # Spares the second try.
+    with pytest.raises(jobs.JobFailed, match=r"runtime failed: .*down_proj") as refused:
+        quantize(model, "FP8_DYNAMIC", eval_tokens=0)
+    assert refused.value.exit_code == 3
+
+
+@pytest.mark.skipif(
+    not os.environ.get("QUANTFLEET_TEST_VLLM_SERVER"),
+    reason="QUANTFLEET_TEST_VLLM_SERVER names no vLLM that can serve",
+)
+def test_a_job_serves_the_release_beside_its_source(quantize, monkeypatch):
+    monkeypatch.setenv("QUANTFLEET_VLLM", os.environ["QUANTFLEET_TEST_VLLM_SERVER"])
+    monkeypatch.setenv("QUANTFLEET_VLLM_SERVES_ON_CPU", "1")
+    canary = {
+        "messages": [{"role": "user", "content": "What is the capital of Italy?"}],
+        "expect": "Rome",
+        "max_tokens": 12,
+    }
+    options = {
+        "serve_flags": ["--enforce-eager", "--kv-cache-memory-bytes", "100000000"],
+        "canaries": [canary],
+    }
+    result = quantize(
+        SMOLLM, "FP8_DYNAMIC", eval_tokens=0, vllm=options, gates={"require": ["runtime", "stops", "panel"]}
+    )
+    runtime = manifest_of(result.release).variants[0].runtime
+    assert runtime.kind == "served"
+    assert runtime.serving.tokens_per_second > 0 < runtime.source_serving.tokens_per_second
+    assert "Rome" in runtime.replies[-1].source_text

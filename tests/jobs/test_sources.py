@@ -1,0 +1,89 @@
+"""Sources other than a folder of floats: GGUF files, and models that are quantized already."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import jobs
+from benchmarks import llama_cpp as judge
+from tests.support.checkpoints import decoded, folder_of
+from tests.support.models import edit_json, edit_weights, make_model
+from tests.support.runs import gguf_bytes, gguf_field, gguf_tensors, manifest_of
+from workers.containers.imatrix import parse_imatrix
+
+QUICK = {"eval_tokens": 0, "shard_windows": 8}
+
+
+def test_a_split_gguf_calibrates_to_the_same_tensors_and_a_projector_rides_along(model, quantize):
+    first = quantize(model, "BF16", "Q4_K_M", split_size="1MB", **QUICK)
+    parts, projector = (
+        first.variants[0].files,
+        quantize(model, "F16", name="mmproj", **QUICK).variants[0].files[0],
+    )
+    assert len(parts) > 2
+    second = quantize(parts[1], "Q4_K_M", mmproj=projector, **QUICK)
+    expected = {name: data for file in first.variants[1].files for name, data in gguf_bytes(file).items()}
+    assert gguf_bytes(second.variants[0].files[0]) == expected
+    assert gguf_field(second.variants[0].files[0], "general.file_type") == 15
+    assert manifest_of(second.release).name == "tiny"
+    assert (folder_of(second.variants[0]) / "mmproj-F16.gguf").read_bytes() == Path(projector).read_bytes()
+    with pytest.raises(jobs.InputError, match="which a GGUF lacks"):
+        quantize(parts[0], "W4A16")
+
+
+def test_any_architecture_works_with_an_imatrix_or_without_data(quantize, texts, llama_cpp, tmp_path):
+    source = make_model(tmp_path / "moe", "qwen3_moe")
+    known = quantize(source, "F32", {"type": "Q4_K_M", "method": "imatrix"}, **QUICK)
+    full, imatrix = known.variants[0].files[0], quantize(source, kind="imatrix", **QUICK).files[0]
+    (unknown := tmp_path / "unknown.gguf").write_bytes(
+        Path(full).read_bytes().replace(b"qwen3moe", b"other999")
+    )
+    with pytest.raises(jobs.InputError, match=r"'other999', is not supported.* --imatrix or --method rtn"):
+        quantize(unknown)
+    result = quantize(
+        unknown, "Q4_K_M", {"type": "NVFP4", "method": "rtn"}, calibration=None, imatrix=imatrix
+    )
+    assert gguf_bytes(result.variants[0].files[0]) == gguf_bytes(known.variants[1].files[0])
+    assert not any(name.endswith("scale") for name in gguf_tensors(result.variants[1].files[0]))
+    assert result.variants[0].kl_mean is None
+
+    (text := tmp_path / "short.txt").write_text((texts / "calibration.txt").read_text()[:1000])
+    ours = parse_imatrix(
+        Path(quantize(source, kind="imatrix", calibration=str(text)).files[0]).read_bytes(), ""
+    )
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    theirs = parse_imatrix(
+        judge.imatrix(full, text, tmp_path / "theirs", 99, *exact, width=64).read_bytes(), ""
+    )
+    for name in ("blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"):
+        np.testing.assert_array_equal(ours.counts[name], theirs.counts[name])
+        np.testing.assert_allclose(ours.sums[name], theirs.sums[name], rtol=2e-3)
+
+
+def test_a_quantized_source_is_refused_unless_allowed_and_then_decoded_rightly(model, quantize):
+    made = quantize(model, "NVFP4", "W4A16_ASYM", "W4A16_NVFP4", "FP8_DYNAMIC", method="rtn", eval_tokens=0)
+    name = "model.layers.1.mlp.down_proj.weight"
+    for variant in made.variants:
+        source = variant.files[0] if variant.name == "NVFP4" else folder_of(variant)
+        with pytest.raises(jobs.InputError, match=r"already quantized .* --allow-requantize"):
+            quantize(source, "F32")
+        result = quantize(source, "F32", allow_requantize=True, eval_tokens=0)
+        same_weights = made.variants[2] if variant.name == "NVFP4" else variant
+        ours = gguf_tensors(result.variants[0].files[0])["blk.1.ffn_down.weight"].data
+        np.testing.assert_allclose(ours, decoded(folder_of(same_weights))[name], rtol=1e-6)
+        assert manifest_of(result.release).source.is_quantized
+
+
+@pytest.mark.parametrize("declared", [{"quant_method": "gptq"}, None])
+def test_a_kind_that_we_cannot_decode_is_refused_even_so(model, quantize, declared):
+    edit_json(model / "config.json", quantization_config=declared)
+    edit_weights(
+        model,
+        lambda weights: weights.update(
+            {"model.layers.0.mlp.up_proj.qweight": torch.ones(2, dtype=torch.int32)}
+        ),
+    )
+    with pytest.raises(jobs.InputError, match="cannot decode this kind"):
+        quantize(model, allow_requantize=True)
