@@ -41,9 +41,8 @@ def main() -> None:
                 ["repack", "--model", str(source), "--rename", "model.=renamed.", "--store", folder]
             )
         peak = usage.driver_gib * 2**30 / 1e6
-        print(
-            f"Copy and hash: {plain:.1f} s. Repack: {usage.seconds:.1f} s in {peak:.0f} MB. Ratio: {usage.seconds / plain:.2f}"
-        )
+        times = f"Copy and hash: {plain:.1f} s. Repack: {usage.seconds:.1f} s in {peak:.0f} MB."
+        print(f"{times} Ratio: {usage.seconds / plain:.2f}")
 
 
 if __name__ == "__main__":

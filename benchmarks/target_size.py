@@ -44,9 +44,8 @@ def main() -> None:
     fixed = bench.quantize(variants, *bench.calibrating())[0]
 
     series, ratios = {name: list[Point]() for name in SERIES}, []
-    print(
-        "| Size of | Bytes, ours / peer | Target size | Our fixed mix | Peer | Ratio |\n|---|---|---|---|---|---|"
-    )
+    print("| Size of | Bytes, ours / peer | Target size | Our fixed mix | Peer | Ratio |")
+    print("|---|---|---|---|---|---|")
     for variant, ours, peer in zip(variants, fitted, peers, strict=True):
         kls = [our_kl(ours, logits), our_kl(fixed[variant], logits), judged_kl(peer, peer.stem, logits)]
         sizes = [file.stat().st_size for file in (ours, fixed[variant], peer)]

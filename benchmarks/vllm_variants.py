@@ -35,7 +35,7 @@ def _windows(bench: Bench, text: Path, count: int) -> np.ndarray:
 def _predictions(folder: Path, windows: np.ndarray) -> Iterator[torch.Tensor]:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
     model(torch.tensor(windows[:1, :2]))  # This decompresses it.
-    model.float()
+    torch.nn.Module.float(model)  # Its own method refuses a quantized model.
     for window in torch.tensor(windows):
         yield model(window[None], logits_to_keep=WIDTH // 2).logits[0, :-1].log_softmax(-1)
 
@@ -69,7 +69,8 @@ def main() -> None:
         for method in methods:
             shutil.rmtree(output := bench.folder / f"peer-{variant}-{method}", ignore_errors=True)
             started = time.perf_counter()
-            command = [given.peer, PEER, source, calibration, method, variant, output, *grouping]
+            command = [given.peer, PEER, source, calibration, method, variant, output]
+            command += grouping if variant == "W4A16_ASYM" else []
             subprocess.run(command, check=True, capture_output=True)
             report(variant, f"llm-compressor, {method}", output, time.perf_counter() - started)
 

@@ -82,7 +82,7 @@ class StoredTensor(Value):
         def read(piece: Blob | Span) -> np.ndarray:
             return decode(context.blobs.get(piece), self.type, math.prod(self.shape[-1:]))
 
-        width = min(len(self.pieces), max(context.blobs.store.streams, context.threads))
+        width = min(len(self.pieces) or 1, max(context.blobs.store.streams, context.threads))
         return map_in_order(read, self.pieces, width)
 
     def read(self, context: Context) -> np.ndarray:

@@ -52,7 +52,10 @@ class Methods:
         if self.given:
             entry, reason = self._entry_in(self.given, spec), "not in the imatrix"
         else:
-            entry, reason = spec.gguf if spec.is_reached else None, "no forward pass reaches it"
+            entry, reason = (
+                (spec.gguf or spec.name) if spec.is_reached else None,
+                "no forward pass reaches it",
+            )
         if not entry:
             noted = replace(choice, fallbacks=(*choice.fallbacks, f"{reason}, so made without data"))
             return PlannedTensor(spec, name, noted, "rtn")

@@ -67,7 +67,8 @@ class Policy:
             )
         if spec.role in (Role.EMBEDDING, Role.ROUTER) or spec.stem in self.model.known.unscaled_stems:
             return replace(
-                choice, fallbacks=("no tensor scale, because llama.cpp would ignore or misapply it here",)
+                choice,
+                fallbacks=("no tensor scale, because llama.cpp would refuse, ignore or misapply it here",),
             )
         return replace(choice, is_scaled=True)
 

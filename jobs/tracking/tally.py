@@ -27,7 +27,8 @@ class Tally:
         self._part = 0
         self._known: dict[int, Sequence[Task]] = {}
         self._planned: set[tuple[int, Task]] = set()
-        self._done: dict[tuple[int, Task], Done] = {}
+        self._pending: set[tuple[int, Task]] = set()
+        self._done: list[tuple[Task, Done]] = []  # A task may run again in a later draft, for other outputs.
 
     def begin_part(self) -> None:
         self._part += 1
@@ -38,17 +39,21 @@ class Tally:
 
     def plan(self, tasks: Sequence[Task]) -> None:
         self._planned.update((self._part, task) for task in tasks)
+        self._pending.update((self._part, task) for task in tasks)
 
     def finish(self, task: Task, done: "Done") -> None:
-        self._done[self._part, task] = done
+        self._pending.discard((self._part, task))
+        self._done.append((task, done))
 
     def stages(self) -> dict[str, StageRecord]:
         known = [(part, task) for part, tasks in self._known.items() for task in tasks]
-        planned = Counter(task.stage for _, task in self._planned)
+        planned = Counter(
+            [*(task.stage for _, task in self._pending), *(task.stage for task, _ in self._done)]
+        )
         cached = Counter(task.stage for part, task in known if (part, task) not in self._planned)
         records = {}
         for stage in dict.fromkeys([*(task.stage for _, task in known), *planned]):
-            done = [done for (_, task), done in self._done.items() if task.stage == stage]
+            done = [done for task, done in self._done if task.stage == stage]
             records[stage] = StageRecord(
                 planned=planned[stage],
                 ran=len(done),

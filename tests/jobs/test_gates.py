@@ -146,7 +146,7 @@ def test_a_sound_file_passes_every_check_in_llama_cpp(model, quantize, with_llam
     ("changes", "cause"),
     [
         ({"llama.attention.head_count": None}, "runtime failed"),
-        ({"tokenizer.ggml.pre": "qwen2"}, "token_ids failed"),
+        ({"tokenizer.ggml.add_bos_token": True}, "token_ids failed"),
         ({"tokenizer.chat_template": "{{ messages[-1].content }}"}, "template failed"),
         ({"llama.rope.freq_base": 2.0}, "panel failed"),
     ],

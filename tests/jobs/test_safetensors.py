@@ -37,7 +37,7 @@ def test_our_evaluation_is_what_compressed_tensors_computes(model, quantize):
     def predictions(folder):
         loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
         loaded(tokens[:1, :2])  # This decompresses it.
-        return loaded.float()(tokens).logits[:, 32:-1].log_softmax(-1)
+        return torch.nn.Module.float(loaded)(tokens).logits[:, 32:-1].log_softmax(-1)
 
     source = predictions(model)
     for variant in result.variants:
@@ -80,7 +80,7 @@ def test_an_unknown_architecture_is_quantized_by_its_names_and_all_else_is_carri
     assert [raw(after[name]) for name in untouched] == [raw(before[name]) for name in untouched]
     experts = "model.language_model.layers.0.mlp.experts"
     error = (
-        decoded(folder)[f"{experts}.1.up_proj.weight"]
+        decoded(folder, experts)[f"{experts}.1.up_proj.weight"]
         - before[f"{experts}.gate_up_proj"][1, 64:].float().numpy()
     )
     assert error.std() < 0.12

@@ -15,7 +15,7 @@ from tests.support.models import (
     make_model,
     transformers_perplexity,
 )
-from tests.support.runs import gguf_bytes, gguf_tensors, gguf_types, manifest_of
+from tests.support.runs import gguf_bytes, gguf_tensors, gguf_types, manifest_of, release_digests
 from workers.architectures import read_architecture
 
 LLAMA3_ROPE = {
@@ -108,7 +108,7 @@ def test_folding_awqs_scales_keeps_the_models_function(architecture, quantize, t
         ):
             weights[name][::16] += 4
 
-    folder = make_model(tmp_path / "model", architecture)
+    folder = make_model(tmp_path / "model", architecture, num_experts_per_tok=4)  # All, so that none flips.
     edit_weights(folder, with_outliers)
     result = quantize(folder, {"type": "Q8_0", "name": "awq", "method": "awq"}, "Q8_0", shard_windows=8)
     folded, plain = (
@@ -124,7 +124,7 @@ def test_old_and_new_rope_settings_give_the_same_file(model, quantize):
     scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
     edit_json(model / "config.json", rope_parameters=None, rope_theta=500.0, rope_scaling=scaling)
     old = quantize(model, "F16", eval_tokens=0)
-    assert manifest_of(old.release).variants == manifest_of(new.release).variants
+    assert release_digests(old.release) == release_digests(new.release)
     assert "rope_freqs.weight" in gguf_types(old.variants[0].files[0])
 
 

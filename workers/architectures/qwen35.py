@@ -78,6 +78,10 @@ class Qwen35(Llama):
         is_square = self.linear_key_head_dim == self.linear_value_head_dim
         return None if is_square else "linear attention's key and value heads must be of one size"
 
+    @property
+    def unscaled_stems(self) -> tuple[str, ...]:
+        return ("nextn.eh_proj",)
+
     def attention_tensors(self, block: int) -> list[TensorSpec]:
         if block >= self.block_count or self.kinds[block] == _FULL:
             return super().attention_tensors(block)

@@ -81,7 +81,8 @@ class CheckStructure(Output):
 
     def _wrong_values(self, exported: ExportedFile, context: Context) -> Iterator[str]:
         floats = [name for name, tensor in exported.tensors.items() if tensor.type in FLOAT_TYPES]
-        for name in dict.fromkeys([*exported.peaks, *floats]):
+        written = {name.removesuffix("_packed") for name in exported.tensors}
+        for name in dict.fromkeys([*(name for name in exported.peaks if name in written), *floats]):
             extremes = [(rows.max(), -rows.min()) for rows in self._decoded(exported, name, context)]
             peak, source_peak = float(np.max(extremes, initial=0)), exported.peaks.get(name)
             peak *= abs(gguf_scale(exported.tensors, name, context)) if source_peak and self.is_gguf else 1
