@@ -36,6 +36,7 @@ from workers.stages.export import ExportGguf
 from workers.stages.ingest import Ingest
 from workers.stages.passes import Pass
 from workers.stages.quantize import Encode
+from workers.stages.structure import CheckStructure
 from workers.tensors import TensorEntry, stored_bytes
 from workers.weights import GgufWeights
 
@@ -135,6 +136,9 @@ def work_of(batch: list[Output], draft: JobDraft, shape: Shape) -> Work:
             work.cpu_seconds += math.prod(output.shape) / ENCODE_RATE
         elif isinstance(output, ExportGguf):  # Read and written, and then again to publish it.
             work.other_bytes += 4 * sum(sizes.get(name, 0) for name in output.tensors)
+        elif isinstance(output, CheckStructure):
+            work.other_bytes += sum(stored_bytes(*tensor[1:]) for tensor in output.expected)
+            work.cpu_seconds += sum(math.prod(tensor[2]) for tensor in output.expected) / DECODE_RATE
         elif isinstance(output, Pass | Score):
             is_pass = isinstance(output, Pass)
             blocks = output.blocks if isinstance(output, Pass) else ()

@@ -35,6 +35,15 @@ for name in ("QUANTFLEET_STORE", "QUANTFLEET_ADDRESS", "RAY_ADDRESS", "AWS_PROFI
 os.environ.pop("QUANTFLEET_WEBHOOK", None)  # A test's nightly must not post to a real one.
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that two processes finish together."""
+    items.sort(
+        key=lambda item: (
+            item.path.name not in ("test_on_a_cluster.py", "test_real_model.py", "test_in_vllm.py")
+        )
+    )
+
+
 def pytest_unconfigure():
     shutil.rmtree(SCRATCH, ignore_errors=True)
 

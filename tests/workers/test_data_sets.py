@@ -126,6 +126,7 @@ def test_alpaca_and_text_rows(rendered):
             '[{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}]',
             "takes only text",
         ),
+        ("a.json", '[{"conversations": [{"from": "human", "text": "x"}]}]', "a turn of human has no content"),
         ("a.json", '["\\ud800"]', "row 1: .*surrogate"),
         ("a.json", "[" * 10**5, "nested deeper"),
         ("a.json", "[]", "Too little calibration text"),

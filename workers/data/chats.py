@@ -68,6 +68,8 @@ def _messages(turns: list[Any]) -> list[dict[str, Any]]:
         speaker = str(turn.get("role", turn.get("from"))).strip().lower()
         if speaker not in _ROLES:
             raise ValueError(f"the role {speaker!r} is none of {', '.join(_ROLES)}")
+        if not turn.keys() & {"content", "value", "tool_calls"}:
+            raise ValueError(f"a turn of {speaker} has no content")
         content, made = turn.get("content", turn.get("value", "")), turn.get("tool_calls")
         if speaker == "function_call":
             content, made = "", content

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from quantfleet_kernels import feedback
+from quantfleet_kernels.formats import FORMATS
 
 
 def require_triton():
@@ -78,3 +79,7 @@ def compile_launches(capability, fmt):
         if fmt.takes_feedback:
             sweep(weight, torch.eye(256), importance, fmt, 1.0)
     return compiled
+
+
+# INT4's other group sizes take no branch that these do not.
+TESTED = [*(name for name, fmt in FORMATS.items() if fmt.scheme), "INT4_G64", "INT4_ASYM_G128"]

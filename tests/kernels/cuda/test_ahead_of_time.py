@@ -8,8 +8,9 @@ from benchmarks.cuda_encoders import QUANTIZED
 from quantfleet_kernels.formats import ALL_FORMATS
 from quantfleet_kernels.search import plan_search
 from tests.kernels.cuda import backends
+from tests.kernels.cuda.backends import TESTED
 
-# Every type is compiled for sm_90. For sm_80, to save time, only these, which take every branch.
+# TESTED is compiled for sm_90. For sm_80, to save time, only these, which take every branch.
 COVERING = ["Q4_1", "Q4_K", "IQ4_XS", "NVFP4", "INT4_ASYM_G128", "INT4_G64"]
 
 
@@ -45,7 +46,7 @@ def test_the_covering_types_take_every_branch():
 
 
 @pytest.mark.parametrize(
-    ("name", "capability"), [(name, 80) for name in COVERING] + [(name, 90) for name in QUANTIZED]
+    ("name", "capability"), [(name, 80) for name in COVERING] + [(name, 90) for name in TESTED]
 )
 def test_every_kernel_compiles(name, capability, compiler):
     fmt = ALL_FORMATS[name]

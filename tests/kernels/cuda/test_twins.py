@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.cuda_encoders import QUANTIZED, Sample, decode, synthetic
+from benchmarks.cuda_encoders import Sample, decode, synthetic
 from quantfleet_kernels.encode import encode
 from quantfleet_kernels.feedback import encode_with_feedback
 from quantfleet_kernels.formats import ALL_FORMATS, tensor_scale
 from tests.kernels.cuda import backends
+from tests.kernels.cuda.backends import TESTED
 
 LARGEST = float(np.finfo(np.float32).max)
 CPU = torch.device("cpu")
@@ -75,7 +76,7 @@ def assert_equal_on_average(ratios, spread):
     assert logarithms.max() < 10 * spread
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", TESTED)
 def test_the_search_matches_the_cpus_error(name, backend):
     fmt = ALL_FORMATS[name]
     # Two programs each way, with spare rows, and spare columns where blocks are narrow.
@@ -95,7 +96,7 @@ def test_the_search_matches_the_cpus_error(name, backend):
 
 
 def sweep_cases():
-    fed_back = [fmt for fmt in ALL_FORMATS.values() if fmt.takes_feedback]
+    fed_back = [ALL_FORMATS[name] for name in TESTED if ALL_FORMATS[name].takes_feedback]
     whole_and_part_panel = ("Q4_0", 19, 288)
     return [(fmt.name, 16, max(fmt.block_size, 128)) for fmt in fed_back] + [whole_and_part_panel]
 
