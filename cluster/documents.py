@@ -4,9 +4,10 @@ import hashlib
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, ValidationError, model_serializer
 
 from cluster.errors import InputError, StoreError
 
@@ -17,6 +18,29 @@ class Value(BaseModel):
     """Immutable, and refuses fields that it does not know."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Shared(Value):
+    """A large value that many outputs hold. It is hashed and searched once, not once for each."""
+
+    @cached_property
+    def _found(self) -> dict[type, list[Any]]:
+        return {}
+
+    @cached_property
+    def _digest(self) -> list[str]:
+        return []
+
+    def instances(self, kind: type[T]) -> list[T]:
+        if kind not in self._found:
+            self._found[kind] = list(_instances_in_fields(self, kind))
+        return self._found[kind]
+
+    @model_serializer(mode="wrap")
+    def _as_digest(self, dump: SerializerFunctionWrapHandler) -> str:
+        if not self._digest:
+            self._digest.append(fingerprint(dump(self)))
+        return self._digest[0]
 
 
 class DamagedDocument(StoreError):
@@ -74,14 +98,22 @@ def fingerprint(value: Any) -> str:
 
 def instances_in(value: object, kind: type[T]) -> Iterator[T]:
     """Find every `kind` nested in values, dicts, lists and tuples."""
+    if value is None or isinstance(value, str | int | float):  # Checks against pydantic classes are slow.
+        return
     if isinstance(value, kind):
         yield value
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from instances_in(item, kind)
+    elif isinstance(value, Shared):
+        yield from value.instances(kind)
     elif isinstance(value, BaseModel):
-        for name in type(value).model_fields:
-            yield from instances_in(getattr(value, name), kind)
+        yield from _instances_in_fields(value, kind)
+
+
+def _instances_in_fields(value: BaseModel, kind: type[T]) -> Iterator[T]:
+    for name in type(value).model_fields:
+        yield from instances_in(getattr(value, name), kind)
 
 
 def now() -> datetime:

@@ -23,7 +23,7 @@ class _Matrix(Value):
 
 def _for_each_set(recipe: Recipe, variant: Variant, sets: dict[str, tuple[str, ...]]) -> list[dict[str, Any]]:
     fields = variant.model_dump(exclude_defaults=True)
-    is_data_free = recipe.settled(variant).method == "rtn" or variant.type in FLOAT_TYPES
+    is_data_free = not recipe.settled(variant).uses_data or variant.type in FLOAT_TYPES
     if not sets or is_data_free or variant.calibration or variant.imatrix:
         return [fields]
     return [

@@ -90,6 +90,14 @@ class Variant(Settings):
         return self
 
     @property
+    def scales_inputs(self) -> bool:
+        return self.type in SCHEMES and SCHEMES[self.type].activations == "nvfp4"
+
+    @property
+    def uses_data(self) -> bool:
+        return self.method != "rtn" or self.scales_inputs
+
+    @property
     def label(self) -> str:
         if self.name or self.type != MEASURED:
             return self.name or self.type
@@ -156,7 +164,7 @@ class Recipe(Settings, Document):
         scheme = SCHEMES.get(variant.type)
         shared = self.method if not data.imatrix or self.method == "awq" else "imatrix"
         method = variant.method or shared or (scheme.method if scheme else "gptq")
-        uses_data = method != "rtn" or (scheme is not None and scheme.activations == "nvfp4")
+        uses_data = variant.model_copy(update={"method": method}).uses_data
         inherited = ("pure", "group_size", "text_only", "mmproj")
         return variant.model_copy(
             update={

@@ -5,9 +5,10 @@ from cluster.documents import fingerprint, sha256_hex
 from cluster.store import Store
 from jobs.planner.plan import Plan
 from jobs.planner.repack import Repack
+from jobs.recipe_checks import Gates
 from jobs.releases import gates
 from jobs.releases.layout import check_paths, manifest_key, release_folder
-from jobs.releases.manifest import File, Manifest, TensorRecord, VariantRecord
+from jobs.releases.manifest import Check, File, Manifest, TensorRecord, VariantRecord
 from jobs.releases.outcome import job_result
 from jobs.releases.publish import publish, wait_for_deletion
 from jobs.releases.records import file_record, source_record, unnamed_manifest
@@ -28,9 +29,21 @@ def _release_id(plan: Plan, repack: Repack) -> str:
     request = plan.inputs.request
     weights = [(file.identity, sha256_hex(planned.header)) for file, planned in repack.files]
     beside = {name: sha256_hex(data) for name, data in repack.side_files.items()}
-    return fingerprint([request.name, weights, beside, request.recipe.description, request.recipe.license])[
-        :16
+    words = request.recipe.model_dump(mode="json", include={"description", "license", "gates"})
+    return fingerprint([request.name, weights, beside, words])[:16]
+
+
+def _checks(plan: Plan, repack: Repack, size: int) -> list[Check]:
+    wanted = plan.inputs.request.recipe.gates or Gates()
+    untried = dict.fromkeys(name for name in ("evaluation", "runtime", *wanted.require) if name != "size")
+    checks = [
+        gates.verdict(
+            "unchanged", True, f"All {len(repack.entries):,} tensors were read back, and are the source's."
+        ),
+        gates.size_check(size, wanted, None),
+        *(gates.not_run(name, "A repack changes no tensor, and runs no model.") for name in untried),
     ]
+    return gates.as_the_recipe_says(checks, wanted)
 
 
 def _copy(plan: Plan, repack: Repack, store: Store, folder: str, monitor: Monitor) -> Manifest:
@@ -45,7 +58,7 @@ def _copy(plan: Plan, repack: Repack, store: Store, folder: str, monitor: Monito
             file, planned.header, originals, store, f"{folder}/{path}", monitor.check_cancelled
         )
         files.append(File(path=path, size=planned.size, sha256=copy))
-    size, untried = sum(file.size for file in files), "A repack changes no tensor, and runs no model."
+    size = sum(file.size for file in files)
     variant = VariantRecord(
         name=VARIANT,
         type=VARIANT,
@@ -59,14 +72,7 @@ def _copy(plan: Plan, repack: Repack, store: Store, folder: str, monitor: Monito
             file_record(f"{VARIANT}/{name}", Blob.of(data)) for name, data in repack.side_files.items()
         ],
         quality=None,
-        checks=[
-            gates.verdict(
-                "unchanged",
-                True,
-                f"All {len(repack.entries):,} tensors were read back, and equal the source's.",
-            ),
-            *(gates.not_run(name, untried) for name in ("evaluation", "runtime")),
-        ],
+        checks=_checks(plan, repack, size),
         tensors=repacked_tensors(repack),
     )
     read = [

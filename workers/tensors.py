@@ -65,6 +65,12 @@ def decode(data: bytes, type_name: str, columns: int) -> np.ndarray:
     return dequantize(rows, GGMLQuantizationType[type_name])
 
 
+def row_sizes(rows: np.ndarray) -> np.ndarray:
+    """The root mean square of each row, in float32."""
+    with np.errstate(over="ignore"):
+        return np.sqrt(np.einsum("ij,ij->i", rows, rows) / np.float32(rows.shape[1]))
+
+
 def can_decode(type_name: str) -> bool:
     try:
         decode(bytes(stored_bytes(type_name, (256,))), type_name, 256)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cluster.documents import Value
+from cluster.documents import Shared, Value
 from cluster.outputs import Context, Ref
 from workers.architectures.base import Architecture
 from workers.architectures.specs import TensorSpec
@@ -14,7 +14,7 @@ from workers.containers.schemes import Activations
 from workers.tensors import StoredTensor, TensorFile, piece_rows
 
 
-class StoredWeights(Value):
+class StoredWeights(Shared):
     tensors: dict[str, StoredTensor]  # By TensorSpec.name: only those that the output reads.
     is_gguf: bool = False
 

@@ -1,7 +1,7 @@
 """The collect and evaluate stages of a graph: shards of tokens through ranges of blocks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cluster.blobs import Blob
@@ -81,6 +81,7 @@ class Statistics:
     ranges: list[range]
     passes: list[list[Ref]]  # By range, then by shard.
     merged: list[Ref]  # A StoredImatrix for each range.
+    _inputs: dict[int, tuple[Ref, ...]] = field(default_factory=dict)
 
     def range_of(self, block: int | None) -> int:
         return next((index for index, blocks in enumerate(self.ranges) if block in blocks), -1)
@@ -90,10 +91,13 @@ class Statistics:
 
     def add_inputs_of(self, block: int | None) -> tuple[Ref, ...]:
         """Ask the passes through a block to keep its inputs too. Returns a BlockInputs for each shard."""
-        nodes = (self.graph.nodes[ref.key] for ref in self.passes[self.range_of(block)])
-        return tuple(
-            self.graph.add(Collect(**node.output.fields() | {"keeps": "inputs"}), node.task) for node in nodes
-        )
+        if (index := self.range_of(block) % len(self.ranges)) not in self._inputs:
+            nodes = (self.graph.nodes[ref.key] for ref in self.passes[index])
+            self._inputs[index] = tuple(
+                self.graph.add(Collect(**node.output.fields() | {"keeps": "inputs"}), node.task)
+                for node in nodes
+            )
+        return self._inputs[index]
 
 
 def add_statistics(draft: Draft, tokens: Tokens) -> Statistics:

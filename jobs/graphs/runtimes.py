@@ -68,7 +68,10 @@ def _trial(draft: Draft, ref: Ref, kind: type[T]) -> T | None:
 def _prompts(model: Model) -> tuple[tuple[int, ...], ...]:
     if model.known is None:
         return ((1, 2, 3),)
-    return tuple(prompt_tokens(model, Prompt(text, True), model.known.attention_span) for text in PANEL)
+    return tuple(
+        prompt_tokens(model, Prompt(text, True), model.known.attention_span, enable_thinking=False)
+        for text in PANEL
+    )
 
 
 def _in_llama_cpp(draft: Draft, export: Export, runtime: Runtime) -> Evidence:

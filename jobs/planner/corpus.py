@@ -38,11 +38,11 @@ class Corpus:
         return ", ".join(file.name for file in self.files)
 
 
-def prompt_tokens(model: Model, prompt: Prompt, width: int) -> tuple[int, ...]:
+def prompt_tokens(model: Model, prompt: Prompt, width: int, **switches: bool) -> tuple[int, ...]:
     tokenizer, text = model.tokenizer, prompt.text
     if prompt.is_request and tokenizer.chat_template:
         text = render_chat(
-            tokenizer.chat_template, [{"role": "user", "content": text}], tokenizer.special_texts
+            tokenizer.chat_template, [{"role": "user", "content": text}], tokenizer.special_texts | switches
         )
     elif prompt.is_request:
         text = f"Question: {text}\nAnswer:"

@@ -35,6 +35,10 @@ def computed_tensors(model: Model) -> dict[str, tuple[float, ...]]:
 def model_metadata(model: Model, name: str, file_type: int) -> Metadata:
     ours: Metadata = {"general.file_type": file_type, "general.quantization_version": 2}
     if model.header:
+        declared = f"{model.model_type}.nextn_predict_layers"
+        if model.known and declared in model.header.fields:  # Its tensors may be absent, or dropped.
+            ours[f"{model.model_type}.block_count"] = model.block_count
+            ours[declared] = model.block_count - model.known.block_count
         return {key: v for key, v in model.header.fields.items() if not key.startswith(_NOT_CARRIED)} | ours
     architecture = model.architecture
     return {

@@ -12,7 +12,7 @@ from jobs.planner.request import Inputs
 from jobs.policy.rules import matches_nothing, parse_pattern
 from workers.architectures import Unsupported, architecture_of_gguf, language_config, read_architecture
 from workers.architectures.base import Architecture
-from workers.architectures.by_name import spec_from_gguf_name, spec_from_name
+from workers.architectures.by_name import spec_from_gguf_name, specs_from_names
 from workers.architectures.checkpoint import Checkpoint, match_gguf, match_safetensors
 from workers.architectures.specs import Role, TensorSpec, gguf_stacks, input_groups
 from workers.architectures.stacks import unstack_gguf, unstack_safetensors
@@ -139,8 +139,9 @@ def dropped_on_request(names: Mapping[str, object], patterns: tuple[str, ...]) -
 
 
 def _by_names_alone(unpacked: Unpacking, is_gguf: bool) -> Checkpoint:
-    describe = spec_from_gguf_name if is_gguf else spec_from_name
-    return Checkpoint([describe(entry) for entry in unpacked.entries.values()], unpacked.entries)
+    entries = unpacked.entries.values()
+    specs = [spec_from_gguf_name(entry) for entry in entries] if is_gguf else specs_from_names(entries)
+    return Checkpoint(specs, unpacked.entries)
 
 
 def _from_gguf(model: Model, unpacked: Unpacking) -> Model:

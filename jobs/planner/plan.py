@@ -71,8 +71,7 @@ def _lay_out(inputs: Inputs, model: Model, variant: Variant) -> PlannedVariant:
 def _statistics(
     inputs: Inputs, model: Model, planned: PlannedVariant, calibrate: Calibrate
 ) -> Corpus | DataFile | None:
-    variant, scheme = planned.settings, planned.scheme
-    needs_inputs = scheme is not None and scheme.activations == "nvfp4"
+    variant, needs_inputs = planned.settings, planned.settings.scales_inputs
     if not (needs_inputs or planned.target or any(tensor.imatrix_entry for tensor in planned.tensors)):
         return None
     if variant.imatrix and not needs_inputs:

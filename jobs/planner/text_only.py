@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cluster.errors import InputError
 from workers.architectures import language_config
 
 FLAT_PREFIXES = {
@@ -10,6 +11,16 @@ FLAT_PREFIXES = {
     "language_model.lm_head.": "lm_head.",
 }
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_FAMILIES = {
+    "gemma3_text": "Gemma3",
+    "llama": "Llama",
+    "mistral": "Mistral",
+    "qwen2": "Qwen2",
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3Moe",
+    "qwen3_5_text": "Qwen3_5",
+    "qwen3_5_moe_text": "Qwen3_5Moe",
+}
 _TOWER_CONFIGS = ("vision_config", "audio_config")
 _SHARED_KEYS = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id", "quantization_config")
 
@@ -34,13 +45,17 @@ def declares_towers(config: dict[str, Any]) -> bool:
 
 
 def text_only_config(config: dict[str, Any]) -> dict[str, Any]:
-    if not has_tower_settings(config):
-        return dict(config)
-    text = {key: value for key, value in language_config(config).items() if key not in _TOWER_CONFIGS}
-    text |= {key: config[key] for key in _SHARED_KEYS if text.get(key) is None and key in config}
-    if not _declared_class(text).endswith("ForCausalLM"):
-        own_type, outer = str(text.get("model_type")), _declared_class(config)
-        is_one_family = outer and own_type.startswith(str(config.get("model_type")))
-        family = outer.partition("For")[0] if is_one_family else own_type.removesuffix("_text").capitalize()
-        text["architectures"] = [family.replace("_moe", "Moe") + "ForCausalLM"]
+    text = dict(config)
+    if has_tower_settings(config):
+        text = {key: value for key, value in language_config(config).items() if key not in _TOWER_CONFIGS}
+        text |= {key: config[key] for key in _SHARED_KEYS if text.get(key) is None and key in config}
+    if _declared_class(text).endswith("ForCausalLM"):
+        return text
+    if family := _FAMILIES.get(str(text.get("model_type"))):
+        return text | {"architectures": [f"{family}ForCausalLM"]}
+    if has_tower_settings(config):
+        raise InputError(
+            f"No text-only class is known for {text.get('model_type')}. "
+            "If a runtime has one, name it in config.json under text_config.architectures."
+        )
     return text

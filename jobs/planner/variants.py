@@ -1,7 +1,9 @@
 """A planned variant: every tensor's type and method, and every file to the byte."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TypeVar
 
 from jobs.planner.corpus import Corpus
@@ -86,8 +88,12 @@ class PlannedVariant:
         )
 
     @property
-    def narrowest_bits(self) -> float:
-        return min((ALL_FORMATS[tensor.type].bits for tensor in self.tensors if tensor.solver), default=16)
+    def matrix_bits(self) -> float:
+        """The mean over what is quantized. The ends are often wider, and count only if nothing else is."""
+        quantized = [tensor for tensor in self.tensors if tensor.solver]
+        counted = [tensor for tensor in quantized if tensor.spec.block is not None] or quantized
+        sizes = [math.prod(tensor.spec.shape) for tensor in counted]
+        return fmean([ALL_FORMATS[tensor.type].bits for tensor in counted], sizes) if counted else 16
 
 
 def method_name(solver: str, is_smoothed: bool) -> str:

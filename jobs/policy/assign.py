@@ -72,18 +72,19 @@ class Policy:
             )
         return replace(choice, is_scaled=True)
 
-    def _protected(self, spec: TensorSpec) -> str | None:
+    def _protected(self, spec: TensorSpec, matching: list[TypeRule]) -> str | None:
         mix = MIXES[self.mix_name]
         if spec.role == Role.ROUTER:
             return "F32"
-        if mix.protects_ends and spec.role != Role.MATRIX:
+        is_caught = bool(matching) and matching[0].type == "NVFP4"
+        if (mix.protects_ends or is_caught) and spec.role != Role.MATRIX:
             return mix.head if spec == self.model.head else mix.embedding or mix.default
         return None
 
     def _wanted(self, spec: TensorSpec) -> Choice:
         mix, name, model = MIXES[self.mix_name], self.mix_name, self.model
         matching = [rule for rule in self.rules if rule.pattern.search(spec.gguf)]
-        if protected := self._protected(spec):
+        if protected := self._protected(spec, matching):
             naming = [rule for rule in matching if spec.stem in rule.pattern.pattern.lower()]
             if not naming:
                 passed_over = f" from {matching[0]}, which does not name it" if matching else ""

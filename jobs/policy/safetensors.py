@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from cluster.errors import InputError
 from jobs.planner.model import Model
@@ -41,6 +42,13 @@ class SafetensorsPolicy:
         is_plain_head = spec.role == Role.HEAD and not self._scheme.activations and not self.model.ties_head
         return (spec.role == Role.MATRIX or is_plain_head) and self.model.source_type(spec) in FLOAT_TYPES
 
+    @cached_property
+    def _broad_rules(self) -> list[TypeRule]:
+        """Those that would quantize plain matrices too, and so were not written for what is protected."""
+        plain = [name for name, spec in self.specs.items() if spec.role == Role.MATRIX and not spec.part]
+        quantizing = (rule for rule in self.rules if rule.type not in FLOAT_TYPES)
+        return [rule for rule in quantizing if any(self._matches(rule, name) for name in plain)]
+
     def _check(self, rule: TypeRule) -> None:
         own_type = self._scheme.weights.removesuffix("_ASYM")
         if rule.type not in (*FLOAT_TYPES, own_type):
@@ -65,8 +73,7 @@ class SafetensorsPolicy:
             )
         matching = [rule for rule in self.rules if self._matches(rule, name)]
         if protection := "the output head" if spec.role == Role.HEAD else spec.part:
-            # A catch-all is a pattern that would match anything.
-            naming = [rule for rule in matching if not rule.pattern.search("x.weight")]
+            naming = [rule for rule in matching if rule not in self._broad_rules]
             if not naming:
                 passed_over = f" from {matching[0]}, which does not name it" if matching else ""
                 return Choice(kept, f"{protection}: protected{passed_over}")
@@ -110,6 +117,13 @@ class SafetensorsPolicy:
     def choose_all(self) -> dict[str, Choice]:
         for rule in self.rules:
             self._check(rule)
+        if stacked := next(
+            (n for n, spec in self.specs.items() if ".experts." in n and len(spec.shape) == 3), None
+        ):
+            raise InputError(
+                f"{stacked} stacks experts in a layout that is not supported. "
+                "Save the model with a module for each expert, or as Qwen3.5 stacks them."
+            )
         choices = {name: self._choose(name, spec) for name, spec in self.specs.items()}
         quantized = [name for name, choice in choices.items() if choice.type == self._format]
         if not quantized:

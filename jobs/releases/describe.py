@@ -52,7 +52,7 @@ def _calibration(draft: JobDraft, variant: PlannedVariant) -> DataRecord | None:
 def _checks(
     draft: JobDraft, variant: PlannedVariant, quality: Measurement | None
 ) -> tuple[list[Check], RuntimeRecord | None]:
-    evidence, limits = draft.evidence[variant.name], gates.limits_for(variant.gates, variant.narrowest_bits)
+    evidence, limits = draft.evidence[variant.name], gates.limits_for(variant.gates, variant.matrix_bits)
     opinions = draft.read(evidence.opinions, Opinions).replies if evidence and evidence.opinions else []
     in_runtime, runtime = judge_runtime(
         variant, evidence, opinions, draft.model.text, limits, draft.recipe.vllm or Vllm()

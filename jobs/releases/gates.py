@@ -14,7 +14,7 @@ class Limits(NamedTuple):
     max_panel_gap: float
 
 
-# By the bits of a variant's narrowest type. Sound files of the smallest models stay within half of these.
+# By the bits of a variant's matrices. They are loose, because sound files of very small models must pass.
 _DEFAULTS = {
     8: Limits(0.15, 0.7, 0.3),
     5: Limits(0.5, 0.5, 0.6),

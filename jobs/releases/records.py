@@ -23,6 +23,7 @@ from jobs.releases.manifest import (
     SourceRecord,
     VariantRecord,
 )
+from workers.sources.files import is_on_hub
 from workers.sources.resolve import LICENCE
 from workers.stages.collect import Merged
 from workers.stages.evaluate import Quality
@@ -120,7 +121,7 @@ def portable_recipe(request: Request) -> dict[str, Any]:
     source, names = request.source, dict[str, str]()
 
     def portable(path: str) -> str:
-        name = posixpath.basename(path)
+        name = path if is_on_hub(path) else posixpath.basename(path)
         return names.setdefault(path, f"{len(names) + 1}/{name}" if name in names.values() else name)
 
     model = f"{source.id}@{source.revision}" if source.revision else f"./{source.id}"

@@ -67,7 +67,7 @@ def damage_encoded(store, change):
             ).copy()
             change(blocks)
             value["tensor"]["pieces"] = [(blob := blobs.put(blocks.tobytes())).model_dump()]
-            path.write_bytes(Result(value=value, blobs=[blob]).to_bytes())
+            path.write_bytes(Result(value=value, blobs=[blob, value["row_sizes"]]).to_bytes())
     for stage in ("export", "verify", "evaluate"):
         shutil.rmtree(store / "results" / stage)
 
@@ -77,8 +77,9 @@ def damage_encoded(store, change):
     [
         (
             lambda blocks: np.put(blocks["d"], 5, 100 * blocks["d"][5]),
-            ["structure failed: token_embd.weight reaches"],
+            ["structure failed: token_embd.weight has a row (0)"],
         ),
+        (lambda blocks: blocks["d"][8:16].fill(0), ["structure failed: token_embd.weight has a row (1)"]),
         (lambda blocks: blocks["d"].fill(np.nan), ["is not finite", "kl failed"]),
         (
             lambda blocks: np.copyto(blocks["q"], blocks["q"][::-1].copy()),
@@ -86,7 +87,7 @@ def damage_encoded(store, change):
         ),
         (lambda blocks: np.bitwise_and(blocks["q"], -8, out=blocks["q"]), ["regression failed"]),
     ],
-    ids=["one scale times 100", "not finite", "shuffled codes", "a little worse"],
+    ids=["one scale times 100", "a row erased", "not finite", "shuffled codes", "a little worse"],
 )
 def test_damaged_weights(model, quantize, refusal, tmp_path, change, causes):
     gates = {"min_top_token_agreement": 0.5}

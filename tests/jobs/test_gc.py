@@ -63,7 +63,9 @@ def test_gc_beside_a_running_job_costs_it_nothing(model, quantize, tmp_path):
         collector.join()
     assert sum(report.removed["jobs"].count for report in rounds) >= 1
     assert release_digests(result.release) == release_digests(expected.release)
-    assert result.tasks.ran == 3 + 1 + 5 + 2  # Only Q6_K's blocks, export and evaluation, and the two copies.
+    assert (
+        result.tasks.ran == 3 + 1 + 1 + 5 + 2
+    )  # Only Q6_K's blocks, export and evaluation, and the two copies.
 
 
 def test_gc_refuses_a_folder_that_is_no_store(tmp_path):

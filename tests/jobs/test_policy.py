@@ -36,6 +36,7 @@ def test_a_catch_all_cannot_override_protection_but_a_name_can(tiny_llama, plan)
         "F32",
     ]
     assert "does not name it" in caught["output.weight"].rule
+    assert plan(tiny_llama, "Q8_0", tensor_types=".*=nvfp4")["output.weight"].type == "Q8_0"
     named = plan(tiny_llama, "NVFP4", tensor_types=[r"^output\.weight=nvfp4", "token_embd=nvfp4"])
     assert named["output.weight"].type == named["token_embd.weight"].type == "NVFP4"
     assert "output.scale" in named

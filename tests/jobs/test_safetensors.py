@@ -97,7 +97,7 @@ def test_an_unknown_architecture_is_quantized_by_its_names_and_all_else_is_carri
     assert {file.path.partition("/")[2] for file in variant.files + variant.side_files} == {
         path.name for path in folder.iterdir()
     }
-    assert {"LICENSE", "preprocessor_config.json", "tokenizer.json"} < {
+    assert {"LICENSE", "configuration_omni.py", "preprocessor_config.json", "tokenizer.json"} < {
         path.name for path in folder.iterdir()
     }
     assert {check.name: check.status for check in variant.checks}["evaluation"] == "not run"
@@ -121,7 +121,7 @@ def test_rules_reach_towers_by_name_but_not_by_a_catch_all(plan, tmp_path):
 
     assert type_of_tower("visual.*=NVFP4")[0] == "NVFP4"
     kind, warnings = type_of_tower(".*=NVFP4")
-    assert kind == "BF16" and "spares 8 protected tensors" in warnings[-1]
+    assert kind == "BF16" and "spares 9 protected tensors" in warnings[-1]
     with pytest.raises(jobs.InputError, match=r"matches no tensor. Did you mean model\.visual"):
         type_of_tower("^visual.*=BF16")
 
@@ -131,7 +131,7 @@ def test_a_group_size_that_does_not_fit_is_refused_with_those_that_do(plan, tmp_
         plan(make_model(tmp_path / "narrow", hidden_size=576))
 
 
-def test_names_agree_with_the_declared_class(quantize, tmp_path):
+def test_names_agree_with_the_declared_class(plan, quantize, tmp_path):
     source = make_model(tmp_path / "vlm", "qwen3_5_text", tower=True)
 
     def written(*variants):
@@ -160,6 +160,9 @@ def test_names_agree_with_the_declared_class(quantize, tmp_path):
     found, manifest = written("FP8_DYNAMIC", {"type": "FP8_DYNAMIC", "name": "text", "text_only": True})
     assert found == [nested, flat]
     assert all(dropped.name.startswith("model.visual") for dropped in manifest.source.dropped_tensors)
+
+    (source / "preprocessor_config.json").unlink()
+    assert "has a tower and no processor files" in plan(source).warnings[0]
 
     edit_weights(source, lambda weights: [weights.pop(name) for name in list(weights) if "visual" in name])
     found, manifest = written("FP8_DYNAMIC")

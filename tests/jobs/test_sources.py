@@ -1,5 +1,8 @@
 """Sources other than a folder of floats: GGUF files, and models that are quantized already."""
 
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +12,8 @@ import torch
 import jobs
 from benchmarks import llama_cpp as judge
 from tests.support.checkpoints import decoded, folder_of
-from tests.support.models import edit_json, edit_weights, make_model
-from tests.support.runs import gguf_bytes, gguf_field, gguf_tensors, manifest_of
+from tests.support.models import CALIBRATION_TEXT, add_mtp, edit_json, edit_weights, make_model
+from tests.support.runs import gguf_bytes, gguf_field, gguf_tensors, manifest_of, process
 from workers.containers.imatrix import parse_imatrix
 
 QUICK = {"eval_tokens": 0, "shard_windows": 8}
@@ -76,14 +79,61 @@ def test_a_quantized_source_is_refused_unless_allowed_and_then_decoded_rightly(m
         assert manifest_of(result.release).source.is_quantized
 
 
-@pytest.mark.parametrize("declared", [{"quant_method": "gptq"}, None])
-def test_a_kind_that_we_cannot_decode_is_refused_even_so(model, quantize, declared):
-    edit_json(model / "config.json", quantization_config=declared)
+@pytest.mark.parametrize(
+    ("method", "name", "dtype"),
+    [
+        ("gptq", "up_proj.qweight", torch.int32),
+        (None, "up_proj.qweight", torch.int32),
+        ("fp8", "experts.down_proj", torch.float8_e4m3fn),
+    ],
+)
+def test_a_kind_that_we_cannot_decode_is_refused_even_so(model, quantize, method, name, dtype):
+    edit_json(model / "config.json", quantization_config=method and {"quant_method": method})
     edit_weights(
         model,
-        lambda weights: weights.update(
-            {"model.layers.0.mlp.up_proj.qweight": torch.ones(2, dtype=torch.int32)}
-        ),
+        lambda weights: weights.update({f"model.layers.0.mlp.{name}": torch.ones(2, 2).to(dtype)}),
     )
     with pytest.raises(jobs.InputError, match="cannot decode this kind"):
         quantize(model, allow_requantize=True)
+
+
+def test_a_ggufs_mtp_layer_can_be_dropped(quantize, texts, llama_cpp, tmp_path):
+    full = (
+        quantize(add_mtp(make_model(tmp_path / "model", "qwen3_5_text")), "F32", **QUICK).variants[0].files[0]
+    )
+    less = quantize(full, "F32", name="less", drop_tensors=r"^blk\.2\.", **QUICK).variants[0].files[0]
+    assert gguf_field(less, "qwen35.block_count") == 2
+    assert len({judge.perplexity(file, texts / "evaluation.txt", 2, 64) for file in (full, less)}) == 1
+
+
+class DataSetHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        bodies = {
+            "/api/datasets/owner/data/revision/v1": json.dumps({"id": "owner/data", "sha": "a" * 40}),
+            f"/datasets/owner/data/resolve/{'a' * 40}/part/rows.jsonl": json.dumps(
+                {"text": CALIBRATION_TEXT}
+            ),
+        }
+        data = bodies.get(self.path, "").encode()
+        self.send_response(200 if data else 404)
+        for name, value in {"Content-Length": len(data), "ETag": '"rows"', "X-Repo-Commit": "a" * 40}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(data if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_file_of_a_hub_data_set_calibrates(tiny_llama, tmp_path):
+    data = ["--calibration", "hf://datasets/owner/data@v1/part/rows.jsonl", "--calibration-tokens", 1024]
+    with HTTPServer(("127.0.0.1", 0), DataSetHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
+        result = process(
+            "submit", "quantize", "--model", tiny_llama, *data, "--dry-run", env=env, cwd=tmp_path
+        )
+        hub.shutdown()
+    assert "calibration: 2 windows of 512 tokens from rows.jsonl" in result.stdout, result.stderr

@@ -71,7 +71,7 @@ def omni_model(folder):
         *(f"{text}.layers.1.self_attn.{name}_proj" for name in "qkvo"),
         *(f"{text}.layers.10.mlp.{name}_proj" for name in ("gate", "up", "down")),
         *(f"{text}.embed_tokens", "lm_head", "mtp.fc", "mtp.layers.0.mlp.up_proj"),
-        *("model.visual.blocks.0.attn.qkv", "audio_tower.layers.0.fc1", "audio_projector.linear_1"),
+        *("model.visual.blocks.0.attn.qkv", "audio_tower.layers.0.fc1", "audio_projector.linear_1", "mlp1.1"),
     ]
     shapes = {f"{name}.weight": (128, 128) for name in matrices} | {
         f"{text}.layers.0.mlp.experts.gate_up_proj": (2, 128, 128),
@@ -89,8 +89,9 @@ def omni_model(folder):
         "model_type": "omni",
         "architectures": ["OmniForConditionalGeneration"],
         "vision_config": {"depth": 1},
+        "auto_map": {},
     }
-    (folder / "config.json").write_text(json.dumps(config | {"text_config": {"model_type": "omni_text"}}))
-    for name in ("preprocessor_config.json", "tokenizer.json", "LICENSE"):
+    (folder / "config.json").write_text(json.dumps(config | {"text_config": {"model_type": "qwen3_5_text"}}))
+    for name in ("preprocessor_config.json", "tokenizer.json", "LICENSE", "configuration_omni.py"):
         (folder / name).write_text("{}")
     return folder

@@ -1,6 +1,10 @@
 """What a tensor's name and shape tell, for models and parts of models that we have no description of."""
 
+import math
 import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 
 from workers.architectures.specs import Part, Role, TensorSpec
 from workers.tensors import TensorEntry
@@ -60,6 +64,19 @@ def spec_from_name(entry: TensorEntry) -> TensorSpec:
     parent, _, last = name.removesuffix(".weight").rpartition(".")
     fused = f"{parent}.{_FUSED_INTO[last]}" if last in _FUSED_INTO else None
     return TensorSpec(name, "", role, entry.shape, None, fused, block, _number_after("experts", name), part)
+
+
+def specs_from_names(entries: Iterable[TensorEntry]) -> list[TensorSpec]:
+    """The language model is the stack of numbered blocks with the most weights."""
+    specs, weights = [spec_from_name(entry) for entry in entries], Counter[str]()
+    stack_of = {spec.name: re.split(r"\.\d+\.", spec.name)[0] for spec in specs if spec.block is not None}
+    for spec in (spec for spec in specs if spec.name in stack_of):
+        weights[stack_of[spec.name]] += math.prod(spec.shape)
+    main = max(weights, key=weights.__getitem__, default="")
+    return [
+        spec if stack_of.get(spec.name, main) == main else replace(spec, block=None, part=Part.UNKNOWN)
+        for spec in specs
+    ]
 
 
 def spec_from_gguf_name(entry: TensorEntry) -> TensorSpec:

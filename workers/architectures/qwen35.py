@@ -135,7 +135,7 @@ class Qwen35(Llama):
         return super().config_from_gguf(settings, names) | {
             "num_hidden_layers": settings["block_count"] - predicting,
             "linear_value_head_dim": settings["ssm.state_size"],
-            "has_mtp": bool(predicting),
+            "has_mtp": any(".nextn." in name for name in names),
         }
 
 

@@ -14,7 +14,7 @@ FORMS = "`text`, OpenAI `messages`, ShareGPT `conversations`, or Alpaca's `instr
 
 
 def _fields(value: Any, what: str) -> dict[str, Any]:
-    """Keys ignore letter case. Parquet gives None for a field that only other rows have."""
+    """Keys ignore letter case. A null value is no value."""
     if not isinstance(value, Mapping):
         raise ValueError(f"{what} is not an object")
     return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
@@ -90,9 +90,13 @@ def _messages(turns: list[Any]) -> list[dict[str, Any]]:
     return messages
 
 
-def _alpaca(row: dict[str, Any]) -> list[dict[str, str]]:
-    request = "\n\n".join(filter(None, [_text(row["instruction"]), _text(row.get("input", ""))]))
-    pairs = [*_list(row.get("history"), "`history`"), [request, row.get("output", row.get("response", ""))]]
+def _alpaca(row: dict[str, Any]) -> list[dict[str, Any]]:
+    if not row.keys() & {"output", "response"}:
+        raise ValueError("it has an instruction and no `output`")
+    request = "\n\n".join(
+        filter(None, [_text(row["instruction"]), _text(row.get("input", row.get("context", "")))])
+    )
+    pairs = [*_list(row.get("history"), "`history`"), [request, row.get("output", row.get("response"))]]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError("`history` is not a list of pairs")
     return [

@@ -34,6 +34,13 @@ def _gunzip(data: bytes, uri: str) -> bytes:
     return unpacked
 
 
+def _without_padding(value: Any) -> Any:
+    """Parquet gives every row the keys of all the others, as None."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    return [_without_padding(item) for item in value] if isinstance(value, list) else value
+
+
 def _parquet_rows(data: bytes, uri: str) -> Iterator[tuple[str, Any]]:
     import pyarrow
     from pyarrow import parquet
@@ -46,7 +53,7 @@ def _parquet_rows(data: bytes, uri: str) -> Iterator[tuple[str, Any]]:
                     f"{uri} unpacks to over {format_size(4 * MAX_TEXT_BYTES)}. Give a part of it."
                 )
             for row in batch.to_pylist():
-                yield f"row {(number := number + 1)}", row
+                yield f"row {(number := number + 1)}", _without_padding(row)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{uri} is not a sound Parquet file ({error}). Copy it again.") from None
 

@@ -27,6 +27,11 @@ class Served(Value):
 
 def check_flags(flags: Sequence[str]) -> None:
     for flag in flags:
+        if re.search(r"(^|=)[/~]|^--hf[-_]t", flag):
+            raise InputError(
+                f"The vLLM flag {flag.partition('=')[0][:40]} would put a token or a local path in the "
+                "release's card. Remove it."
+            )
         # vLLM takes _ for -, any abbreviation that is unique, and a.b for a key inside a value.
         name = re.split("[=.]", flag)[0].replace("_", "-")
         if name.startswith("--") and any(reserved.startswith(name) for reserved in _RESERVED_FLAGS):

@@ -66,6 +66,9 @@ def unpack_safetensors(
     modules = [
         name.rpartition(".")[0] for name in entries if name.endswith((".weight_scale", ".weight_scale_inv"))
     ]
+    known = {f"{module}.{part}" for module in modules for part in WEIGHT_PARTS}
+    codes = (name for name, e in entries.items() if e.type.startswith(("F8", "U8")) and len(e.shape) > 1)
+    foreign = foreign or next((name for name in codes if name not in known), None)
     if not (declared or foreign or modules):
         return found
     parts = {

@@ -21,6 +21,7 @@ from workers.tokenizer.chat import TEMPLATES_FOLDER
 
 MAX_SIDE_FILE_BYTES = 128 * 2**20
 LICENCE = re.compile(r"(licen[cs]e|notice|copying)([-_.]\w+)?", re.IGNORECASE)
+_OWN_CODE = re.compile(r"\w[\w.-]*\.(py|model|tiktoken)")
 _SIDE_FILES = {
     INDEX,
     "added_tokens.json",
@@ -126,6 +127,14 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
     with ThreadPoolExecutor(8) as pool:
         card = pool.submit(lambda: read_side_file("README.md") if "README.md" in place.names else b"")
         side_files = dict(zip(wanted, pool.map(read_side_file, wanted), strict=True))
+        if any(
+            b'"auto_map"' in side_files.get(name, b"") for name in ("config.json", "tokenizer_config.json")
+        ):
+            # Runtimes need these. Here they are only copied.
+            wanted += (
+                own := [name for name in place.names if name not in wanted and _OWN_CODE.fullmatch(name)]
+            )
+            side_files |= zip(own, pool.map(read_side_file, own), strict=True)
         names = _weight_names(place.names, side_files.get(INDEX), model)
         weights = tuple(pool.map(lambda name: _with_header(place.describe(name), model), names))
     unused = [name for name in place.names if name not in (*wanted, *names) and not name.startswith(".")]

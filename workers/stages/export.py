@@ -25,7 +25,7 @@ class Outcomes(Value):
 
 class ExportedFile(TensorFile, Outcomes):
     file: Blob
-    peaks: dict[str, float]  # What each encoded tensor stands for, at most.
+    row_sizes: dict[str, Blob | None]  # Of each tensor that was encoded.
 
 
 # A stored piece to copy, or else what makes one.
@@ -79,7 +79,7 @@ def write_tensors(
         tensors=tensors,
         file=file,
         outcomes={name: each.outcome for name, each in encoded.items() if each.outcome != Outcome()},
-        peaks={name: each.peak for name, each in encoded.items()},
+        row_sizes={name: each.row_sizes for name, each in encoded.items()},
     )
 
 

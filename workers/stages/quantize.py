@@ -9,14 +9,14 @@ import numpy as np
 from pydantic import SerializeAsAny
 
 from cluster.blobs import Blob
-from cluster.documents import Value
+from cluster.documents import Shared, Value
 from cluster.outputs import Context, Output, Ref
 from cluster.parallel import read_ahead
 from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION
 from workers.architectures.base import Architecture
 from workers.architectures.transforms import Transform, ValueHeads
 from workers.stages.statistics import Folding, Imatrices, Importance
-from workers.tensors import StoredTensor, piece_rows
+from workers.tensors import StoredTensor, piece_rows, row_sizes
 from workers.weights import StoredWeights
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _PIECES_AT_ONCE_ON_A_GPU = 16  # A sweep is parallel over rows, and one piece has too few to fill a GPU.
 
 
-class BlockActivity(Value):
+class BlockActivity(Shared):
     """All that is needed to replay one block on the calibration text, and so rebuild its Hessians."""
 
     architecture: SerializeAsAny[Architecture]
@@ -56,7 +56,7 @@ class Outcome(Value):
 class EncodedTensor(Value):
     tensor: StoredTensor
     outcome: Outcome
-    peak: float  # The largest magnitude that it stands for.
+    row_sizes: Blob | None  # If it is quantized: the root mean square of each row that it stands for.
 
 
 class Values(Value):
@@ -156,10 +156,10 @@ class _Encoder:
         weights = [self._importance(output) for output in variants]
         stored: list[list[Blob]] = [[] for _ in variants]
         fed_back: list[list[bool]] = [[] for _ in variants]
-        peak = 0.0
+        sizes, is_quantized = [], [not ALL_FORMATS[output.format].is_float for output in variants]
         while group := list(islice(pieces, _PIECES_AT_ONCE_ON_A_GPU if solver.is_on_gpu else 1)):
             rows = np.concatenate(group) if len(group) > 1 else group[0]
-            peak = max(peak, float(rows.max()), -float(rows.min()))
+            sizes += [row_sizes(rows)] if any(is_quantized) else []
             for index, output in enumerate(variants):
                 codes, is_fed_back = solver.solve(
                     rows, ALL_FORMATS[output.format], weights[index], output.tensor_scale
@@ -167,6 +167,7 @@ class _Encoder:
                 parts = np.split(codes, np.cumsum([len(piece) for piece in group])[:-1])
                 stored[index] += [self._context.blobs.put(part.reshape(-1).data) for part in parts]
                 fed_back[index].append(is_fed_back)
+        sized = self._context.blobs.put(np.concatenate(sizes).tobytes()) if sizes else None
         for output, importance, blobs, chosen in zip(variants, weights, stored, fed_back, strict=True):
             tensor = StoredTensor(type=output.format, shape=output.shape, pieces=tuple(blobs))
             outcome = _outcome(output, importance, chosen, solver)
@@ -174,7 +175,11 @@ class _Encoder:
                 outcome = Outcome(
                     method="rtn", notes=("no calibration token reached it, so made without data",)
                 )
-            yield EncodedTensor(tensor=tensor, outcome=outcome, peak=peak)
+            yield EncodedTensor(
+                tensor=tensor,
+                outcome=outcome,
+                row_sizes=None if ALL_FORMATS[output.format].is_float else sized,
+            )
 
 
 def _outcome(

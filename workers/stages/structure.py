@@ -1,6 +1,6 @@
 """Reads an exported file back from its own header: every tensor accounted for, finite and of a sane size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -12,25 +12,36 @@ from workers.containers.gguf_header import read_gguf_header
 from workers.containers.packed import unpack
 from workers.containers.safetensors_header import read_safetensors_header
 from workers.stages.export import ExportedFile
-from workers.tensors import FLOAT_TYPES, TensorInfo
+from workers.tensors import FLOAT_TYPES, TensorInfo, row_sizes
 from workers.weights import gguf_scale, packed_parts
 
 _MAX_PROBLEMS = 20
-_MAX_GROWTH = 8  # Error feedback may push a weight past its tensor's largest, but never this far.
-_FINEST_STEP = 1e-4  # What a tensor of zeros may decode to.
+_MAX_RATIO = 2.5  # Between a row's size and its source's. Rounding to two bits changes it by a tenth.
+# Rows far smaller than their tensor's others, or than any scale, may be rounded to nothing.
+_NEGLIGIBLE_SHARE, _NEGLIGIBLE_SIZE = 0.05, 1e-3
 
 
 class Problems(Value):
     problems: list[str]
 
 
-def _stray_scales(found: dict[str, TensorInfo]) -> Iterator[str]:
+def _stray_scales(found: dict[str, TensorInfo], from_source: Container[str]) -> Iterator[str]:
     """llama.cpp refuses a file with a scale that its loader does not declare."""
-    for name in found:
+    for name in (name for name in found if name not in from_source):
         stem, _, suffix = name.rpartition(".")
         weight = found.get(f"{stem}.weight")
         if suffix in ("scale", "input_scale") and weight and (weight[1] != "NVFP4" or stem == "token_embd"):
             yield f"{name} is a scale for a tensor that takes none"
+
+
+def _wrong_rows(name: str, sizes: np.ndarray, source: np.ndarray) -> Iterator[str]:
+    negligible = _NEGLIGIBLE_SHARE * source.mean() + _NEGLIGIBLE_SIZE
+    is_wrong = np.maximum(sizes, source) > _MAX_RATIO * np.minimum(sizes, source) + negligible
+    if not np.isfinite(sizes).all():
+        yield f"{name} is not finite"
+    elif is_wrong.any():
+        row = is_wrong.argmax()
+        yield f"{name} has a row ({row}) of size {sizes[row]:.3g}, where the source's is {source[row]:.3g}"
 
 
 class CheckStructure(Output):
@@ -72,7 +83,7 @@ class CheckStructure(Output):
             for name in found
             if found[name] != expected.get(name, found[name])
         )
-        yield from _stray_scales(found) if self.is_gguf else ()
+        yield from _stray_scales(found, exported.row_sizes) if self.is_gguf else ()
 
     def _decoded(self, exported: ExportedFile, name: str, context: Context) -> Iterator[np.ndarray]:
         if parts := packed_parts(exported.tensors, name):
@@ -80,13 +91,14 @@ class CheckStructure(Output):
         return exported.tensors[name].read_pieces(context)
 
     def _wrong_values(self, exported: ExportedFile, context: Context) -> Iterator[str]:
-        floats = [name for name, tensor in exported.tensors.items() if tensor.type in FLOAT_TYPES]
-        written = {name.removesuffix("_packed") for name in exported.tensors}
-        for name in dict.fromkeys([*(name for name in exported.peaks if name in written), *floats]):
-            extremes = [(rows.max(), -rows.min()) for rows in self._decoded(exported, name, context)]
-            peak, source_peak = float(np.max(extremes, initial=0)), exported.peaks.get(name)
-            peak *= abs(gguf_scale(exported.tensors, name, context)) if source_peak and self.is_gguf else 1
-            if not np.isfinite(peak):
+        added = {name: tensor for name, tensor in exported.tensors.items() if name not in exported.row_sizes}
+        for name, tensor in exported.tensors.items():
+            name = name.removesuffix("_packed")
+            if blob := exported.row_sizes.get(name):
+                sizes = np.concatenate([row_sizes(rows) for rows in self._decoded(exported, name, context)])
+                sizes *= abs(gguf_scale(added, name, context)) if self.is_gguf else 1
+                yield from _wrong_rows(name, sizes, np.frombuffer(context.blobs.get(blob), np.float32))
+            elif tensor.type in FLOAT_TYPES and not all(
+                np.isfinite(rows).all() for rows in tensor.read_pieces(context)
+            ):
                 yield f"{name} is not finite"
-            elif source_peak is not None and peak > _MAX_GROWTH * source_peak + _FINEST_STEP:
-                yield f"{name} reaches {peak:.3g}, where the source reaches {source_peak:.3g}"

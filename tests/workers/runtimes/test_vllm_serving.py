@@ -139,6 +139,12 @@ def test_flags_cannot_change_the_address_or_key(mock, tmp_path, flag):
         serve(mock, tmp_path, [], flags=[flag])
 
 
+@pytest.mark.parametrize("flag", ["--hf-token", "/home/me/template.jinja", "--chat-template=~/t"])
+def test_flags_cannot_publish_a_token_or_a_local_path(flag):
+    with pytest.raises(InputError, match="token or a local path"):
+        check_flags([flag])
+
+
 def test_flags_that_only_begin_alike_are_allowed():
     check_flags(
         ["--config-format", "hf", "--model-impl=vllm", "--limit-mm-per-prompt.image", "1", "-tp", "1"]
