@@ -32,7 +32,7 @@ from jobs.planner.request import DataFile, Inputs, Request
 from workers.architectures import read_architecture
 from workers.sources.source import Source, WeightFile
 from workers.stages.evaluate import Score
-from workers.stages.export import ExportGguf
+from workers.stages.export_gguf import ExportGguf
 from workers.stages.ingest import Ingest
 from workers.stages.passes import Pass
 from workers.stages.quantize import Encode

@@ -1,10 +1,7 @@
 """Checks that a store, a cluster and this machine are fit for jobs."""
 
 import os
-import re
 import secrets
-import shutil
-import subprocess
 from collections.abc import Callable
 from importlib.metadata import version
 
@@ -14,7 +11,11 @@ from cluster.ray_jobs import RayJobs
 from cluster.sizes import format_size
 from cluster.store import Store
 from cluster.store.marker import connect_store, store_uri
+from jobs.releases.gates import not_run, verdict
 from jobs.releases.manifest import Check
+from workers.runtimes.llama_cpp import find_llama_cpp
+from workers.runtimes.runtime import Runtime
+from workers.runtimes.vllm import find_vllm
 
 
 def _check(name: str, probe: Callable[[], str]) -> Check:
@@ -22,10 +23,6 @@ def _check(name: str, probe: Callable[[], str]) -> Check:
         return Check(name=name, status="passed", detail=probe())
     except QuantfleetError as error:
         return Check(name=name, status="failed", detail=str(error))
-
-
-def _skipped(name: str, why: str) -> Check:
-    return Check(name=name, status="not run", detail=why)
 
 
 def _probe_access(store: Store, key: str) -> str:
@@ -61,7 +58,7 @@ def _store_checks(store: str | None) -> list[Check]:
 
     access = _check("store", lambda: _probe_access(opened(), key))
     if access.status == "failed":
-        return [access, _skipped("conditional writes", "The store cannot be used.")]
+        return [access, not_run("conditional writes", "The store cannot be used.")]
     return [access, _check("conditional writes", lambda: _probe_conditions(opened(), key))]
 
 
@@ -71,10 +68,10 @@ def _cluster_checks(address: str | None) -> list[Check]:
             name="GPUs", status="passed", detail="nvidia-smi lists one, and torch is not a CPU build."
         )
         return [
-            _skipped("cluster", f"No address was given, so jobs use embedded Ray {version('ray')}."),
+            not_run("cluster", f"No address was given, so jobs use embedded Ray {version('ray')}."),
             gpus
             if machine_gpu_memory()
-            else _skipped("GPUs", "None that torch can use: jobs compute on the CPU."),
+            else not_run("GPUs", "None that torch can use: jobs compute on the CPU."),
         ]
     nodes: list[dict[str, float]] = []
 
@@ -90,27 +87,24 @@ def _cluster_checks(address: str | None) -> list[Check]:
         return [reached, Check(name="GPUs", status="passed", detail=f"Ray counts {count:g}.")]
     return [
         reached,
-        _skipped("GPUs", "Ray counts none at present." if nodes else "The cluster cannot be reached."),
+        not_run("GPUs", "Ray counts none at present." if nodes else "The cluster cannot be reached."),
     ]
 
 
-def _probe_llama_cpp(program: str) -> str:
+def _runtime_check(name: str, find: Callable[[], Runtime | None], absent: str) -> Check:
     try:
-        run = subprocess.run(
-            [program, "--version"], capture_output=True, text=True, errors="replace", timeout=60
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise QuantfleetError(f"{program} does not run ({error}). Install llama.cpp again.") from None
-    if run.returncode or not (build := re.search(r"version: (.*)", run.stderr + run.stdout)):
-        raise QuantfleetError(f"{program} --version failed. Install llama.cpp again.")
-    return f"Build {build[1]} at {program}."
+        runtime = find()
+    except QuantfleetError as error:
+        return verdict(name, False, str(error))
+    if runtime is None:
+        return not_run(name, f"{absent}, so jobs that are driven from here do not try releases in it.")
+    return verdict(name, True, f"Version {runtime.version} at {runtime.program}.")
 
 
 def examine(store: str | None, address: str | None) -> list[Check]:
-    program = shutil.which("llama-cli")
-    absent = _skipped("llama.cpp", "llama-cli is not on PATH. Jobs do not need it; running a release does.")
     return [
         *_store_checks(store),
         *_cluster_checks(address or os.environ.get("QUANTFLEET_ADDRESS")),
-        _check("llama.cpp", lambda: _probe_llama_cpp(program)) if program else absent,
+        _runtime_check("llama.cpp", find_llama_cpp, "llama-server is not on PATH or in QUANTFLEET_LLAMA_CPP"),
+        _runtime_check("vLLM", find_vllm, "QUANTFLEET_VLLM is not set"),
     ]

@@ -50,7 +50,7 @@ def describe_draft(draft: JobDraft) -> DryRun:
 
 def describe_repack(plan: Plan, repack: Repack) -> DryRun:
     model, files = plan.model, {file.name: file.size for _, file in repack.files}
-    size = sum(files.values())
+    size = repack.size
     bits, tensors = 8 * size / max(model.parameters, 1), repacked_tensors(repack)
     return DryRun(
         tasks=TaskCounts(),

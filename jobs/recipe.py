@@ -6,11 +6,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cluster.documents import Document
 from jobs.policy.mixes import ALIASES, MIXES
-from jobs.policy.rules import did_you_mean
+from jobs.policy.rules import TypeRule, did_you_mean, parse_rule
 from jobs.recipe_checks import Gates, Vllm
 from jobs.recipe_values import Files, Line, Listed, Name, Pattern, Rules, Size, Table, as_list, lower
 from quantfleet_kernels.formats import GROUP_SIZES
-from workers.containers.schemes import SCHEMES
+from workers.containers.schemes import DEFAULT_GROUP_SIZE, SCHEMES
 
 MAX_TOKENS = 2**22
 MAX_VARIANTS = 64
@@ -32,6 +32,12 @@ def _known_group_size(size: int) -> int:
     if size not in GROUP_SIZES:
         raise ValueError(f"vLLM takes groups of {', '.join(map(str, GROUP_SIZES))} columns, not {size}")
     return size
+
+
+def _is_renaming(text: str) -> str:
+    if text.count("=") != 1 or text.startswith("="):
+        raise ValueError(f"{text!r} is not a renaming. Write OLD=NEW, such as model.language_model.=model")
+    return text
 
 
 Method = Annotated[Literal["rtn", "imatrix", "gptq", "awq", "awq+gptq"], BeforeValidator(lower)]
@@ -90,6 +96,14 @@ class Variant(Settings):
         return self
 
     @property
+    def rules(self) -> list[TypeRule]:
+        return [parse_rule(rule) for rule in self.tensor_types]
+
+    @property
+    def group_columns(self) -> int:
+        return self.group_size or DEFAULT_GROUP_SIZE
+
+    @property
     def scales_inputs(self) -> bool:
         return self.type in SCHEMES and SCHEMES[self.type].activations == "nvfp4"
 
@@ -111,7 +125,7 @@ class Recipe(Settings, Document):
     model: Line
     name: Name | None = None
     variants: Annotated[tuple[Variant, ...], Listed] = Field(
-        default=(Variant(type="Q4_K_M"),), min_length=1, max_length=MAX_VARIANTS
+        default=(Variant(type="Q4_K_M"),), max_length=MAX_VARIANTS
     )
     calibration_tokens: int = Field(default=16384, ge=MIN_WINDOW, le=MAX_TOKENS)
     eval_text: Line | None = None
@@ -123,7 +137,7 @@ class Recipe(Settings, Document):
     split_size: Size = Field(default=8 * 10**9, ge=10**5)
     allow_requantize: bool = False
     drop_tensors: Annotated[tuple[Pattern, ...], Listed] = ()
-    rename: Annotated[tuple[Annotated[Line, Field(pattern="^[^=]+=[^=]*$")], ...], Listed] = ()  # For repack.
+    rename: Annotated[tuple[Annotated[Line, AfterValidator(_is_renaming)], ...], Listed] = ()  # For repack.
     description: str | None = Field(default=None, max_length=4096)
     license: str | None = Field(default=None, pattern=r"^[\w.+-]{1,64}$")
     vllm: Vllm | None = None
@@ -144,6 +158,8 @@ class Recipe(Settings, Document):
     def _is_consistent(self) -> Self:
         if self.format_version != 1:
             raise ValueError(f"this quantfleet reads format_version 1, not {self.format_version}. Upgrade it")
+        if not self.variants:
+            raise ValueError("variants is empty. Name at least 1")
         if 0 < self.eval_tokens < MIN_WINDOW:
             raise ValueError(f"eval_tokens must be {MIN_WINDOW} or more, or 0 to skip evaluation")
         for variant in self.variants:

@@ -11,7 +11,7 @@ from jobs.releases.layout import check_paths, manifest_key, release_folder
 from jobs.releases.manifest import Check, File, Manifest, TensorRecord, VariantRecord
 from jobs.releases.outcome import job_result
 from jobs.releases.publish import publish, wait_for_deletion
-from jobs.releases.records import file_record, source_record, unnamed_manifest
+from jobs.releases.records import file_record, manifest_without_id, source_record
 from jobs.releases.tensor_records import plain_record
 from jobs.results import JobResult
 from jobs.tracking.monitor import Monitor
@@ -58,7 +58,7 @@ def _copy(plan: Plan, repack: Repack, store: Store, folder: str, monitor: Monito
             file, planned.header, originals, store, f"{folder}/{path}", monitor.check_cancelled
         )
         files.append(File(path=path, size=planned.size, sha256=copy))
-    size = sum(file.size for file in files)
+    size = repack.size
     variant = VariantRecord(
         name=VARIANT,
         type=VARIANT,
@@ -78,7 +78,7 @@ def _copy(plan: Plan, repack: Repack, store: Store, folder: str, monitor: Monito
     read = [
         digests.get(file) or file_digest(file, monitor.check_cancelled) for file in plan.model.source.weights
     ]
-    manifest = unnamed_manifest(plan, monitor.job, "cpu", source_record(plan, read), [variant], None)
+    manifest = manifest_without_id(plan, monitor.job, "cpu", source_record(plan, read), [variant], None)
     contents = plan.inputs.contents | {Blob.of(data): data for data in repack.side_files.values()}
     for small in [*manifest.files, *variant.side_files]:
         store.write(f"{folder}/{small.path}", [contents[Blob(sha256=small.sha256, size=small.size)]])

@@ -3,8 +3,7 @@ models:
   - HuggingFaceTB/SmolLM2-135M-Instruct
   - model: openai-community/gpt2
     variants: [Q4_K_M, Q6_K, Q8_0, NVFP4]
-variants: [Q4_K_M, Q8_0, NVFP4, W4A16]
-group_size: 64
+variants: [Q4_K_M, Q8_0, NVFP4, {type: W4A16, group_size: 64}]
 calibration_tokens: 4096
 eval_tokens: 2048
 

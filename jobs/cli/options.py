@@ -49,7 +49,7 @@ EvalText = Annotated[
     Option("--eval-text", metavar="FILE", help="Text to measure on. Default: the model writes it."),
 ]
 EvalTokens = Annotated[
-    int | None, Option("--eval-tokens", metavar="N", help="Default: 8192. 0 skips evaluation.")
+    int | None, Option("--eval-tokens", metavar="N", help="Default: 8192. With 0, a release is not measured.")
 ]
 CalibrationWeights = Annotated[
     list[float] | None,

@@ -50,10 +50,11 @@ def print_plan(plan: DryRun) -> None:
                 for variant in plan.variants
             ),
         )
-    print()
-    print_table(
-        ["stage", ">to run", ">cached"], ([name, n.to_run, n.cached] for name, n in plan.stages.items())
-    )
+    if plan.stages:
+        print()
+        print_table(
+            ["stage", ">to run", ">cached"], ([name, n.to_run, n.cached] for name, n in plan.stages.items())
+        )
     if not plan.cache_is_known:
         print(
             "The cache is unknown until the source is hashed and the text tokenized, so fewer tasks may run."

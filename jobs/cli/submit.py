@@ -70,7 +70,9 @@ def quantize(
     variant: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help=f"May be repeated. One of {', '.join([*MIXES, *SCHEMES])}. Default: Q4_K_M."
+            metavar="NAME",
+            autocompletion=lambda: [*MIXES, *SCHEMES],
+            help=f"May be repeated. One of {', '.join([*MIXES, *SCHEMES])}. Default: Q4_K_M.",
         ),
     ] = None,
     recipe: options.RecipeFile = None,

@@ -15,7 +15,7 @@ from jobs.planner.corpus import Corpus
 from jobs.planner.plan import Plan
 from jobs.planner.variants import PlannedVariant
 from workers.architectures.stacks import unstack_gguf
-from workers.stages.export import ExportImatrix
+from workers.stages.export_imatrix import ExportImatrix
 from workers.stages.structure import CheckStructure
 from workers.weights import GgufWeights
 

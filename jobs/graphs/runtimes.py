@@ -81,10 +81,12 @@ def _in_llama_cpp(draft: Draft, export: Export, runtime: Runtime) -> Evidence:
         files=export.files,
         version=runtime.version,
         runtime=runtime,
-        probes=TOKENIZER_PROBES if model.text else (),
+        probes=TOKENIZER_PROBES if model.known_tokenizer else (),
         prompts=_prompts(model),
         chat=PANEL_CHAT
-        if model.text and model.text.chat_template and "template" not in variant.gates.skip
+        if model.known_tokenizer
+        and model.known_tokenizer.chat_template
+        and "template" not in variant.gates.skip
         else (),
         max_tokens=min(_REPLY_TOKENS, room),
     )

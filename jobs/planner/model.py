@@ -35,7 +35,7 @@ class Model:
     config: dict[str, Any] = field(default_factory=dict)
     header: GgufHeader | None = None  # Of a GGUF source.
     known: Architecture | None = None
-    text: SourceTokenizer | None = None
+    known_tokenizer: SourceTokenizer | None = None
     unknown_because: str = ""
 
     @property
@@ -46,9 +46,9 @@ class Model:
 
     @property
     def tokenizer(self) -> SourceTokenizer:
-        if self.text is None:
+        if self.known_tokenizer is None:
             raise Unsupported(self.unknown_because)
-        return self.text
+        return self.known_tokenizer
 
     @property
     def model_type(self) -> str:
@@ -70,7 +70,7 @@ class Model:
 
     @cached_property
     def head(self) -> TensorSpec | None:
-        """The embeddings, if they are tied."""
+        """The matrix that makes the logits: the embeddings, if they are tied."""
         by_role = {spec.role: spec for spec in reversed(self.tensors)}
         return by_role.get(Role.HEAD) or by_role.get(Role.EMBEDDING)
 
@@ -150,7 +150,7 @@ def _from_gguf(model: Model, unpacked: Unpacking) -> Model:
     try:
         known = architecture_of_gguf(metadata, name, unpacked.entries)
         checkpoint = match_gguf(unpacked.entries, known, name)
-        return replace(model, known=known, checkpoint=checkpoint, text=tokenizer_of_gguf(metadata))
+        return replace(model, known=known, checkpoint=checkpoint, known_tokenizer=tokenizer_of_gguf(metadata))
     except Unsupported as error:
         return replace(model, unknown_because=str(error))
 
@@ -169,7 +169,7 @@ def _from_safetensors(model: Model, unpacked: Unpacking, inputs: Inputs) -> Mode
         )
     for_gguf = any(variant.type not in SCHEMES for variant in recipe.variants)
     try:
-        return replace(model, text=read_tokenizer(side_files(inputs), known.vocab_size, for_gguf))
+        return replace(model, known_tokenizer=read_tokenizer(side_files(inputs), known.vocab_size, for_gguf))
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
 
@@ -202,6 +202,9 @@ def read_model(inputs: Inputs) -> Model:
             declared = {"quant_method": "modelopt"}
         unpacked = unpack_safetensors(entries, declared, source.id, recipe.allow_requantize)
     model = Model(source, files, _by_names_alone(unpacked, bool(header)), unpacked.parts, config, header)
-    model = _from_gguf(model, unpacked) if header else _from_safetensors(model, unpacked, inputs)
+    try:
+        model = _from_gguf(model, unpacked) if header else _from_safetensors(model, unpacked, inputs)
+    except InputError as error:
+        raise InputError(f"After --drop-tensors: {error}" if dropped else str(error)) from None
     model.checkpoint.dropped.update(dropped | unpacked.dropped)
     return model

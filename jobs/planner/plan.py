@@ -19,7 +19,6 @@ from jobs.planner.variants import PlannedVariant
 from jobs.planner.warnings import plan_warnings
 from jobs.policy.assign import Policy
 from jobs.policy.mixes import MIXES
-from jobs.policy.rules import parse_rule
 from jobs.recipe import MEASURED, Recipe, Variant
 from jobs.releases.layout import check_paths
 from workers.containers.schemes import SCHEMES
@@ -61,7 +60,7 @@ def _lay_out(inputs: Inputs, model: Model, variant: Variant) -> PlannedVariant:
     check_convertible(model)
     if variant.type == MEASURED:
         return plan_target(inputs.request, methods)
-    rules = [parse_rule(rule) for rule in variant.tensor_types]
+    rules = variant.rules
     policy = Policy(model, variant.type, rules, bool(variant.pure), variant.method != "rtn")
     policy.check_rules()
     choices = {name: policy.choose(stack[0]) for name, stack in model.stacks.items()}
@@ -105,16 +104,22 @@ def _attachments(inputs: Inputs, planned: PlannedVariant) -> dict[str, RemoteFil
     return dict(zip(names, files, strict=True))
 
 
+def _check_gates(recipe: Recipe, model: Model, planned: PlannedVariant) -> None:
+    gates, name = planned.gates, planned.name
+    unmeasurable = {"evaluation", "kl", "top_token_agreement", "regression"}.intersection(gates.require)
+    if unmeasurable and not (recipe.eval_tokens and model.known):
+        cause = model.unknown_because or "eval_tokens is 0."
+        raise InputError(f"{name} requires the check {min(unmeasurable)}, and cannot be measured: {cause}")
+    if gates.max_size and planned.size > gates.max_size and not planned.target and "size" not in gates.skip:
+        planned.warnings.append(f"{name} will be {planned.size:,} bytes, and its size gate will refuse it.")
+
+
 def _plan_variants(inputs: Inputs, model: Model) -> list[PlannedVariant]:
     recipe, variants = inputs.request.recipe, []
     calibrate = cache(partial(plan_corpus, inputs, model, "calibration"))
     for variant in (_settled(recipe, model, variant) for variant in recipe.variants):
         planned = _lay_out(inputs, model, variant)
-        limit, size = planned.gates.max_size, planned.size
-        if limit and size > limit and not planned.target and "size" not in planned.gates.skip:
-            planned.warnings.append(
-                f"{variant.label} will be {size:,} bytes, and its size gate will refuse it."
-            )
+        _check_gates(recipe, model, planned)
         attachments = _attachments(inputs, planned)
         statistics = _statistics(inputs, model, planned, calibrate)
         variants.append(replace(planned, statistics=statistics, attachments=attachments))

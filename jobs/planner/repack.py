@@ -30,6 +30,10 @@ class Repack:
     side_files: dict[str, bytes]
     warnings: list[str]
 
+    @property
+    def size(self) -> int:
+        return sum(file.size for _, file in self.files)
+
 
 @dataclass(frozen=True)
 class _Renaming:
@@ -118,7 +122,8 @@ def plan_repack(inputs: Inputs) -> tuple[Model, Repack]:
     beside = _side_files(inputs, config, _Renaming(prefixes, modules)) | index_file(
         [each for _, each in shards]
     )
-    warnings = []
+    lost = [name for name in dropped if spec_from_name(found[name]).block is not None]
+    warnings = [f"{lost[0]} belongs to a block that the config may still call for."] if lost else []
     if (
         declares_towers(config)
         and not recipe.text_only

@@ -18,7 +18,7 @@ from jobs.planner.text_only import (
     text_only_config,
 )
 from jobs.planner.variants import PlannedFile, PlannedTensor, PlannedVariant, into_parts
-from jobs.policy.rules import Choice, parse_rule
+from jobs.policy.rules import Choice
 from jobs.policy.safetensors import SafetensorsPolicy
 from jobs.recipe import Variant
 from quantfleet_kernels.formats import ALL_FORMATS
@@ -26,7 +26,6 @@ from workers.architectures.by_name import vllm_module
 from workers.architectures.specs import Part, Role, TensorSpec
 from workers.containers.safetensors_header import INDEX, pack_safetensors_header, widest_first
 from workers.containers.schemes import (
-    DEFAULT_GROUP_SIZE,
     MODELOPT,
     SCHEMES,
     Field,
@@ -170,9 +169,7 @@ def _lay_out(
     beside = carried_files(inputs, with_processor=naming.keeps_towers) | index_file(files)
     if any(tensor.solver for tensor in tensors):
         heads = [t.name.removesuffix(".weight") for t in tensors if t.solver and t.spec.role == Role.HEAD]
-        declared = scheme.declaration(
-            variant.group_size or DEFAULT_GROUP_SIZE, ["Linear", *heads], _ignored(tensors, scheme)
-        )
+        declared = scheme.declaration(variant.group_columns, ["Linear", *heads], _ignored(tensors, scheme))
         config["quantization_config"] = declared
         beside |= (
             {MODELOPT_FILE: json_file(modelopt_side_file(declared))} if scheme.container == MODELOPT else {}
@@ -200,10 +197,8 @@ def plan_safetensors(inputs: Inputs, methods: Methods) -> PlannedVariant:
         raise InputError(
             f"{variant.label} cannot be made of {model.source.id}: {reason}. Make a GGUF variant."
         )
-    naming, rules = _naming(model, variant), [parse_rule(rule) for rule in variant.tensor_types]
-    policy = SafetensorsPolicy(
-        model, variant.type, variant.group_size or DEFAULT_GROUP_SIZE, rules, naming.specs
-    )
+    naming, rules = _naming(model, variant), variant.rules
+    policy = SafetensorsPolicy(model, variant.type, variant.group_columns, rules, naming.specs)
     tensors = [methods.plan(naming.specs[name], name, choice) for name, choice in policy.choose_all().items()]
     return replace(_lay_out(inputs, model, variant, naming, tensors), folds=methods.folds(tensors))
 

@@ -12,7 +12,7 @@ from jobs.planner.request import Request
 from jobs.planner.variants import PlannedVariant, Target
 from jobs.policy.assign import Policy
 from jobs.policy.mixes import MIXES
-from jobs.policy.rules import Choice, parse_rule
+from jobs.policy.rules import Choice
 
 TYPE_FILE = "tensor-types.txt"
 # They do not depend on the target, so that all targets share their encodings. Types that another beats at
@@ -49,7 +49,7 @@ def with_types(
     lines = [
         "^" + name.replace(".", r"\.") + f"$={choice.type.lower()}\n"
         for name, choice in choices.items()
-        if choice.type != "F32" or choice.rule.startswith("rule")
+        if choice.type != "F32" or choice.pinned_by
     ]
     laid_out = _lay_out(request, methods, choices)
     return replace(
@@ -69,7 +69,7 @@ def plan_target(request: Request, methods: Methods) -> PlannedVariant:
             f"{variant.label} measures each tensor on calibration text, by the method gptq or imatrix. "
             "Remove --imatrix, --pure, or the other method."
         )
-    rules = [parse_rule(rule) for rule in variant.tensor_types]
+    rules = variant.rules
     Policy(model, _FIXED_MIXES[0], rules, False, True).check_rules()
 
     def size_of(name: str, kind: str) -> int:
@@ -91,7 +91,7 @@ def plan_target(request: Request, methods: Methods) -> PlannedVariant:
     size = variant.target_size or headers + int((variant.target_bpw or 0) * model.parameters / 8)
     if size < least.size:
         raise InputError(
-            f"{model.source.id} cannot fit {variant.label}. The smallest possible size is "
+            f"{model.source.id} cannot fit {size:,} bytes. The smallest possible size is "
             f"{least.size:,} bytes ({format_size(least.size)}, {least.bits_per_weight + 0.005:.2f} bits "
             "per weight). Raise the target."
         )

@@ -1,6 +1,6 @@
 """What a plan can go on with, and the user should still know."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jobs.planner.corpus import Corpus, shares_text
 from jobs.planner.model import Model
@@ -9,13 +9,20 @@ from jobs.recipe import Recipe
 from workers.architectures import language_config
 from workers.architectures.specs import Part
 
+_PARTIAL_KEYS: dict[str, Callable[[PlannedVariant], bool]] = {
+    "group_size": lambda variant: variant.scheme is not None and variant.scheme.has_groups,
+    "vllm": lambda variant: variant.scheme is not None,
+    "mmproj": lambda variant: variant.scheme is None,
+    "pure": lambda variant: variant.scheme is None,
+}
+
 
 def _of_text(recipe: Recipe, calibrations: list[Corpus], evaluation: Corpus | None) -> Iterator[str]:
     for corpus in [*calibrations, *([evaluation] if evaluation else [])]:
         wanted = recipe.eval_tokens if corpus is evaluation else recipe.calibration_tokens
         if corpus.tokens + corpus.width <= wanted:
             share = f"{corpus.tokens:,} of the {wanted:,} {corpus.purpose} tokens"
-            yield f"{corpus.file_names} gives only {share} wanted."
+            yield f"There are only {share} wanted in {corpus.file_names}."
     if evaluation and any(shares_text(corpus, evaluation) for corpus in calibrations):
         yield "The evaluation text is also calibration text, so the measured quality is too good."
 
@@ -37,21 +44,23 @@ def _of_model(recipe: Recipe, model: Model, makes_gguf: bool) -> Iterator[str]:
 
 
 def _of_rules(variant: PlannedVariant) -> Iterator[str]:
-    used = {tensor.choice.rule for tensor in variant.tensors}
-    for rule in variant.settings.tensor_types:
-        if f"rule {rule}" not in used and not rule.endswith("=F32"):
+    used = {tensor.choice.pinned_by for tensor in variant.tensors}
+    for rule in variant.settings.rules:
+        if rule not in used and rule.type != "F32":
             yield f"In {variant.name}, an earlier rule or protection leaves nothing to {rule}."
-        elif spared := [t.name for t in variant.tensors if f"protected from {rule}," in t.choice.rule]:
+        elif spared := [tensor.name for tensor in variant.tensors if tensor.choice.spared_from == rule]:
             yield f"In {variant.name}, {rule} spares {len(spared)} protected tensors, such as {spared[0]}."
 
 
 def _of_idle_settings(recipe: Recipe, variants: list[PlannedVariant]) -> Iterator[str]:
     if (recipe.calibration or recipe.imatrix) and not any(v.statistics for v in variants):
         yield "No variant uses the calibration data that was given."
-    if recipe.group_size and not any(v.scheme and v.scheme.has_groups for v in variants):
-        yield "No variant uses the group size that was given."
-    if recipe.mmproj and all(v.scheme for v in variants):
-        yield "No variant uses the mmproj file, which is for GGUF."
+    for key, applies_to in _PARTIAL_KEYS.items():
+        if getattr(recipe, key) and not any(map(applies_to, variants)):
+            yield f"No variant uses `{key}`."
+        for own, planned in zip(recipe.variants, variants, strict=True):
+            if getattr(own, key, None) and not applies_to(planned):
+                yield f"{planned.name} does not use `{key}`."
 
 
 def plan_warnings(

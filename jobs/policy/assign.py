@@ -87,12 +87,10 @@ class Policy:
         if protected := self._protected(spec, matching):
             naming = [rule for rule in matching if spec.stem in rule.pattern.pattern.lower()]
             if not naming:
-                passed_over = f" from {matching[0]}, which does not name it" if matching else ""
-                subject = "router" if spec.role == Role.ROUTER else name
-                return Choice(protected, f"{subject}: protected{passed_over}", is_fixed=True)
+                return Choice.protected(protected, "router" if spec.role == Role.ROUTER else name, matching)
             matching = naming
         if matching:
-            return Choice(matching[0].type, f"rule {matching[0]}", is_fixed=True)
+            return Choice.pinned(matching[0].type, matching[0])
         if self.is_pure:
             return Choice(mix.default, f"{name}: pure")
         if spec == model.head:

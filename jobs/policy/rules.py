@@ -63,3 +63,16 @@ class Choice:
     fallbacks: tuple[str, ...] = ()
     is_scaled: bool = False  # It has a tensor scale.
     is_fixed: bool = False  # By a rule or by protection, so a target size must leave it alone.
+    pinned_by: TypeRule | None = None
+    spared_from: TypeRule | None = None
+
+    @classmethod
+    def pinned(cls, kind: str, rule: TypeRule) -> "Choice":
+        return cls(kind, f"rule {rule}", is_fixed=True, pinned_by=rule)
+
+    @classmethod
+    def protected(cls, kind: str, subject: str, matching: Sequence[TypeRule]) -> "Choice":
+        passed_over = f" from {matching[0]}, which does not name it" if matching else ""
+        return cls(
+            kind, f"{subject}: protected{passed_over}", is_fixed=True, spared_from=next(iter(matching), None)
+        )

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cluster.errors import InputError
@@ -75,20 +75,23 @@ class SafetensorsPolicy:
         if protection := "the output head" if spec.role == Role.HEAD else spec.part:
             naming = [rule for rule in matching if rule not in self._broad_rules]
             if not naming:
-                passed_over = f" from {matching[0]}, which does not name it" if matching else ""
-                return Choice(kept, f"{protection}: protected{passed_over}")
+                return Choice.protected(kept, protection, matching)
             matching = naming
-        reason = f"rule {matching[0]}" if matching else f"{self.variant}: default"
-        if matching and matching[0].type in FLOAT_TYPES:
-            return Choice(kept, reason, () if matching[0].type == kept else (f"kept in the source's {kept}",))
         fmt, columns = ALL_FORMATS[self._format], spec.shape[-1]
-        if columns % fmt.block_size == 0:
-            return Choice(fmt.name, reason, is_scaled=fmt.has_tensor_scale)
-        if self._scheme.has_groups:
-            return Choice(fmt.name, reason)  # Refused below, once all the widths are known.
-        return Choice(
-            kept, reason, (f"{fmt.name} needs a multiple of {fmt.block_size} columns, not {columns}",)
+        choice = (
+            Choice.pinned(fmt.name, matching[0]) if matching else Choice(fmt.name, f"{self.variant}: default")
         )
+        if matching and matching[0].type in FLOAT_TYPES:
+            return replace(
+                choice,
+                type=kept,
+                fallbacks=() if matching[0].type == kept else (f"kept in the source's {kept}",),
+            )
+        # A group size that misfits is refused below, once all the widths are known.
+        if columns % fmt.block_size == 0 or self._scheme.has_groups:
+            return replace(choice, is_scaled=fmt.has_tensor_scale)
+        note = f"{fmt.name} needs a multiple of {fmt.block_size} columns, not {columns}"
+        return replace(choice, type=kept, fallbacks=(note,))
 
     def _check_widths(self, quantized: list[str]) -> None:
         widths = {name: self.specs[name].shape[-1] for name in quantized}

@@ -21,13 +21,12 @@ from jobs.releases.records import (
     content_id,
     data_record,
     file_record,
+    manifest_without_id,
     measurement,
     source_record,
-    unnamed_manifest,
 )
 from jobs.releases.runtime_gates import judge_runtime
 from jobs.releases.tensor_records import tensor_records
-from workers.containers.schemes import DEFAULT_GROUP_SIZE
 from workers.stages.export import Outcomes
 from workers.stages.ingest import StoredFile
 from workers.stages.panel import Opinions
@@ -55,7 +54,7 @@ def _checks(
     evidence, limits = draft.evidence[variant.name], gates.limits_for(variant.gates, variant.matrix_bits)
     opinions = draft.read(evidence.opinions, Opinions).replies if evidence and evidence.opinions else []
     in_runtime, runtime = judge_runtime(
-        variant, evidence, opinions, draft.model.text, limits, draft.recipe.vllm or Vllm()
+        variant, evidence, opinions, draft.model.known_tokenizer, limits, draft.recipe.vllm or Vllm()
     )
     problems = [
         problem for ref in draft.structure[variant.name] for problem in draft.read(ref, Problems).problems
@@ -91,9 +90,7 @@ def _variant_record(draft: JobDraft, export: Export) -> VariantRecord:
         bits_per_weight=variant.bits_per_weight,
         files=_files(draft, variant, dict(export.files)),
         side_files=_files(draft, variant, export.side_files),
-        group_size=variant.settings.group_size or DEFAULT_GROUP_SIZE
-        if scheme and scheme.has_groups
-        else None,
+        group_size=variant.settings.group_columns if scheme and scheme.has_groups else None,
         target_size=variant.target.size if variant.target else None,
         quality=quality,
         runtime=runtime,
@@ -106,7 +103,7 @@ def describe_release(draft: JobDraft, job: str) -> Manifest:
     source = source_record(draft.plan, [file.sha256 for file in draft.source_files])
     variants = [_variant_record(draft, export) for export in draft.exports.values()]
     evaluation = data_record(draft, draft.evaluation) if draft.evaluation else None
-    manifest = unnamed_manifest(draft.plan, job, draft.device, source, variants, evaluation)
+    manifest = manifest_without_id(draft.plan, job, draft.device, source, variants, evaluation)
     files = [file for variant in variants for file in [*variant.files, *variant.side_files]]
     data = [evaluation, *(variant.calibration for variant in variants)]
     # A release never changes, so other verdicts or other words on its card make another release.

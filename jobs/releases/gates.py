@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobs.recipe_checks import Gates
 from jobs.releases.diff import same_evaluation
-from jobs.releases.manifest import Check, Manifest, Measurement, VariantRecord
+from jobs.releases.manifest import Check, Manifest, Measurement, RuntimeRecord, VariantRecord
 
 
 class Limits(NamedTuple):
@@ -24,6 +24,9 @@ _DEFAULTS = {
 _DEFAULT_KL_INCREASE = 0.2
 _FLAT_PERPLEXITY = 200  # Above this a source has no clear first choices to agree with.
 _NOISE = 1e-5
+_OF_RUNTIMES = ("runtime", "token_ids", "template", "stops", "panel")
+
+Judged = tuple[list[Check], RuntimeRecord | None]
 
 
 def limits_for(gates: Gates, bits: float) -> Limits:
@@ -37,6 +40,12 @@ def verdict(name: str, is_sound: bool, detail: str) -> Check:
 
 def not_run(name: str, why: str) -> Check:
     return Check(name=name, status="not run", detail=why)
+
+
+def runtime_checks(made: Iterable[Check], why_not: str) -> list[Check]:
+    """All the checks of a runtime, with those that were not made marked so."""
+    found = {check.name: check for check in made}
+    return [found.get(name) or not_run(name, why_not) for name in _OF_RUNTIMES]
 
 
 def as_the_recipe_says(checks: Iterable[Check], gates: Gates) -> list[Check]:

@@ -136,7 +136,7 @@ def _without_empty_lists(value: Any) -> Any:
     return [_without_empty_lists(item) for item in value] if isinstance(value, list) else value
 
 
-def unnamed_manifest(
+def manifest_without_id(
     plan: Plan,
     job: str,
     device: str,

@@ -13,7 +13,7 @@ from jobs.releases.records import (
     source_record,
     tool_versions,
 )
-from workers.stages.export import ImatrixFiles
+from workers.stages.export_imatrix import ImatrixFiles
 
 REPORT_NAME = "report.json"
 

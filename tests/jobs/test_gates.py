@@ -12,9 +12,9 @@ from cluster.blobs import Blob, Blobs
 from cluster.outputs import Result
 from cluster.store import open_store
 from jobs.planner import gguf_files
-from jobs.releases.cards.provenance import recipe_in
 from jobs.releases.latest import latest_release
 from tests.support.models import edit_json, edit_weights
+from tests.support.releases import recipe_in
 from tests.support.runs import cli, cli_json, manifest_of, release_digests
 
 QUICK = {"method": "rtn", "shard_windows": 4}
@@ -119,6 +119,20 @@ def test_limits_and_required_checks_and_loosening_them(model, quantize, refusal,
     )
     own = {"type": "Q4_0", "gates": {"max_kl": 1, "skip": "size"}}
     assert quantize(model, own, gates={"max_size": "100KB", "max_kl": 0.001}, **QUICK).changed
+
+
+def test_a_required_check_that_cannot_run_is_refused_at_planning(model, quantize):
+    with pytest.raises(jobs.InputError, match="requires the check kl, and cannot be measured"):
+        quantize(model, gates={"require": "kl"}, eval_tokens=0)
+
+
+def test_doctor_finds_the_runtimes_that_jobs_would(with_llama_cpp, monkeypatch, tmp_path):
+    monkeypatch.setenv("QUANTFLEET_VLLM", str(tmp_path / "absent"))
+    checks = cli_json("doctor", "--store", tmp_path, exit_code=1)["checks"]
+    assert [(check["name"], check["status"]) for check in checks[-2:]] == [
+        ("llama.cpp", "passed"),
+        ("vLLM", "failed"),
+    ]
 
 
 def says_only(token):

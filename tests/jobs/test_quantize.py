@@ -100,9 +100,14 @@ def test_a_source_on_s3_gives_the_same_bytes_and_its_jinja_template(model, quant
     (model / "chat_template.jinja").write_text("{{ messages[0].content }}!")
     for path in model.iterdir():
         open_store(f"{s3_uri}/tiny").write(path.name, [path.read_bytes()])
-    remote, local = quantize(f"{s3_uri}/tiny"), quantize(model, store=tmp_path / "other")
+    variants = "Q4_K_M", "FP8_DYNAMIC"
+    remote, local = (
+        quantize(f"{s3_uri}/tiny", *variants),
+        quantize(model, *variants, store=tmp_path / "other"),
+    )
     assert release_digests(remote.release) == release_digests(local.release)
     assert gguf_field(remote.variants[0].files[0], "tokenizer.chat_template") == "{{ messages[0].content }}!"
+    assert Path(remote.release, "FP8_DYNAMIC/chat_template.jinja").read_text() == "{{ messages[0].content }}!"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

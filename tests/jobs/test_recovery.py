@@ -92,3 +92,19 @@ def test_a_killed_embedded_driver_shows_as_lost_and_a_detached_retry_finishes(
     assert (record["status"], record["retry_of"]) == ("succeeded", job)
     assert before.items() <= results(store).items()
     assert release_digests(record["release"]) == release_digests(quantize(model, "Q8_0").release)
+
+
+def test_after_an_interrupted_three_bit_run_four_bits_reuse_only_what_is_theirs(
+    model, quantize, tmp_path, monkeypatch
+):
+    def interrupt(_, task, __):
+        if task.label == "block 1":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(jobs.JobFailed, match="cancelled"):
+        patch.setattr("jobs.tracking.monitor.Monitor.finished", interrupt)
+        quantize(model, "Q3_K_M", eval_tokens=0)
+    resumed = quantize(model, "Q4_K_M", eval_tokens=0)
+    clean = quantize(model, "Q4_K_M", eval_tokens=0, store=tmp_path / "clean")
+    assert release_digests(resumed.release) == release_digests(clean.release)
+    assert resumed.tasks.ran < clean.tasks.ran

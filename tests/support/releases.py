@@ -1,5 +1,6 @@
 """Releases made from a real manifest and a few bytes, with no Ray and no model."""
 
+import re
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -84,3 +85,7 @@ def rendered(markdown):
 
 def visible_text(markdown):
     return " ".join(token.content for token in rendered(markdown) if token.content)
+
+
+def recipe_in(provenance):
+    return re.search(r"^(`{3,})yaml\n(.*?)^\1$", provenance, re.MULTILINE | re.DOTALL)[2]

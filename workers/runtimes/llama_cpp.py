@@ -56,18 +56,17 @@ def try_gguf(
     *,
     max_tokens: int,
     threads: int,
-    gpus: Sequence[int] = (),
 ) -> Tried:
     """`first_file` is the whole model, or the first of its parts with the others beside it."""
     context = max(map(len, prompts), default=0) + max_tokens + 8
     command = [
         *(str(runtime.program), "--model", str(Path(first_file).absolute()), "--jinja", *_FRUGAL),
         *("--ctx-size", str(context), "--threads", str(threads), "--threads-http", "2"),
-        *(("--gpu-layers", "999") if gpus else ("--gpu-layers", "0", "--device", "none")),
+        *("--gpu-layers", "0", "--device", "none"),
     ]
     # Every flag of the server's has a variable too, and a node's own must not change the verdict.
     environment = {
-        name: value for name, value in child_environment(gpus).items() if not name.startswith("LLAMA_")
+        name: value for name, value in child_environment().items() if not name.startswith("LLAMA_")
     }
     with (
         tempfile.TemporaryDirectory(prefix="quantfleet-llama-") as scratch,

@@ -22,7 +22,7 @@ for command in entry_points(group="console_scripts", name="vllm"):
 
 def find_vllm() -> Runtime | None:
     setting = os.environ.get("QUANTFLEET_VLLM")
-    if not setting:
+    if not setting or setting == "none":
         return None
     python = Path(setting).expanduser().absolute()  # Not resolved: a link is what makes it a venv's.
     found = re.search(r"^vllm (\S+)$", ask([python, "-I", "-c", _PRINT_VERSION], WAY_OUT), re.MULTILINE)

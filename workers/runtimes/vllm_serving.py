@@ -27,6 +27,8 @@ class Served(Value):
 
 def check_flags(flags: Sequence[str]) -> None:
     for flag in flags:
+        if re.match(r"--[\w-]+\s", flag):
+            raise InputError(f"Give {flag.split()[0]} and its value as two items of serve_flags.")
         if re.search(r"(^|=)[/~]|^--hf[-_]t", flag):
             raise InputError(
                 f"The vLLM flag {flag.partition('=')[0][:40]} would put a token or a local path in the "

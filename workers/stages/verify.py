@@ -45,7 +45,7 @@ def _on_disk(files: Folder, context: Context) -> Iterator[Path]:
 
 
 def _without_paths(text: object, folder: Path) -> str:
-    """It goes into the manifest."""
+    """A runtime's words, cut short and with no local folders, since they go into the manifest."""
     return re.sub(r"(?<![\w.])/(?:[\w.@+-]+/)+", "", str(text).replace(str(folder), "the release"))[:2000]
 
 

@@ -1,24 +1,13 @@
 """PROVENANCE.md: what went into a release, and how to build it again."""
 
-import re
-
 import yaml
 
-from cluster.errors import InputError
 from jobs.releases.cards.phrases import source_phrase
-from jobs.releases.layout import PROVENANCE, SUMS
+from jobs.releases.layout import SUMS
 from jobs.releases.manifest import DataRecord, File, Manifest
 from jobs.releases.markdown import code, fenced, link, page, section, table, text
 
-_RECIPE_BLOCK = re.compile(r"^(`{3,})yaml\n(.*?)^\1$", re.MULTILINE | re.DOTALL)
 _UNFOLDED = 2**20  # As a line width.
-
-
-def recipe_in(provenance: str) -> str:
-    """The YAML of a PROVENANCE.md, to be saved as a recipe file."""
-    if not (block := _RECIPE_BLOCK.search(provenance)):
-        raise InputError(f"The text holds no recipe. Give a release's {PROVENANCE}.")
-    return block[2]
 
 
 def _digests(files: list[tuple[str, File]]) -> str:

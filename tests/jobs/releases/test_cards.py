@@ -8,7 +8,6 @@ from huggingface_hub import ModelCard
 from jobs import InputError, Manifest, load_recipe
 from jobs.releases.cards import render_cards
 from jobs.releases.cards.plot import Point, plot_kl_against_size
-from jobs.releases.cards.provenance import recipe_in
 from jobs.releases.layout import PAGES, PLOT
 from jobs.releases.manifest import Check, Coverage, Dropped, Reply, RuntimeRecord, Serving
 from jobs.releases.markdown import code, one_line, table, text
@@ -20,6 +19,7 @@ from tests.support.releases import (
     file,
     manifest,
     quality,
+    recipe_in,
     rendered,
     safetensors_variant,
     variant,
@@ -219,5 +219,3 @@ def test_the_recipe_in_provenance_loads_as_it_is(tmp_path):
     )
     for digest in (GOLDEN.source.weights[0].sha256, GOLDEN.evaluation.tokens_sha256, GOLDEN.tools["torch"]):
         assert digest in provenance
-    with pytest.raises(InputError, match="no recipe"):
-        recipe_in("# Something else")

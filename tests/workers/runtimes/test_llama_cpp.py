@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks import llama_cpp as judge
 from cluster.errors import InputError, QuantfleetError
 from tests.support.models import PROBES, bpe_tokenizer, edit_weights, make_model
 from workers.runtimes.llama_cpp import find_llama_cpp, try_gguf
@@ -43,6 +44,7 @@ def test_a_file_is_tried_and_a_cut_one_is_refused(runtime, quantize, tmp_path, m
 
     assert tried.probe_tokens == tuple(tuple(tokenizer.encode(probe).ids) for probe in probes)
     assert tried.chat_prompt == "user\nHello<|im_end|>\n<|im_start|>assistant\n"
+    assert judge.tokenize(file, tried.chat_prompt)[:2].count(0) == 1  # Template and tokenizer both add a BOS.
     expected = greedy(model, prompts, 8)
     assert [reply.tokens for reply in tried.replies] == expected
     assert [reply.stopped for reply in tried.replies] == [tokens[-1] == END for tokens in expected]
