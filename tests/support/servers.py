@@ -1,8 +1,8 @@
 """Servers for tests, all on loopback. Only processes started here are ever signalled, by id."""
 
 import random
+import shutil
 import socket
-import subprocess
 import time
 from contextlib import contextmanager, suppress
 
@@ -67,11 +67,17 @@ def seaweedfs(weed, folder, port):
                 client.create_bucket(Bucket=BUCKET)
             return client.put_object(Bucket=BUCKET, Key="ready", Body=b"1")
 
-    with (folder / "log").open("w") as log:
-        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
-        try:
-            wait_for(is_writable, "SeaweedFS")
-            yield client
-        finally:
-            server.kill()
-            server.wait()
+    # In a race at start-up, 4.18's master may spin on a closed channel for ever, and starve Ray's workers.
+    for tries_left in (2, 1, 0):
+        shutil.rmtree(folder)
+        folder.mkdir()
+        with (folder / "log").open("w") as log:
+            server = psutil.Popen(command, stdout=log, stderr=log, cwd=folder)
+            try:
+                wait_for(is_writable, "SeaweedFS")
+                if not tries_left or server.cpu_percent(interval=1) < 30:
+                    yield client
+                    return
+            finally:
+                server.kill()
+                server.wait()
