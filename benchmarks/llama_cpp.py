@@ -8,6 +8,8 @@ from pathlib import Path
 
 from benchmarks.tools import find_tool
 
+_ATTEMPTS = 8
+
 
 def run(program: str, *arguments: object, stdin: str = "") -> subprocess.CompletedProcess[str]:
     path = find_tool(program)
@@ -23,11 +25,13 @@ def run(program: str, *arguments: object, stdin: str = "") -> subprocess.Complet
     return done
 
 
-def _numbers(pattern: str, done: subprocess.CompletedProcess[str]) -> list[float]:
-    found = re.search(pattern, done.stdout + done.stderr)
-    if not found:
-        raise RuntimeError(f"llama.cpp did not print {pattern!r}:\n{done.stderr[-3000:]}")
-    return [float(number) for number in found.groups()]
+def _perplexity_figures(pattern: str, *arguments: object) -> list[float]:
+    """On a busy machine the program can exit before its logging thread has printed the last lines."""
+    for _ in range(_ATTEMPTS):
+        done = run("llama-perplexity", "--no-warmup", *arguments)
+        if found := re.search(pattern, done.stdout + done.stderr):
+            return [float(number) for number in found.groups()]
+    raise RuntimeError(f"llama-perplexity did not print {pattern!r}:\n{done.stderr[-3000:]}")
 
 
 def tokenize(model: Path | str, text: str) -> list[int]:
@@ -41,8 +45,8 @@ def perplexity(
     """`logits` is where to save the model's predictions, for `kl_divergence`."""
     saving = ["--kl-divergence-base", logits] if logits else []
     sizes = ["-c", width, "-b", width, "--chunks", windows]
-    done = run("llama-perplexity", "-m", model, "-f", text, "--no-escape", "--no-warmup", *sizes, *saving)
-    return _numbers(r"Final estimate: PPL = ([\d.]+)", done)[0]
+    arguments = ["-m", model, "-f", text, "--no-escape", *sizes, *saving]
+    return _perplexity_figures(r"Final estimate: PPL = ([\d.]+)", *arguments)[0]
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,8 @@ class Kl:
 
 def kl_divergence(model: Path | str, logits: Path, width: int = 512) -> Kl:
     against = ["--kl-divergence-base", logits, "--kl-divergence"]
-    done = run("llama-perplexity", "-m", model, "--no-warmup", "-c", width, "-b", width, *against)
-    return Kl(*_numbers(r"Mean\s+KLD:\s+(-?[\d.]+) ±\s+([\d.]+)", done))
+    arguments = ["-m", model, "-c", width, "-b", width, *against]
+    return Kl(*_perplexity_figures(r"Mean\s+KLD:\s+(-?[\d.]+) ±\s+([\d.]+)", *arguments))
 
 
 def imatrix(

@@ -21,7 +21,9 @@ from tests.support.runs import COMMAND, cli, cli_json, manifest_of, published, r
 from tests.support.s3_proxy import DROP, DROP_ANSWER, s3_proxy
 from tests.support.servers import BUCKET, wait_for
 
-SHARDED = ["calibrate", "collect", "quantize", "export", "verify", "evaluate", "publish"]
+STAGES = ["calibrate", "collect", "quantize", "export", "verify", "evaluate", "publish"]
+# The other stages have one task per file, and a node may finish one before the next is ready.
+SHARDED = ["calibrate", "collect", "quantize", "evaluate", "publish"]
 S3_TIMEOUT = 8
 
 
@@ -128,7 +130,7 @@ def test_both_workers_share_every_stage_and_no_secret_is_kept(job, cluster):
 
 
 def test_a_driver_killed_in_each_stage(job, cluster):
-    for place in [*(f"/results/{stage}/" for stage in SHARDED[:-1]), "/F32/", "/release-manifest.json"]:
+    for place in [*(f"/results/{stage}/" for stage in STAGES[:-1]), "/F32/", "/release-manifest.json"]:
         job.at(place, lambda: kill_all(cluster.processes("jobs.detached")))
         lost = job.run(exit_code=1)
         assert lost["status"] == job.ask("status", lost["job"])["status"] == "lost", place

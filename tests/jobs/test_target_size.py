@@ -82,7 +82,7 @@ def test_an_impossible_target_is_refused_with_the_smallest_size(model, tmp_path)
 
     with pytest.raises(jobs.InputError, match="smallest possible size") as refused:
         plan("100 kB")
-    smallest = int(re.search(r"([\d,]+) bytes", str(refused.value))[1].replace(",", ""))
+    smallest = int(re.search(r"size is ([\d,]+) bytes", str(refused.value))[1].replace(",", ""))
     assert plan(smallest).variants[0].size == smallest
     with pytest.raises(jobs.InputError):
         plan(smallest - 1)
