@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from unittest import mock
 
+from cluster import settings
 from cluster.errors import InputError
 
 LOOPBACK_ENVIRONMENT = {
@@ -40,6 +41,10 @@ def machine_gpu_memory() -> int:
     return min((int(line) for line in lines if line.strip().isdecimal()), default=0) * 2**20
 
 
+def memory_per_gpu() -> int:
+    return settings.size("QUANTFLEET_GPU_MEMORY", str(machine_gpu_memory() or "24GB"))
+
+
 def choose_device() -> str:
     """The kind of device that will compute, which enters cache keys."""
     chosen = os.environ.get("QUANTFLEET_DEVICE", "").lower() or "auto"
@@ -53,11 +58,9 @@ def choose_device() -> str:
 
 @contextmanager
 def embedded_ray(cpus: int | None = None) -> Iterator[None]:
-    gpu_memory = machine_gpu_memory()
     # Ray would also count GPUs that torch cannot use, and later jobs would choose them.
-    may_use_gpus = gpu_memory or choose_device() == "cuda"
+    may_use_gpus = machine_gpu_memory() or choose_device() == "cuda"
     environment = {
-        "QUANTFLEET_GPU_MEMORY": os.environ.get("QUANTFLEET_GPU_MEMORY") or str(gpu_memory or ""),
         **LOOPBACK_ENVIRONMENT,
         **WORKER_ENVIRONMENT,
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Or Ray writes one into the home folder.

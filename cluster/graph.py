@@ -15,8 +15,9 @@ class Needs:
 
     memory: int = 0
     cpus: int = 1  # A wish: a smaller node gives what it has.
-    gpu_memory: int = 0  # Above zero asks for a share of a GPU, or for several.
+    gpu_memory: int = 0  # Above zero asks for a share of a GPU.
     way_out: str = "Add a larger node."
+    spans_gpus: bool = False  # Whether several GPUs may hold `gpu_memory` between them.
 
 
 @dataclass(frozen=True)

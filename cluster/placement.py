@@ -55,9 +55,12 @@ class Placement:
         cpus = max((int(node.cpus) for node in self.nodes.values() if node.cover(least)), default=needs.cpus)
         return least._replace(cpus=min(needs.cpus, cpus))
 
+    def outgrows_a_gpu(self, needs: Needs) -> bool:
+        return needs.gpu_memory > self._memory_per_gpu and not needs.spans_gpus
+
     def could_run(self, needs: Needs) -> bool:
         request = self.request(needs)
-        return any(node.cover(request) for node in self.nodes.values())
+        return not self.outgrows_a_gpu(needs) and any(node.cover(request) for node in self.nodes.values())
 
     def choose(self, ready: Iterable[tuple[Task, Needs]]) -> Assignment | None:
         """The first task with room beside its weights; else the first with room, on the idlest node."""

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from cluster import settings
 from cluster.blobs import Blobs
 from cluster.cache import make_outputs
+from cluster.embedded import WORKER_ENVIRONMENT, memory_per_gpu
 from cluster.errors import InputError, OutOfMemory, QuantfleetError, Unavailable
 from cluster.graph import Needs, Task
 from cluster.memory import release_free_memory
@@ -76,7 +77,8 @@ def _run_task(
     try:
         results = make_outputs(batch, Context(_blobs_at(store_uri), inputs, threads, gpus))
     except QuantfleetError as error:
-        return error
+        error.__context__ = error.__cause__ = None  # Their frames hold the task's tensors.
+        return error.with_traceback(None)
     finally:
         release_free_memory()
     return Done(results, time.perf_counter() - started, ray.get_runtime_context().get_node_id(), len(gpus))
@@ -88,7 +90,7 @@ class RayPool:
     def __init__(self, store_uri: str) -> None:
         self._store_uri = store_uri
         self._autoscales = settings.flag("QUANTFLEET_AUTOSCALES")
-        self._placement = Placement(settings.size("QUANTFLEET_GPU_MEMORY", "24GB"))
+        self._placement = Placement(memory_per_gpu())
         self._running: dict[ray.ObjectRef, Assignment] = {}
         self._queued = 0
         self._nodes_read_at = -math.inf
@@ -115,6 +117,12 @@ class RayPool:
 
     def check_fits(self, task: Task) -> None:
         """Ray would leave a request that no node can meet pending for ever."""
+        if self.placement.outgrows_a_gpu(task.needs):
+            raise InputError(
+                f"No node can run `{task}`: it needs {format_size(task.needs.gpu_memory)} on one GPU, and "
+                f"each is taken to have {format_size(memory_per_gpu())}. If they have more, set "
+                "QUANTFLEET_GPU_MEMORY on the head. Otherwise set QUANTFLEET_DEVICE=cpu."
+            )
         if self._autoscales or self.could_run(task.needs):
             return
 
@@ -140,8 +148,15 @@ class RayPool:
         strategy = (
             NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True) if node else "DEFAULT"
         )
+        # Only a Ray that our caller started lacks it.
+        lacking = gpus and not WORKER_ENVIRONMENT.items() <= os.environ.items()
         remote = _run_task.options(
-            name=task.stage, num_cpus=cpus, num_gpus=gpus, memory=memory, scheduling_strategy=strategy
+            name=task.stage,
+            num_cpus=cpus,
+            num_gpus=gpus,
+            memory=memory,
+            scheduling_strategy=strategy,
+            runtime_env={"env_vars": WORKER_ENVIRONMENT} if lacking else None,
         )
         self._running[remote.remote(self._store_uri, batch, inputs, int(cpus))] = assignment
         self._placement.started(assignment)

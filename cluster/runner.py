@@ -183,8 +183,9 @@ class _Round:
         self.observer.note(f"{error} Trying again.")
         if isinstance(error, OutOfMemory):
             needs = self.needs[self.rank[task]]
-            doubled = replace(needs, memory=2 * needs.memory, gpu_memory=2 * needs.gpu_memory)
-            self.needs[self.rank[task]] = doubled if self.pool.could_run(doubled) else needs
+            doubled = replace(needs, memory=2 * needs.memory)
+            larger = replace(doubled, gpu_memory=2 * needs.gpu_memory), doubled
+            self.needs[self.rank[task]] = next(filter(self.pool.could_run, larger), needs)
         saved = self.cache.find_whole(output.key for output in self.batches[task] if output.cached)
         self.batches[task] = [output for output in self.batches[task] if output.key not in saved]
         if self.batches[task]:

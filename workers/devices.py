@@ -1,5 +1,6 @@
 """Chooses where a task computes, from what Ray assigned and never from what happens to be visible."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -24,8 +25,8 @@ def assigned_devices(context: Context) -> Iterator[list[torch.device]]:
         # Triton launches on the current device, and any use of another would open a context there.
         with torch.no_grad(), torch.cuda.device(context.gpus[0]) if on_gpu else nullcontext():
             yield [torch.device("cuda", index) for index in context.gpus] if on_gpu else [torch.device("cpu")]
-    except torch.OutOfMemoryError:
-        raise OutOfMemory("A GPU ran out of memory. Check that QUANTFLEET_GPU_MEMORY is right.") from None
-    finally:
-        if on_gpu:
-            torch.cuda.empty_cache()  # The worker lives on, and other tasks share its GPU.
+    except RuntimeError as error:
+        # Making a context, starting cuBLAS and loading a kernel each have their own way to say it.
+        if on_gpu and re.search("out of memory|ALLOC_FAILED", str(error)):
+            raise OutOfMemory("A GPU ran out of memory. Check that QUANTFLEET_GPU_MEMORY is right.") from None
+        raise

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from cluster import settings
+from cluster.embedded import memory_per_gpu
 from cluster.graph import Needs
 from jobs.planner.model import Model
 from workers.architectures.specs import TensorSpec, input_groups
@@ -25,17 +25,14 @@ def parameters(specs: Iterable[TensorSpec]) -> int:
     return sum(math.prod(spec.shape) for spec in specs)
 
 
-def _computing(working: int, staged: int, device: str, way_out: str = Needs.way_out) -> Needs:
+def _computing(working: int, staged: int, device: str) -> Needs:
     """`staged` is what passes through the host's memory on its way to a GPU."""
     if device == "cpu":
-        return Needs(memory=_TORCH_PROCESS + working, way_out=way_out)
+        return Needs(memory=_TORCH_PROCESS + working)
     # CPUs decode the next weights while the GPU works, and are what a pass through a large model waits for.
     cpus = min(8, 2 + working // 2**30)
     return Needs(
-        memory=2 * _TORCH_PROCESS + 16 * _PIECE + staged,
-        cpus=cpus,
-        gpu_memory=_CUDA_CONTEXT + working,
-        way_out=way_out,
+        memory=2 * _TORCH_PROCESS + 16 * _PIECE + staged, cpus=cpus, gpu_memory=_CUDA_CONTEXT + working
     )
 
 
@@ -58,7 +55,8 @@ def writing_text(model: Model, windows: int, width: int, device: str) -> Needs:
     elements = model.parameters + keys_and_values * architecture.block_count
     way_out = "The model must fit one node to write its own text: pass --calibration and --eval-text files."
     staged = 4 * parameters([architecture.head])
-    return _computing((4 if device == "cpu" else 2) * elements, staged, device, way_out)
+    needs = _computing((4 if device == "cpu" else 2) * elements, staged, device)
+    return replace(needs, way_out=way_out, spans_gpus=True)
 
 
 def decoding(*specs: TensorSpec) -> Needs:
@@ -89,10 +87,16 @@ def serving_in_vllm(size: int, device: str) -> Needs:
     """vLLM takes whole GPUs, and shares a model out over a power of two of them."""
     if device == "cpu":
         return replace(loading_in_vllm(size), cpus=64)
-    each = settings.size("QUANTFLEET_GPU_MEMORY", "24GB")
+    each = memory_per_gpu()
     count = 2 ** max(0, math.ceil(math.log2((1.25 * size + 4 * _CUDA_CONTEXT) / each)))
     way_out = "Add a larger node, set vllm.serve_source to false, or skip the `runtime` gate."
-    return Needs(memory=8 * _TORCH_PROCESS * count, cpus=4 * count, gpu_memory=count * each, way_out=way_out)
+    return Needs(
+        memory=8 * _TORCH_PROCESS * count,
+        cpus=4 * count,
+        gpu_memory=count * each,
+        way_out=way_out,
+        spans_gpus=True,
+    )
 
 
 def encoding(specs: list[TensorSpec], device: str, *, feedback: bool) -> Needs:

@@ -23,7 +23,7 @@ from workers.data.prompts import PANEL, PANEL_CHAT, TOKENIZER_PROBES, Prompt
 from workers.runtimes.canaries import Canary, Message
 from workers.runtimes.llama_cpp import find_llama_cpp
 from workers.runtimes.runtime import Runtime
-from workers.runtimes.vllm import find_vllm
+from workers.runtimes.vllm import can_serve, find_vllm
 from workers.stages.panel import JudgeReplies
 from workers.stages.verify import (
     LlamaCppTrial,
@@ -178,6 +178,6 @@ def add_runtime(shared: Encoders, export: Export) -> Evidence | None:
     if is_gguf:
         return _in_llama_cpp(draft, export, runtime)
     options = draft.recipe.vllm or Vllm()
-    if draft.device == "cuda" or settings.flag("QUANTFLEET_VLLM_SERVES_ON_CPU"):
+    if can_serve(runtime) and (draft.device == "cuda" or settings.flag("QUANTFLEET_VLLM_SERVES_ON_CPU")):
         return _served(shared, export, runtime, options)
     return _loaded(draft, export, runtime, options)

@@ -41,6 +41,7 @@ def judge_runtime(
         return judge_served(evidence, trial.served, record)
     assert isinstance(trial, LoadingTrial)
     checks = runtime_checks(
-        [loader_check(trial, variant, runtime.version)], "With no GPU, nothing was served."
+        [loader_check(trial, variant, runtime.version)],
+        "Nothing was served: that needs a GPU and a whole vLLM.",
     )
     return checks, None if trial.unsupported else record

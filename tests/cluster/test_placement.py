@@ -45,6 +45,13 @@ def test_cpus_are_a_wish_and_memory_is_not():
     assert not placement.could_run(Needs(memory=65 * GIB))
 
 
+def test_only_a_task_that_spans_gpus_may_outgrow_one():
+    placement = cluster()
+    placement.set_nodes({"a": Resources(cpus=4, gpus=2, memory=GIB)})
+    assert placement.could_run(Needs(gpu_memory=81 * GIB, spans_gpus=True))
+    assert not placement.could_run(Needs(gpu_memory=81 * GIB))
+
+
 def test_prefetching_keeps_a_bounded_lead_and_skips_what_has_begun():
     graph = Graph()
     tasks = [Task("s", str(number), locality=f"range {number}") for number in range(9)]

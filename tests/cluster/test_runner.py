@@ -113,7 +113,9 @@ def test_a_request_that_no_node_can_meet_fails_before_anything_runs(bench, needs
 def test_an_autoscaling_cluster_is_trusted_to_grow(bench, monkeypatch):
     monkeypatch.setenv("QUANTFLEET_AUTOSCALES", "1")
     with Runner(Cache(bench.store), bench.watcher) as runner:
-        huge = Task("join", "huge", Needs(gpu_memory=2**50))
+        with pytest.raises(InputError, match="on one GPU"):
+            runner.check_fits([Task("join", "huge", Needs(gpu_memory=2**50))])
+        huge = Task("join", "huge", Needs(gpu_memory=2**50, spans_gpus=True))
         runner.check_fits([huge])
         assert runner.pool.choose([(huge, huge.needs)]).node is None
 

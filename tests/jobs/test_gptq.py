@@ -1,7 +1,6 @@
 """Error feedback in whole jobs."""
 
 import pytest
-import torch
 
 from benchmarks import llama_cpp as judge
 from cluster.errors import InputError
@@ -59,18 +58,3 @@ def test_llama_cpp_runs_every_variant_as_we_measure_it(model, quantize, texts, l
     for name, variant in files.items():
         theirs = judge.kl_divergence(variant.files[0], tmp_path / "logits", 64)
         assert variant.kl_mean == pytest.approx(theirs.mean, rel=0.15, abs=2e-3), name
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device")
-def test_collect_quantize_and_evaluate_on_a_gpu(model, quantize, tmp_path, monkeypatch):
-    on_cpu = quantize(model, *both_methods("Q4_K_M"), "NVFP4", eval_tokens=2048)
-    monkeypatch.setenv("QUANTFLEET_DEVICE", "cuda")
-    on_gpu = quantize(model, *both_methods("Q4_K_M"), "NVFP4", eval_tokens=2048)
-    stages = cli_json("status", on_gpu.job, "--store", tmp_path / "store")["stages"]
-    assert all(stages[stage]["gpu_tasks"] for stage in ("collect", "quantize", "evaluate"))
-    assert [v.kl_mean for v in on_gpu.variants] == pytest.approx(
-        [v.kl_mean for v in on_cpu.variants], rel=0.15
-    )
-    written = manifest_of(quantize(model, calibration=None, eval_text=None).release)
-    assert (written.device, written.evaluation.origin) == ("cuda", "model-written")

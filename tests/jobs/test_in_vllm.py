@@ -144,6 +144,8 @@ def test_transformers_loads_a_real_model_and_holds_our_decode(smollm, name):
 
 def test_a_release_that_vllm_cannot_load_is_refused(model, quantize, monkeypatch):
     monkeypatch.setenv("QUANTFLEET_VLLM", str(required_vllm().program))
+    # As on a GPU: an environment that cannot serve must still give its loader's verdict.
+    monkeypatch.setenv("QUANTFLEET_VLLM_SERVES_ON_CPU", "1")
     monkeypatch.setattr("jobs.planner.safetensors_files._ignored", lambda *_: ["re:.*down_proj"])
     monkeypatch.setattr("cluster.cache.Cache.doubt", lambda *_: None)  # Spares the second try.
     with pytest.raises(jobs.JobFailed, match=r"runtime failed: .*down_proj") as refused:

@@ -10,7 +10,7 @@ from workers.runtimes.vllm_environment import WAY_OUT
 from workers.runtimes.vllm_loading import Loaded, check_loading
 from workers.runtimes.vllm_serving import Served, check_flags, serve
 
-__all__ = ["Loaded", "Served", "check_flags", "check_loading", "find_vllm", "serve"]
+__all__ = ["Loaded", "Served", "can_serve", "check_flags", "check_loading", "find_vllm", "serve"]
 
 # By its command, because builds for other hardware go by other package names.
 _PRINT_VERSION = """
@@ -29,3 +29,8 @@ def find_vllm() -> Runtime | None:
     if not found:
         raise InputError(f"{python} has no vLLM installed. {WAY_OUT}")
     return Runtime("vLLM", found[1], python)
+
+
+def can_serve(runtime: Runtime) -> bool:
+    """bin/setup-vllm marks its environments, which hold only what the loader needs."""
+    return not (runtime.program.parent.parent / "vllm-installed-from").exists()

@@ -55,6 +55,8 @@ def serve(
     check_flags(flags)
     # A model's full context may not fit beside its weights. The last of a repeated flag wins.
     defaults = ["--max-model-len", "auto", "--tensor-parallel-size", str(len(gpus) or 1)]
+    if gpus:  # vLLM refuses to start unless this share is free, and idle workers keep their CUDA contexts.
+        defaults += ["--gpu-memory-utilization", "0.8"]
     vllm = [str(runtime.program), "-m", "vllm.entrypoints.cli.main"]
     command = [*vllm, "serve", str(Path(folder).absolute()), *defaults, *flags]
     with tempfile.TemporaryDirectory(prefix="quantfleet-vllm-") as name:
