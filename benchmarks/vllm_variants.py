@@ -34,7 +34,8 @@ def _windows(bench: Bench, text: Path, count: int) -> np.ndarray:
 @torch.no_grad()
 def _predictions(folder: Path, windows: np.ndarray) -> Iterator[torch.Tensor]:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
-    model(torch.tensor(windows[:1, :2]))  # This decompresses it.
+    with torch.autocast("cpu"):  # A first pass decompresses it, and NVFP4 comes out as bfloat16.
+        model(torch.tensor(windows[:1, :2]))
     torch.nn.Module.float(model)  # Its own method refuses a quantized model.
     for window in torch.tensor(windows):
         yield model(window[None], logits_to_keep=WIDTH // 2).logits[0, :-1].log_softmax(-1)
