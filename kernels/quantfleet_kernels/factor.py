@@ -13,7 +13,8 @@ from quantfleet_kernels.panels import Panel, decompose, noise_gain, split_hessia
 # The grid therefore starts well above zero, and the ridge is not theirs to choose.
 _SHRINKAGES = (0.1, 0.4, 1.6)
 _DEFAULT_SHRINKAGE = 0.4  # The least that is tried without held-out tokens.
-_RIDGE = 0.2  # Of the median energy: columns that are quiet in calibration may not be so in use.
+# The ridge is in median energies: columns that are quiet in calibration may not be so in use.
+_LEAST_RIDGE, _MOST_RIDGE = 0.2, 1.5
 _LOOKUP_RIDGE = 1.0  # Added for an embedding, whose plain error reaches the model too.
 
 
@@ -26,6 +27,11 @@ class Factor:
     shrinkage: float  # The multiple of each column's energy that was added to the Hessian's diagonal.
     sketch: Tensor | None  # [n, columns] in the weight's own order: stands for the held-out tokens.
     lookup_cost: float  # What plain squared error costs, in the units of the sketch.
+
+
+def _ridge(columns: int, tokens: int) -> float:
+    """A sampled Hessian's error grows as the root of its columns over its tokens."""
+    return max(_LEAST_RIDGE, _MOST_RIDGE * math.sqrt(columns / max(columns, tokens)))
 
 
 @torch.no_grad()
@@ -50,7 +56,7 @@ def factorize(moments: InputMoments, *, also_looked_up: bool = False) -> Factor 
         sketch = moments.sketch[: moments.held_out_tokens]
         if also_looked_up:
             lookup_cost = _LOOKUP_RIDGE * float(sketch.square().sum(dim=0).median())
-    ridge = _RIDGE + (_LOOKUP_RIDGE if also_looked_up else 0)
+    ridge = _ridge(len(energy), moments.tokens) + (_LOOKUP_RIDGE if also_looked_up else 0)
     tokens = None if sketch is None else sketch[:, order]
 
     best, least_gain = None, math.inf

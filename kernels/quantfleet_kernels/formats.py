@@ -8,7 +8,7 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
-KERNEL_REVISION = 2  # Raise this when the same arguments would give other bytes.
+KERNEL_REVISION = 3  # Raise this when the same arguments would give other bytes.
 
 
 class Grid(NamedTuple):

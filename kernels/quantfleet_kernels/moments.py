@@ -7,7 +7,7 @@ _STRIP = 256  # Rows of the Hessian in one product.
 _SKETCH_ROWS = 256
 _LARGEST_NORM = 32.0  # Of a token, over its window's median. Far beyond it, float32 would lose the others.
 _ORDINARY_NORM = 2.0
-_FIRST_TOKEN_SHARE = 1 / 16  # Of its window. Every later token attends to it, and so inherits its error.
+_FIRST_TOKEN_SHARE = 1 / 2  # Of its window. Every later token attends to it, and so inherits its error.
 
 
 class InputMoments:
@@ -23,7 +23,7 @@ class InputMoments:
         self.hessian = torch.zeros(columns, columns, dtype=torch.float32, device=device)
         self.energy = torch.zeros(columns, dtype=torch.float32, device=device)
         self.sketch = torch.zeros(_SKETCH_ROWS, columns, dtype=torch.float32, device=device)
-        self.held_out_tokens = 0
+        self.tokens = self.held_out_tokens = 0
         self._signs = torch.Generator().manual_seed(0)  # On the CPU, so that devices agree.
 
     @torch.no_grad()
@@ -43,6 +43,7 @@ class InputMoments:
         if held_out:
             self._add_to_sketch(tokens)
             return
+        self.tokens += len(inputs)
         self.energy += _limiters(norms, _ORDINARY_NORM).square() @ inputs.square()
         for top in range(0, columns, _STRIP):
             stop = top + _STRIP

@@ -81,7 +81,9 @@ def test_a_diagonal_hessian_is_about_as_good_as_importance(fmt):
     while len(signs) < COLUMNS:  # Orthogonal columns, in tokens of equal length.
         signs = torch.kron(signs, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
     inputs = signs * sizes
-    assert 0.8 < error_ratio(fmt, factor_of(inputs.split(16)), inputs) < 1.02
+    moments = InputMoments(COLUMNS, CPU)
+    moments.add(inputs.repeat(32, 1), held_out=False, is_whole=False)  # Enough tokens to need little ridge.
+    assert 0.8 < error_ratio(fmt, factorize(moments), inputs) < 1.02
 
 
 @pytest.mark.parametrize(("name", "points"), [("Q4_0", range(-8, 8)), ("IQ4_NL", TABLE_POINTS)])
@@ -94,8 +96,9 @@ def test_the_sweep_agrees_with_textbook_gptq_given_its_scales(name, points):
 
     tokens = inputs.double().numpy()
     energy = np.square(tokens).sum(axis=0)
-    hessian = tokens.T @ tokens + (len(tokens) / 16 - 1) * np.outer(tokens[0], tokens[0])
-    hessian += np.diag(factor.shrinkage * energy + 0.2 * np.quantile(energy, 0.5, method="lower"))
+    hessian = tokens.T @ tokens + (len(tokens) / 2 - 1) * np.outer(tokens[0], tokens[0])
+    ridge = 1.5 * (576 / 1024) ** 0.5
+    hessian += np.diag(factor.shrinkage * energy + ridge * np.quantile(energy, 0.5, method="lower"))
     upper = np.linalg.cholesky(np.linalg.inv(hessian[order][:, order])).T
     values, ours = weight[:, order].astype(float), decode(packed, fmt)[:, order]
     for index, column in enumerate(order):
@@ -160,7 +163,7 @@ def test_useless_inputs_give_no_factor(value):
     assert factor_of([torch.full((8, 64), value)]) is None
 
 
-@pytest.mark.parametrize(("correlation", "shrinkage"), [(2.0, 1.6), (100.0, None), (np.nan, None)])
+@pytest.mark.parametrize(("correlation", "shrinkage"), [(3.5, 1.6), (100.0, None), (np.nan, None)])
 def test_an_indefinite_hessian_is_damped_more_and_then_given_up(correlation, shrinkage):
     moments = InputMoments(32, CPU)
     moments.add(torch.eye(32), held_out=False)
@@ -192,7 +195,7 @@ def test_held_out_error_estimates_the_output_error_and_adds_up(factor):
     pair = torch.from_numpy(weight), torch.from_numpy(decoded)
     whole = held_out_error(*pair, factor)
     tokens = correlated(4)
-    tokens[0] *= 32**0.5
+    tokens[0] *= 256**0.5
     assert whole == pytest.approx(output_error(weight, decoded, tokens), rel=0.1)
     parts = [held_out_error(pair[0][rows], pair[1][rows], factor) for rows in (slice(9), slice(9, None))]
     assert sum(parts) == pytest.approx(whole, rel=1e-5)
