@@ -1,4 +1,4 @@
-"""Peak resident memory of the driver and of every other process during one job.
+"""Time, and peak resident memory of the driver and of every other process during one job.
 
     python -m benchmarks.memory --model HuggingFaceTB/SmolLM2-1.7B-Instruct --calibration A --eval-text B
 
@@ -56,6 +56,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as store:
         usage = run_job(["quantize", *sys.argv[1:], "--store", store])
     print(usage.stdout)
+    print(f"The whole job: {usage.seconds:.0f} s")
     print(f"Peak of the driver: {usage.driver_gib:.2f} GiB")
     print(f"Peak of the largest other process: {usage.largest_other_gib:.2f} GiB")
 
