@@ -81,8 +81,9 @@ def test_a_private_server_answers_each_canary_and_is_ended(mock, tmp_path, monke
         "temperature": 0,
         "repetition_penalty": 1.0,
     }
-    assert report["arguments"][-8:-1] == [
-        *("--tensor-parallel-size", "2", "--served-model-name", "a b; c", "--host", "127.0.0.1", "--port")
+    assert report["arguments"][-10:-1] == [
+        *("--tensor-parallel-size", "2", "--gpu-memory-utilization", "0.8"),
+        *("--served-model-name", "a b; c", "--host", "127.0.0.1", "--port"),
     ]
     environment = report["environment"]
     assert environment["VLLM_API_KEY"] not in " ".join(report["arguments"])
