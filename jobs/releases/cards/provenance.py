@@ -55,8 +55,9 @@ def _rebuilding(manifest: Manifest) -> str:
         f"Save this as `recipe.yaml`. Beside it put any files that it names{where}, with the digests below.",
         fenced(yaml.safe_dump(recipe, sort_keys=False, width=_UNFOLDED), "yaml"),
         fenced(f"quantfleet submit {kind} --recipe recipe.yaml --store ./rebuilt", "sh"),
-        f"With the same kind of device ({text(manifest.device)}) and the tool versions below, the "
-        f"model files get the digests in {link(SUMS)}. The manifest differs: it names the job and its time.",
+        f"On the same hardware ({text(manifest.device)}) and with the tool versions below, the "
+        f"model files get the digests in {link(SUMS)}. Another model of processor may round differently. "
+        "The manifest differs: it names the job and its time.",
     )
 
 
