@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cluster.documents import Value
+from jobs.recipe import MEASURED, TARGET_KEYS, Variant
 from jobs.releases.manifest import DataRecord, File, Manifest, VariantRecord
 
 
@@ -54,13 +55,18 @@ def _data(role: str, record: DataRecord | None) -> dict[str, Any]:
     )
 
 
+def _label(variant: Mapping[str, Any]) -> str | None:
+    target = {key: variant[key] for key in TARGET_KEYS if key in variant}
+    return variant.get("name") or (Variant.model_validate(target).label if target else variant.get("type"))
+
+
 def _settings(prefix: str, fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in fields.items():
         if key == "variants" and isinstance(value, list) and all(isinstance(each, dict) for each in value):
-            labels = [each.get("name") or each.get("type") for each in value]
+            labels = [_label(each) for each in value]
             yield f"{prefix}{key}", labels
             for label, each in zip(labels, value, strict=True):
-                own = {key: value for key, value in each.items() if key != "name" and value != label}
+                own = {key: v for key, v in each.items() if key != "name" and v not in (label, MEASURED)}
                 yield from _settings(f"{prefix}{label}.", own)
         elif isinstance(value, dict):
             yield from _settings(f"{prefix}{key}.", value)

@@ -74,6 +74,16 @@ def test_diff_names_the_inputs_types_sizes_and_kl_that_changed(store, releases, 
     assert "evaluation tokens" in shown and "not comparable" in shown
 
 
+def test_diff_tells_target_sizes_apart(store, releases, no_plot):
+    first, second = ({"type": "MEASURED", "target_size": size} for size in (95_000_000, 100_000_000))
+    for release_id, variants in {
+        "abc1": [first, second],
+        "abd2": [first | {"method": "rtn"}, second],
+    }.items():
+        release(store, manifest(id=release_id, recipe=GOLDEN.recipe | {"variants": variants}))
+    assert [change["input"] for change in releases("diff", "abc1")["inputs"]] == ["recipe 95MB.method"]
+
+
 def test_tables_cannot_drive_the_terminal(store, tmp_path):
     release(store, made := manifest(variant(checks=[changed(FAILED, detail=HOSTILE)]), description=HOSTILE))
     for command in (
