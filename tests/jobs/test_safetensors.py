@@ -44,13 +44,14 @@ def test_our_evaluation_is_what_compressed_tensors_computes(model, quantize):
         theirs = (source.exp() * (source - predictions(folder_of(variant)))).sum(-1).mean().item()
         assert variant.kl_mean == pytest.approx(theirs, rel=0.1), variant.name
     assert result.variants[2].kl_mean > 1.5 * result.variants[1].kl_mean
-    assert manifest_of(result.release).variants[0].method == "awq+gptq"
+    assert [each.method for each in manifest_of(result.release).variants] == [*["awq+gptq"] * 3, "rtn"]
 
 
 def test_three_containers_hold_one_nvfp4_encoding_with_one_scale_for_a_fused_group(quantize, tmp_path):
     folder = make_model(tmp_path / "model")
     edit_weights(folder, lambda weights: weights["model.layers.0.mlp.up_proj.weight"].mul_(10))
-    gguf, ours, modelopt = quantize(folder, "NVFP4", "NVFP4A16", "W4A16_NVFP4", eval_tokens=0).variants
+    result = quantize(folder, "NVFP4", "NVFP4A16", "W4A16_NVFP4", method="gptq", eval_tokens=0)
+    gguf, ours, modelopt = result.variants
     blocks = gguf_tensors(gguf.files[0])
     expected = (
         decode(blocks["blk.0.ffn_up.weight"].data.tobytes(), "NVFP4", 256) * blocks["blk.0.ffn_up.scale"].data

@@ -101,8 +101,8 @@ def modelopt_side_file(declaration: dict[str, Any]) -> dict[str, Any]:
 SCHEMES = {
     "W4A16": Scheme(COMPRESSED_TENSORS, "INT4", "awq+gptq"),
     "W4A16_ASYM": Scheme(COMPRESSED_TENSORS, "INT4_ASYM", "awq+gptq"),
-    "NVFP4A16": Scheme(COMPRESSED_TENSORS, "NVFP4", "gptq"),
-    "NVFP4A4": Scheme(COMPRESSED_TENSORS, "NVFP4", "gptq", "nvfp4"),
+    "NVFP4A16": Scheme(COMPRESSED_TENSORS, "NVFP4", "awq+gptq"),
+    "NVFP4A4": Scheme(COMPRESSED_TENSORS, "NVFP4", "awq+gptq", "nvfp4"),
     "FP8_DYNAMIC": Scheme(COMPRESSED_TENSORS, "FP8", "rtn", "fp8"),
-    "W4A16_NVFP4": Scheme(MODELOPT, "NVFP4", "gptq"),
+    "W4A16_NVFP4": Scheme(MODELOPT, "NVFP4", "awq+gptq"),
 }
