@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFReader, get_tensor_name_map
 from gguf.constants import MODEL_ARCH
-from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 from safetensors import safe_open
 
+from benchmarks.checkpoints import download_checkpoint
 from benchmarks.ggml import Ggml
 from quantfleet_kernels.encode import encode
 from quantfleet_kernels.formats import FORMATS, Format, tensor_scale
@@ -50,7 +50,7 @@ class Result:
 def checkpoint_files(model: str) -> list[Path]:
     path = Path(model)
     if not path.exists():
-        path = Path(snapshot_download(model, allow_patterns=["model*.safetensors"]))
+        path = download_checkpoint(model)
     return sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
 
 

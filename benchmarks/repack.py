@@ -11,8 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from benchmarks.checkpoints import download_checkpoint
 from benchmarks.memory import run_job
 
 
@@ -30,7 +29,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--work", type=Path, required=True)
     given = parser.parse_args()
-    source = Path(snapshot_download(given.model, allow_patterns=["*.json", "model*.safetensors"]))
+    source = download_checkpoint(given.model)
     files = sorted(source.glob("*.safetensors"))
     print(f"{sum(file.stat().st_size for file in files) / 1e9:.1f} GB")
     for _ in range(3):  # The first round may read from the disk, and the others from memory.

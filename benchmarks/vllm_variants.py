@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
+from benchmarks.checkpoints import download_checkpoint
 from benchmarks.peer import WIDTH, Bench
 from benchmarks.quality import protocol_arguments
 
@@ -48,7 +48,7 @@ def main() -> None:
     given = parser.parse_args()
     transformers.logging.disable_progress_bar()
     bench = Bench(given.model, given.calibration, given.calibration_windows, given.work)
-    source = Path(snapshot_download(given.model, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
+    source = download_checkpoint(given.model)
     np.save(calibration := bench.folder / "windows.npy", _windows(bench, bench.calibration, bench.windows))
     windows = _windows(bench, given.eval_text, given.eval_windows)
     reference = list(_predictions(source, windows))

@@ -4,11 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import jobs
 from benchmarks import llama_cpp as judge
+from benchmarks.checkpoints import download_checkpoint
 from tests.support.models import EVALUATION_TEXT, PROBES, SMOLLM, transformers_perplexity
 from tests.support.runs import gguf_tensors, gguf_types, manifest_of, process, release_digests
 
@@ -81,7 +82,7 @@ def test_token_ids_equal_the_source_tokenizers(files):
 
 def test_bf16_perplexity_equals_transformers(files, base_perplexity):
     tokens = np.reshape(judge.tokenize(files["BF16"], EVALUATION_TEXT)[: WINDOWS * WIDTH], (WINDOWS, WIDTH))
-    source = snapshot_download(SMOLLM, allow_patterns=["config.json", "model.safetensors"])
+    source = download_checkpoint(SMOLLM)
     assert base_perplexity == pytest.approx(transformers_perplexity(source, tokens), rel=0.005)
 
 

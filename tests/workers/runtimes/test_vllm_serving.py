@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from pydantic import ValidationError
 
+from benchmarks.checkpoints import download_checkpoint
 from cluster.errors import InputError, QuantfleetError
 from tests.support.models import SMOLLM
 from tests.support.vllm import plugin_wheel, vllm_at
@@ -170,7 +170,7 @@ def test_a_real_server_answers():
     if not (python := os.environ.get("QUANTFLEET_TEST_VLLM_SERVER")):
         pytest.skip("set QUANTFLEET_TEST_VLLM_SERVER to the Python of a vLLM that can serve here")
     runtime = vllm_at(python)
-    folder = Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    folder = download_checkpoint(SMOLLM)
     canaries = [
         canary("What is the capital of France?", expect="Paris", max_tokens=48),
         canary("Tell me a long story.", max_tokens=8),
