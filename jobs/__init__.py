@@ -2,10 +2,10 @@
 
 from cluster.errors import InputError, QuantfleetError
 from jobs.api import dry_run, retry, submit, submit_nightly
-from jobs.recipe import Recipe, Variant
-from jobs.recipe_file import load_recipe
+from jobs.recipes.files import load_recipe
+from jobs.recipes.recipe import Recipe, Variant
 from jobs.releases.manifest import Manifest
-from jobs.results import DryRun, JobFailed, JobResult
+from jobs.running.results import DryRun, JobFailed, JobResult
 
 __all__ = [
     "DryRun",

@@ -9,14 +9,14 @@ from cluster.embedded import choose_device
 from cluster.errors import InputError
 from cluster.store.marker import connect_store, store_uri
 from jobs.graphs.job import JobDraft
-from jobs.launch import launch, reach
-from jobs.nightly import load_nightly
 from jobs.planner.plan import Plan, make_plan
 from jobs.planner.request import Kind, pin
-from jobs.preview import describe_draft, describe_repack
-from jobs.recipe import Recipe
-from jobs.results import DryRun, JobResult, NightlyEntry
-from jobs.submission import load_inputs, load_submission
+from jobs.recipes.nightly import load_nightly
+from jobs.recipes.recipe import Recipe
+from jobs.running.launch import launch, reach
+from jobs.running.preview import describe_draft, describe_repack
+from jobs.running.results import DryRun, JobResult, NightlyEntry
+from jobs.running.submission import load_inputs, load_submission
 from jobs.tracking.monitor import Display, Silent
 from jobs.tracking.records import find_record
 

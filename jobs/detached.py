@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from cluster.errors import InputError, QuantfleetError
 from cluster.ray_jobs import joined_cluster
 from cluster.store.marker import connect_store
-from jobs.execute import execute
-from jobs.submission import our_version
+from jobs.running.execute import execute
+from jobs.running.submission import our_version
 from jobs.tracking.monitor import Silent, without_secrets
 from jobs.tracking.records import load_record
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from jobs.cli import inspect, maintain, releases, submit
-from jobs.submission import our_version
+from jobs.running.submission import our_version
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(submit.app, name="submit")

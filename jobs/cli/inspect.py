@@ -16,7 +16,7 @@ from jobs.cli import options
 from jobs.cli.output import explained, format_seconds, print_table, printable, say
 from jobs.cli.reports import print_result
 from jobs.cli.submit import run_and_report
-from jobs.results import JobResult
+from jobs.running.results import JobResult
 from jobs.tracking.follow import POLL_SECONDS
 from jobs.tracking.records import JobRecord, ask_to_cancel, find_record, list_records, read_log, save_record
 

@@ -11,8 +11,8 @@ from cluster.sizes import format_size
 from cluster.store.marker import connect_store, store_uri
 from jobs.cli import options
 from jobs.cli.output import explained, print_table
-from jobs.doctor import examine
-from jobs.gc import collect_garbage
+from jobs.maintenance.doctor import examine
+from jobs.maintenance.gc import collect_garbage
 
 app = typer.Typer(rich_markup_mode=None)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import typer
 
 from cluster.errors import QuantfleetError
-from jobs.results import JobResult
+from jobs.running.results import JobResult
 from jobs.tracking.monitor import without_secrets
 
 

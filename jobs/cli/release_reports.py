@@ -18,7 +18,7 @@ from jobs.releases.catalog import Listing, Release
 from jobs.releases.diff import Diff, VariantChange
 from jobs.releases.markdown import one_line, shortened
 from jobs.releases.outcome import variant_summaries
-from jobs.summary import kl_change, size_change
+from jobs.running.summary import kl_change, size_change
 
 N = TypeVar("N", int, float)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from cluster.sizes import format_size
 from jobs.cli.output import print_table, printable, say
-from jobs.results import DryRun, JobResult, VariantSummary
+from jobs.running.results import DryRun, JobResult, VariantSummary
 
 
 def print_plan(plan: DryRun) -> None:

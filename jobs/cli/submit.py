@@ -16,10 +16,10 @@ from jobs.cli import options
 from jobs.cli.output import explained, say
 from jobs.cli.progress import progress_display
 from jobs.cli.reports import print_plan, print_result
-from jobs.nightly import load_nightly
 from jobs.policy.mixes import MIXES
-from jobs.recipe_file import load_recipe
-from jobs.results import DryRun, JobFailed, JobResult
+from jobs.recipes.files import load_recipe
+from jobs.recipes.nightly import load_nightly
+from jobs.running.results import DryRun, JobFailed, JobResult
 from workers.containers.imatrix import MAX_IMATRIX_BYTES
 from workers.containers.schemes import SCHEMES
 from workers.data.text import read_file

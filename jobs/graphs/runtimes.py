@@ -18,7 +18,7 @@ from jobs.graphs.tokens import given_tokens
 from jobs.planner.corpus import prompt_tokens
 from jobs.planner.model import Model
 from jobs.planner.safetensors_files import unquantized_twin
-from jobs.recipe_checks import Vllm
+from jobs.recipes.checks import Vllm
 from workers.data.prompts import PANEL, PANEL_CHAT, TOKENIZER_PROBES, Prompt
 from workers.runtimes.canaries import Canary, Message
 from workers.runtimes.llama_cpp import find_llama_cpp

@@ -8,7 +8,7 @@ from jobs.planner.model import Model
 from jobs.planner.request import Inputs
 from jobs.planner.variants import PlannedTensor
 from jobs.policy.rules import Choice
-from jobs.recipe import Variant
+from jobs.recipes.recipe import Variant
 from quantfleet_kernels.formats import ALL_FORMATS
 from workers.architectures.specs import Fold, Role, TensorSpec
 from workers.containers.imatrix import Imatrix, parse_imatrix

@@ -19,7 +19,7 @@ from jobs.planner.variants import PlannedVariant
 from jobs.planner.warnings import plan_warnings
 from jobs.policy.assign import Policy
 from jobs.policy.mixes import MIXES
-from jobs.recipe import MEASURED, Recipe, Variant
+from jobs.recipes.recipe import MEASURED, Recipe, Variant
 from jobs.releases.layout import check_paths
 from workers.containers.schemes import SCHEMES
 from workers.runtimes.vllm import check_flags

@@ -10,8 +10,8 @@ from cluster.blobs import Blob, Sha256
 from cluster.documents import Value, now, sha256_hex
 from cluster.errors import InputError, StoreError, Unavailable
 from jobs.policy.rules import parse_rule
-from jobs.recipe import Recipe, Settings
-from jobs.recipe_file import MAX_RECIPE_BYTES
+from jobs.recipes.files import MAX_RECIPE_BYTES
+from jobs.recipes.recipe import Recipe, Settings
 from workers.containers.imatrix import MAX_IMATRIX_BYTES, parse_imatrix
 from workers.data.datasets import read_data_set
 from workers.data.text import decode_text, read_file

@@ -20,7 +20,7 @@ from jobs.planner.text_only import (
 from jobs.planner.variants import PlannedFile, PlannedTensor, PlannedVariant, into_parts
 from jobs.policy.rules import Choice
 from jobs.policy.safetensors import SafetensorsPolicy
-from jobs.recipe import Variant
+from jobs.recipes.recipe import Variant
 from quantfleet_kernels.formats import ALL_FORMATS
 from workers.architectures.by_name import vllm_module
 from workers.architectures.specs import Part, Role, TensorSpec

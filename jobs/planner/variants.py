@@ -9,8 +9,8 @@ from typing import TypeVar
 from jobs.planner.corpus import Corpus
 from jobs.planner.request import DataFile
 from jobs.policy.rules import Choice
-from jobs.recipe import Variant
-from jobs.recipe_checks import Gates
+from jobs.recipes.checks import Gates
+from jobs.recipes.recipe import Variant
 from quantfleet_kernels.formats import ALL_FORMATS
 from workers.architectures.specs import Fold, TensorSpec
 from workers.containers.schemes import SCHEMES, Scheme

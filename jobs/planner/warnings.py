@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from jobs.planner.corpus import Corpus, shares_text
 from jobs.planner.model import Model
 from jobs.planner.variants import PlannedVariant
-from jobs.recipe import Recipe
+from jobs.recipes.recipe import Recipe
 from workers.architectures import language_config
 from workers.architectures.specs import Part
 

@@ -6,7 +6,7 @@ from jobs.graphs.exports import Export
 from jobs.graphs.job import JobDraft
 from jobs.planner.request import DataFile
 from jobs.planner.variants import PlannedVariant
-from jobs.recipe_checks import Vllm
+from jobs.recipes.checks import Vllm
 from jobs.releases import gates
 from jobs.releases.manifest import (
     Check,

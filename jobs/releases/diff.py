@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cluster.documents import Value
-from jobs.recipe import MEASURED, TARGET_KEYS, Variant
+from jobs.recipes.recipe import MEASURED, TARGET_KEYS, Variant
 from jobs.releases.manifest import DataRecord, File, Manifest, VariantRecord
 
 

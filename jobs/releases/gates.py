@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jobs.recipe_checks import Gates
+from jobs.recipes.checks import Gates
 from jobs.releases.diff import same_evaluation
 from jobs.releases.manifest import Check, Manifest, Measurement, RuntimeRecord, VariantRecord
 

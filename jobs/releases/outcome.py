@@ -5,7 +5,7 @@ from jobs.releases.diff import same_evaluation
 from jobs.releases.layout import release_folder
 from jobs.releases.manifest import File, Manifest, Measurement
 from jobs.releases.publish import Publication
-from jobs.results import REFUSED, JobResult, VariantSummary
+from jobs.running.results import REFUSED, JobResult, VariantSummary
 
 
 def variant_summary(

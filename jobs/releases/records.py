@@ -12,7 +12,7 @@ from jobs.graphs.job import JobDraft
 from jobs.graphs.tokens import Tokens
 from jobs.planner.plan import Plan
 from jobs.planner.request import DataFile, Request
-from jobs.recipe_file import map_paths
+from jobs.recipes.files import map_paths
 from jobs.releases.manifest import (
     Coverage,
     DataRecord,

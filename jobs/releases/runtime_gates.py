@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jobs.graphs.runtimes import Evidence
 from jobs.planner.variants import PlannedVariant
-from jobs.recipe_checks import Vllm
+from jobs.recipes.checks import Vllm
 from jobs.releases.gates import Judged, Limits, runtime_checks, verdict
 from jobs.releases.llama_cpp_gates import judge_in_llama_cpp
 from jobs.releases.manifest import RuntimeRecord

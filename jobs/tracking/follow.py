@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from cluster.errors import Unavailable
 from cluster.store import Store
-from jobs.results import JobResult
+from jobs.running.results import JobResult
 from jobs.tracking.monitor import Display
 from jobs.tracking.records import JobRecord, find_record, save_record
 

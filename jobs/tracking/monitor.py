@@ -13,7 +13,7 @@ from cluster.documents import now
 from cluster.errors import QuantfleetError
 from cluster.graph import Graph, Task
 from cluster.store import Store
-from jobs.results import JobResult
+from jobs.running.results import JobResult
 from jobs.tracking.records import JobRecord, Lease, is_cancelled, job_key, log_part_key, save_record
 from jobs.tracking.tally import Tally
 

@@ -9,7 +9,7 @@ from typing import Literal
 from cluster.documents import DamagedDocument, Document, now
 from cluster.errors import InputError
 from cluster.store import Store
-from jobs.results import JobResult, Status, TaskCounts
+from jobs.running.results import JobResult, Status, TaskCounts
 from jobs.tracking.tally import StageRecord
 
 JOBS = "jobs"

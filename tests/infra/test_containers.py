@@ -19,7 +19,7 @@ from benchmarks.tools import CHECKOUT
 from cluster.errors import InputError
 from cluster.sizes import parse_size
 from jobs.cli import app
-from jobs.nightly import load_nightly
+from jobs.recipes.nightly import load_nightly
 from tests.conftest import required_tool
 
 INFRA = CHECKOUT / "infra"

@@ -11,7 +11,7 @@ from jobs.graphs.tokens import KeptCorpus
 from jobs.releases.latest import latest_release
 from jobs.releases.layout import manifest_key
 from jobs.releases.records import content_id
-from jobs.submission import load_submission
+from jobs.running.submission import load_submission
 from tests.support.runs import cli_json
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from cluster.store import open_store
-from jobs.gc import collect_garbage
+from jobs.maintenance.gc import collect_garbage
 from tests.support.runs import cli_json, published, release_digests
 
 EVERYTHING = ["--keep-releases", 0, "--keep-days", 0]

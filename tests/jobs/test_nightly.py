@@ -8,7 +8,7 @@ import yaml
 from cluster.documents import now
 from cluster.store import open_store
 from jobs import InputError, Manifest
-from jobs.nightly import load_nightly
+from jobs.recipes.nightly import load_nightly
 from jobs.releases.latest import Latest, move_latest
 from jobs.releases.layout import latest_key
 from tests.support.models import edit_weights, make_model

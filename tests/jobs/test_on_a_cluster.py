@@ -217,7 +217,7 @@ def test_a_wrong_token_secret_address_or_version_is_named(job, cluster, monkeypa
         with monkeypatch.context() as patch:
             patch.setenv(name, value)
             assert cause in job.run(exit_code=2)["error"]
-    monkeypatch.setattr("jobs.launch.our_version", lambda: "99.0")
+    monkeypatch.setattr("jobs.running.launch.our_version", lambda: "99.0")
     assert "This client is quantfleet 99.0, and the cluster has" in job.run(exit_code=2)["error"]
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from jobs import QuantfleetError
 from jobs.releases.outcome import job_result
-from jobs.submission import Submission
+from jobs.running.submission import Submission
 from tests.support.releases import (
     FAILED,
     GOLDEN,
@@ -45,10 +45,10 @@ def submit(store, monkeypatch, tmp_path, no_plot):
 
         requests = [SimpleNamespace(name=name) for name in outcomes]
         monkeypatch.setattr("jobs.api._plan", plan)
-        monkeypatch.setattr("jobs.launch.store_submission", lambda *_, **__: None)
+        monkeypatch.setattr("jobs.running.launch.store_submission", lambda *_, **__: None)
         submission = Submission.model_construct(requests=requests, refused=[])
-        monkeypatch.setattr("jobs.execute.load_submission", lambda *_: submission)
-        monkeypatch.setattr("jobs.execute.build", build)
+        monkeypatch.setattr("jobs.running.execute.load_submission", lambda *_: submission)
+        monkeypatch.setattr("jobs.running.execute.build", build)
         (tmp_path / "nightly.yaml").write_text(json.dumps({"models": list(outcomes)}))
         what = [tmp_path / "nightly.yaml"] if kind == "nightly" else ["--model", *outcomes]
         return cli("submit", kind, *what, "--store", store.uri, *flags)

@@ -9,7 +9,7 @@ import pytest
 from cluster.documents import now
 from cluster.errors import InputError, StoreError
 from cluster.store import FolderStore
-from jobs.gc import collect_garbage
+from jobs.maintenance.gc import collect_garbage
 from jobs.releases import decisions
 from jobs.releases.catalog import find_release
 from jobs.releases.latest import latest_release, load_latest

@@ -11,8 +11,8 @@ from pydantic import BaseModel, ValidationError
 from cluster.documents import describe_invalid
 from cluster.errors import InputError
 from cluster.store import is_s3
-from jobs.recipe import TARGET_KEYS, Recipe
-from jobs.recipe_values import normalize_keys
+from jobs.recipes.recipe import TARGET_KEYS, Recipe
+from jobs.recipes.values import normalize_keys
 from workers.data.text import decode_text, read_file
 
 MAX_RECIPE_BYTES = 2**20

@@ -7,9 +7,9 @@ from pydantic import Field
 from cluster.documents import Value
 from cluster.errors import InputError
 from jobs.planner.request import default_name
-from jobs.recipe import TARGET_KEYS, Recipe, Variant
-from jobs.recipe_file import anchor_paths, read_yaml, validate
-from jobs.recipe_values import Files, Name, normalize_keys
+from jobs.recipes.files import anchor_paths, read_yaml, validate
+from jobs.recipes.recipe import TARGET_KEYS, Recipe, Variant
+from jobs.recipes.values import Files, Name, normalize_keys
 from workers.tensors import FLOAT_TYPES
 
 MAX_MODELS = 256

@@ -13,7 +13,7 @@ from cluster.store import Store
 from jobs.graphs.job import JobDraft
 from jobs.planner.plan import Plan
 from jobs.planner.request import Inputs, Request
-from jobs.results import NightlyEntry
+from jobs.running.results import NightlyEntry
 from jobs.tracking.monitor import Monitor
 from jobs.tracking.records import job_key
 from workers.sources.files import is_local

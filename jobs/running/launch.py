@@ -11,10 +11,10 @@ from cluster.errors import InputError
 from cluster.ray_jobs import RayJobs
 from cluster.store import Store
 from cluster.store.marker import connect_store, store_uri
-from jobs.execute import execute, stopped
 from jobs.planner.plan import Plan
-from jobs.results import JobFailed, JobResult, NightlyEntry
-from jobs.submission import our_version, store_submission
+from jobs.running.execute import execute, stopped
+from jobs.running.results import JobFailed, JobResult, NightlyEntry
+from jobs.running.submission import our_version, store_submission
 from jobs.tracking.follow import follow
 from jobs.tracking.monitor import Display, Monitor
 from jobs.tracking.records import JobKind, JobRecord, new_job_id

@@ -11,8 +11,8 @@ from jobs.releases.manifest import File
 from jobs.releases.outcome import job_result, variant_summary
 from jobs.releases.publish import add_placements, latest_manifest, publish, wait_for_deletion
 from jobs.releases.reports import REPORT_NAME, Report, describe_report
-from jobs.repack import run_repack
-from jobs.results import JobResult
+from jobs.running.repack import run_repack
+from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
 
 

@@ -7,8 +7,8 @@ from jobs.planner.corpus import Corpus
 from jobs.planner.plan import Plan
 from jobs.planner.repack import Repack
 from jobs.releases.tensor_records import tensor_records
-from jobs.repack import VARIANT, repacked_tensors
-from jobs.results import DryRun, PlannedVariantSummary, StageCounts, TaskCounts
+from jobs.running.repack import VARIANT, repacked_tensors
+from jobs.running.results import DryRun, PlannedVariantSummary, StageCounts, TaskCounts
 
 
 def _describe(corpus: Corpus) -> str:

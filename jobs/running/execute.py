@@ -9,12 +9,12 @@ from cluster.cache import Cache
 from cluster.errors import QuantfleetError
 from cluster.runner import Runner
 from cluster.store import Store
-from jobs.driver import build
 from jobs.planner.plan import Plan, make_plan
 from jobs.planner.request import Request
-from jobs.results import REFUSED, JobResult, NightlyEntry
-from jobs.submission import load_inputs, load_submission
-from jobs.summary import NightlySummary, notify, summary_page
+from jobs.running.driver import build
+from jobs.running.results import REFUSED, JobResult, NightlyEntry
+from jobs.running.submission import load_inputs, load_submission
+from jobs.running.summary import NightlySummary, notify, summary_page
 from jobs.tracking.monitor import Cancelled, Display, Monitor, without_secrets
 from jobs.tracking.records import JobRecord, job_key
 

@@ -5,7 +5,7 @@ from cluster.documents import fingerprint, sha256_hex
 from cluster.store import Store
 from jobs.planner.plan import Plan
 from jobs.planner.repack import Repack
-from jobs.recipe_checks import Gates
+from jobs.recipes.checks import Gates
 from jobs.releases import gates
 from jobs.releases.layout import check_paths, manifest_key, release_folder
 from jobs.releases.manifest import Check, File, Manifest, TensorRecord, VariantRecord
@@ -13,7 +13,7 @@ from jobs.releases.outcome import job_result
 from jobs.releases.publish import publish, wait_for_deletion
 from jobs.releases.records import file_record, manifest_without_id, source_record
 from jobs.releases.tensor_records import plain_record
-from jobs.results import JobResult
+from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
 from workers.stages.repack import file_digest, repack_file
 

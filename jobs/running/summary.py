@@ -10,7 +10,7 @@ import httpx2
 from cluster.documents import Document
 from cluster.sizes import format_size
 from jobs.releases.markdown import bullets, code, page, section, shortened, table, text
-from jobs.results import NightlyEntry, VariantSummary
+from jobs.running.results import NightlyEntry, VariantSummary
 
 _STATUSES = ("failed", "refused", "built", "unchanged")  # What needs attention comes first.
 _WEBHOOK_SECONDS = 10

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from cluster.documents import Document
 from jobs.policy.mixes import ALIASES, MIXES
 from jobs.policy.rules import TypeRule, did_you_mean, parse_rule
-from jobs.recipe_checks import Gates, Vllm
-from jobs.recipe_values import Files, Line, Listed, Name, Pattern, Rules, Size, Table, as_list, lower
+from jobs.recipes.checks import Gates, Vllm
+from jobs.recipes.values import Files, Line, Listed, Name, Pattern, Rules, Size, Table, as_list, lower
 from quantfleet_kernels.formats import GROUP_SIZES
 from workers.containers.schemes import DEFAULT_GROUP_SIZE, SCHEMES
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from jobs.recipe_values import Line, Listed, Size, Table, lower
+from jobs.recipes.values import Line, Listed, Size, Table, lower
 from workers.runtimes.canaries import Canary
 
 CheckName = Literal[

@@ -1,0 +1,1 @@
+"""Recipes and nightly files: their keys, and how they are read."""
