@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks import llama_cpp
 from benchmarks.peer import Bench, made
-from workers.containers.gguf_header import read_gguf_header
+from workers.containers.gguf.header import read_gguf_header
 from workers.sources.files import range_reader
 from workers.tensors import TensorEntry
 from workers.tokenizer.chat import render_chat

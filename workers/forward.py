@@ -16,7 +16,7 @@ from quantfleet_kernels.activations import round_to_fp8, round_to_nvfp4
 from workers.architectures.base import Architecture
 from workers.architectures.experts import EXPERTS, MIXTURE, ROUTER, Experts
 from workers.architectures.specs import Role, TensorSpec, input_groups
-from workers.containers.schemes import Activations
+from workers.containers.safetensors.schemes import Activations
 from workers.expert_loop import ExpertLoop
 from workers.weights import WeightReader
 

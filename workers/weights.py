@@ -9,8 +9,8 @@ from cluster.documents import Shared, Value
 from cluster.outputs import Context, Ref
 from workers.architectures.base import Architecture
 from workers.architectures.specs import TensorSpec
-from workers.containers.packed import WEIGHT_PARTS, unpack
-from workers.containers.schemes import Activations
+from workers.containers.safetensors.packed import WEIGHT_PARTS, unpack
+from workers.containers.safetensors.schemes import Activations
 from workers.tensors import StoredTensor, TensorFile, piece_rows
 
 

@@ -20,8 +20,8 @@ from jobs.policy.mixes import MIXES
 from jobs.recipes.files import load_recipe
 from jobs.recipes.nightly import load_nightly
 from jobs.running.results import DryRun, JobFailed, JobResult
-from workers.containers.imatrix import MAX_IMATRIX_BYTES
-from workers.containers.schemes import SCHEMES
+from workers.containers.gguf.imatrix import MAX_IMATRIX_BYTES
+from workers.containers.safetensors.schemes import SCHEMES
 from workers.data.text import read_file
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Start a job.")

@@ -11,7 +11,7 @@ from jobs.planner.gguf_files import computed_tensors, scale_names
 from jobs.planner.safetensors_files import stored_as
 from jobs.planner.variants import PlannedVariant
 from workers.architectures.specs import TensorSpec, unstacked_name
-from workers.containers.schemes import Scheme
+from workers.containers.safetensors.schemes import Scheme
 from workers.stages.export_gguf import ExportGguf
 from workers.stages.export_safetensors import ExportSafetensors, FieldOf
 from workers.stages.quantize import Values

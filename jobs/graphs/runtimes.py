@@ -19,12 +19,12 @@ from jobs.planner.corpus import prompt_tokens
 from jobs.planner.model import Model
 from jobs.planner.safetensors_files import unquantized_twin
 from jobs.recipes.checks import Vllm
-from workers.data.prompts import PANEL, PANEL_CHAT, TOKENIZER_PROBES, Prompt
+from workers.data.prompts import QUESTIONS, SAMPLE_CHAT, TOKENIZER_PROBES, Prompt
 from workers.runtimes.canaries import Canary, Message
 from workers.runtimes.llama_cpp import find_llama_cpp
 from workers.runtimes.runtime import Runtime
 from workers.runtimes.vllm import can_serve, find_vllm
-from workers.stages.panel import JudgeReplies
+from workers.stages.replies import JudgeReplies
 from workers.stages.verify import (
     LlamaCppTrial,
     LoadingTrial,
@@ -70,7 +70,7 @@ def _prompts(model: Model) -> tuple[tuple[int, ...], ...]:
         return ((1, 2, 3),)
     return tuple(
         prompt_tokens(model, Prompt(text, True), model.known.attention_span, enable_thinking=False)
-        for text in PANEL
+        for text in QUESTIONS
     )
 
 
@@ -83,7 +83,7 @@ def _in_llama_cpp(draft: Draft, export: Export, runtime: Runtime) -> Evidence:
         runtime=runtime,
         probes=TOKENIZER_PROBES if model.known_tokenizer else (),
         prompts=_prompts(model),
-        chat=PANEL_CHAT
+        chat=SAMPLE_CHAT
         if model.known_tokenizer
         and model.known_tokenizer.chat_template
         and "template" not in variant.gates.skip
@@ -116,7 +116,7 @@ def _served(shared: Encoders, export: Export, runtime: Runtime, options: Vllm) -
             expect=answer,
             chat_template_kwargs={"enable_thinking": False},
         )
-        for text, answer in PANEL.items()
+        for text, answer in QUESTIONS.items()
     )
     canaries = (*panel, *options.canaries)
 

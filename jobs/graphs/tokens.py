@@ -12,7 +12,8 @@ from jobs.graphs import needs
 from jobs.graphs.draft import Draft, stand_in
 from jobs.planner.corpus import Corpus
 from workers.data.windows import Windows
-from workers.stages.calibrate import Text, TokenizeText, WriteText
+from workers.stages.tokenize import Text, TokenizeText
+from workers.stages.write_text import WriteText
 
 CORPORA = "corpora"
 _WINDOWS_WRITTEN_TOGETHER = 16

@@ -9,7 +9,7 @@ from cluster.errors import InputError
 from jobs.planner.model import Model
 from jobs.planner.request import DataFile, Inputs
 from workers.data.prompts import CALIBRATION_PROMPTS, EVALUATION_PROMPTS, Prompt
-from workers.stages.calibrate import CHARACTERS_PER_TOKEN, join_texts
+from workers.stages.tokenize import CHARACTERS_PER_TOKEN, join_texts
 from workers.tokenizer.chat import render_chat, render_conversation
 
 Purpose = Literal["calibration", "evaluation"]

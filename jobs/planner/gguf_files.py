@@ -13,7 +13,7 @@ from jobs.policy.rules import Choice
 from workers.architectures.checkpoint import no_place_for
 from workers.architectures.rope import ROPE_DIVISORS
 from workers.architectures.specs import Part, TensorSpec
-from workers.containers.gguf_header import Metadata, Typed, pack_header, padding
+from workers.containers.gguf.header import Metadata, Typed, pack_header, padding
 from workers.tensors import TensorInfo, stored_bytes
 
 # These describe the source's own file.

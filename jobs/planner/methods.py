@@ -11,7 +11,7 @@ from jobs.policy.rules import Choice
 from jobs.recipes.recipe import Variant
 from quantfleet_kernels.formats import ALL_FORMATS
 from workers.architectures.specs import Fold, Role, TensorSpec
-from workers.containers.imatrix import Imatrix, parse_imatrix
+from workers.containers.gguf.imatrix import Imatrix, parse_imatrix
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from workers.architectures.by_name import spec_from_gguf_name, specs_from_names
 from workers.architectures.checkpoint import Checkpoint, match_gguf, match_safetensors
 from workers.architectures.specs import Role, TensorSpec, gguf_stacks, input_groups
 from workers.architectures.stacks import unstack_gguf, unstack_safetensors
-from workers.containers.gguf_header import GgufHeader, parse_gguf
-from workers.containers.schemes import SCHEMES
+from workers.containers.gguf.header import GgufHeader, parse_gguf
+from workers.containers.safetensors.schemes import SCHEMES
 from workers.data.text import parse_json_object
 from workers.sources.quantized import Unpacking, unpack_gguf, unpack_safetensors
 from workers.sources.source import Source

@@ -21,7 +21,7 @@ from jobs.policy.assign import Policy
 from jobs.policy.mixes import MIXES
 from jobs.recipes.recipe import MEASURED, Recipe, Variant
 from jobs.releases.layout import check_paths
-from workers.containers.schemes import SCHEMES
+from workers.containers.safetensors.schemes import SCHEMES
 from workers.runtimes.vllm import check_flags
 from workers.sources.source import RemoteFile
 

@@ -14,7 +14,7 @@ from jobs.planner.variants import PlannedFile
 from jobs.policy.rules import matches_nothing
 from workers.architectures.by_name import is_tower, spec_from_name
 from workers.architectures.checkpoint import Checkpoint
-from workers.containers.packed import WEIGHT_PARTS, unpacked_shape
+from workers.containers.safetensors.packed import WEIGHT_PARTS, unpacked_shape
 from workers.data.text import parse_json_object
 from workers.sources.source import WeightFile
 from workers.tensors import TensorEntry

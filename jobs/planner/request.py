@@ -12,7 +12,7 @@ from cluster.errors import InputError, StoreError, Unavailable
 from jobs.policy.rules import parse_rule
 from jobs.recipes.files import MAX_RECIPE_BYTES
 from jobs.recipes.recipe import Recipe, Settings
-from workers.containers.imatrix import MAX_IMATRIX_BYTES, parse_imatrix
+from workers.containers.gguf.imatrix import MAX_IMATRIX_BYTES, parse_imatrix
 from workers.data.datasets import read_data_set
 from workers.data.text import decode_text, read_file
 from workers.sources.files import find_file

@@ -24,8 +24,8 @@ from jobs.recipes.recipe import Variant
 from quantfleet_kernels.formats import ALL_FORMATS
 from workers.architectures.by_name import vllm_module
 from workers.architectures.specs import Part, Role, TensorSpec
-from workers.containers.safetensors_header import INDEX, pack_safetensors_header, widest_first
-from workers.containers.schemes import (
+from workers.containers.safetensors.header import INDEX, pack_safetensors_header, widest_first
+from workers.containers.safetensors.schemes import (
     MODELOPT,
     SCHEMES,
     Field,

@@ -13,7 +13,7 @@ from jobs.recipes.checks import Gates
 from jobs.recipes.recipe import Variant
 from quantfleet_kernels.formats import ALL_FORMATS
 from workers.architectures.specs import Fold, TensorSpec
-from workers.containers.schemes import SCHEMES, Scheme
+from workers.containers.safetensors.schemes import SCHEMES, Scheme
 from workers.sources.source import RemoteFile
 from workers.tensors import TensorInfo
 

@@ -12,7 +12,7 @@ from jobs.policy.rules import Choice, TypeRule, matches_nothing
 from quantfleet_kernels.formats import ALL_FORMATS, GROUP_SIZES
 from workers.architectures.by_name import vllm_module
 from workers.architectures.specs import Role, TensorSpec
-from workers.containers.schemes import SCHEMES, Scheme
+from workers.containers.safetensors.schemes import SCHEMES, Scheme
 from workers.tensors import FLOAT_TYPES
 
 

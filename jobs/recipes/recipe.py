@@ -10,7 +10,7 @@ from jobs.policy.rules import TypeRule, did_you_mean, parse_rule
 from jobs.recipes.checks import Gates, Vllm
 from jobs.recipes.values import Files, Line, Listed, Name, Pattern, Rules, Size, Table, as_list, lower
 from quantfleet_kernels.formats import GROUP_SIZES
-from workers.containers.schemes import DEFAULT_GROUP_SIZE, SCHEMES
+from workers.containers.safetensors.schemes import DEFAULT_GROUP_SIZE, SCHEMES
 
 MAX_TOKENS = 2**22
 MAX_VARIANTS = 64

@@ -29,7 +29,7 @@ from jobs.releases.runtime_gates import judge_runtime
 from jobs.releases.tensor_records import tensor_records
 from workers.stages.export import Outcomes
 from workers.stages.ingest import StoredFile
-from workers.stages.panel import Opinions
+from workers.stages.replies import Opinions
 from workers.stages.structure import Problems
 
 

@@ -6,9 +6,9 @@ from statistics import fmean
 from jobs.graphs.runtimes import Evidence
 from jobs.releases.gates import Judged, Limits, not_run, runtime_checks, verdict
 from jobs.releases.manifest import Check, Reply, RuntimeRecord
-from workers.data.prompts import PANEL
+from workers.data.prompts import QUESTIONS
 from workers.runtimes.llama_cpp import Tried
-from workers.stages.panel import Opinion
+from workers.stages.replies import Opinion
 from workers.stages.verify import TryInLlamaCpp
 from workers.tokenizer import SourceTokenizer
 from workers.tokenizer.chat import render_chat
@@ -90,10 +90,10 @@ def judge_in_llama_cpp(
         checks += _llama_cpp_checks(evidence.asked, tried, opinions, tokenizer, limits)
         shares = [fmean(gap == 0 for gap in each.gaps) if each.gaps else None for each in opinions] or [
             None
-        ] * len(PANEL)
+        ] * len(QUESTIONS)
         replies = [
             Reply(prompt=prompt, text=reply.text, stopped=reply.stopped, source_agreement=share)
-            for prompt, reply, share in zip(PANEL, tried.replies, shares, strict=True)
+            for prompt, reply, share in zip(QUESTIONS, tried.replies, shares, strict=True)
         ]
     record = RuntimeRecord(name=runtime.name, version=runtime.version, kind="served", replies=replies)
     return runtime_checks(checks, "It needs the source to be run, and it was not."), record

@@ -9,7 +9,7 @@ from jobs.releases.gates import Judged, Limits, runtime_checks, verdict
 from jobs.releases.llama_cpp_gates import judge_in_llama_cpp
 from jobs.releases.manifest import RuntimeRecord
 from jobs.releases.vllm_gates import judge_served, loader_check
-from workers.stages.panel import Opinion
+from workers.stages.replies import Opinion
 from workers.stages.verify import LlamaCppTrial, LoadingTrial, ServingTrial
 from workers.tokenizer import SourceTokenizer
 

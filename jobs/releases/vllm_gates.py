@@ -6,7 +6,7 @@ from jobs.graphs.runtimes import Evidence
 from jobs.planner.variants import PlannedVariant
 from jobs.releases.gates import Judged, not_run, runtime_checks, verdict
 from jobs.releases.manifest import Check, Reply, RuntimeRecord, Serving
-from workers.data.prompts import PANEL
+from workers.data.prompts import QUESTIONS
 from workers.runtimes.vllm import Served
 from workers.stages.verify import LoadingTrial, ServeInVllm
 
@@ -29,18 +29,18 @@ def _canary_checks(asked: ServeInVllm, served: Served, source: Served | None) ->
     stopped = sum(answer.stopped for answer in served.answers)
     if stopped or (source and any(answer.stopped for answer in source.answers)):
         yield verdict("stops", stopped > 0, f"{stopped} of {len(met)} replies ended by themselves.")
-    if missed := [number for number, is_met in enumerate(met[len(PANEL) :], 1) if not is_met]:
-        answer = served.answers[len(PANEL) + missed[0] - 1]
+    if missed := [number for number, is_met in enumerate(met[len(QUESTIONS) :], 1) if not is_met]:
+        answer = served.answers[len(QUESTIONS) + missed[0] - 1]
         yield verdict(
             "panel", False, f"Canary {missed[0]} of the recipe got {(answer.refusal or answer.text)[:200]!r}."
         )
         return
-    theirs = zip(asked.canaries, source.answers[: len(PANEL)] if source else (), met, strict=False)
+    theirs = zip(asked.canaries, source.answers[: len(QUESTIONS)] if source else (), met, strict=False)
     kept = [is_met for canary, answer, is_met in theirs if canary.is_met_by(answer)]
-    if kept or met[len(PANEL) :]:
+    if kept or met[len(QUESTIONS) :]:
         detail = f"It gets {sum(kept)} of the {len(kept)} questions that the source gets"
         yield verdict(
-            "panel", 2 * sum(kept) >= len(kept), f"{detail}, and meets {len(met) - len(PANEL)} canaries."
+            "panel", 2 * sum(kept) >= len(kept), f"{detail}, and meets {len(met) - len(QUESTIONS)} canaries."
         )
 
 

@@ -12,7 +12,7 @@ from tests.support.checkpoints import config_of, folder_of, raw, tensors_in
 from tests.support.models import CALIBRATION_TEXT, add_mtp, make_model, write_tokenizer
 from tests.support.runs import gguf_types, manifest_of, release_digests
 from workers.architectures import read_architecture
-from workers.containers.safetensors_header import pack_safetensors_header
+from workers.containers.safetensors.header import pack_safetensors_header
 from workers.tensors import stored_bytes
 from workers.weights import checkpoint_name
 

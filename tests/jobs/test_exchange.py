@@ -7,7 +7,7 @@ import jobs
 from benchmarks import llama_cpp as judge
 from tests.support.models import make_model
 from tests.support.runs import cli_json, gguf_field, gguf_tensors, manifest_of, release_digests
-from workers.containers.imatrix import parse_imatrix
+from workers.containers.gguf.imatrix import parse_imatrix
 
 
 @pytest.fixture

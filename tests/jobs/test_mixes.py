@@ -11,7 +11,7 @@ from jobs.planner.plan import make_plan
 from jobs.planner.request import pin
 from jobs.policy.mixes import MIXES
 from tests.support.models import make_model
-from workers.containers.imatrix import Imatrix
+from workers.containers.gguf.imatrix import Imatrix
 
 SHARED = [name for name in MIXES if name not in ("NVFP4", "MXFP4", "F16", "BF16", "F32")]
 MODELS = {

@@ -11,7 +11,7 @@ import jobs
 from cluster.store import open_store
 from tests.support.models import TEMPLATE, edit_json, edit_weights, make_model
 from tests.support.runs import cli, cli_json, gguf_field, gguf_tensors, manifest_of, release_digests
-from workers.containers.imatrix import parse_imatrix
+from workers.containers.gguf.imatrix import parse_imatrix
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -14,7 +14,7 @@ from benchmarks import llama_cpp as judge
 from tests.support.checkpoints import decoded, folder_of
 from tests.support.models import CALIBRATION_TEXT, add_mtp, edit_json, edit_weights, make_model
 from tests.support.runs import gguf_bytes, gguf_field, gguf_tensors, manifest_of, process
-from workers.containers.imatrix import parse_imatrix
+from workers.containers.gguf.imatrix import parse_imatrix
 
 QUICK = {"eval_tokens": 0, "shard_windows": 8}
 

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cluster.blobs import Blob
-from workers.containers.packed import INPUT_PARTS, WEIGHT_PARTS, unpack
-from workers.containers.safetensors_header import read_safetensors_header
+from workers.containers.safetensors.header import read_safetensors_header
+from workers.containers.safetensors.packed import INPUT_PARTS, WEIGHT_PARTS, unpack
 from workers.tensors import StoredTensor
 from workers.weights import packed_parts
 

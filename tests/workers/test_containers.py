@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import save
 
 from cluster.errors import InputError
-from workers.containers.gguf_header import Typed, pack_header, padding, read_gguf_header
-from workers.containers.imatrix import Imatrix, parse_imatrix
-from workers.containers.safetensors_header import read_safetensors_header
+from workers.containers.gguf.header import Typed, pack_header, padding, read_gguf_header
+from workers.containers.gguf.imatrix import Imatrix, parse_imatrix
+from workers.containers.safetensors.header import read_safetensors_header
 from workers.tensors import stored_bytes
 
 

@@ -16,7 +16,7 @@ from jobs.planner.request import pin
 from tests.support.models import CALIBRATION_TEXT, edit_json
 from tests.support.runs import manifest_of
 from workers.data.datasets import read_data_set
-from workers.stages.calibrate import share_windows
+from workers.stages.tokenize import share_windows
 
 TOOL = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 TEMPLATE = (

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 from benchmarks import llama_cpp as judge
 from cluster.errors import InputError
 from tests.support.models import PROBES, TEMPLATE, VOCABULARY, edit_json, write_tokenizer
-from workers.containers.gguf_header import parse_gguf
-from workers.stages.calibrate import Text, TokenizeText
+from workers.containers.gguf.header import parse_gguf
+from workers.stages.tokenize import Text, TokenizeText
 from workers.tokenizer import read_tokenizer
 from workers.tokenizer.chat import render_chat
 from workers.tokenizer.from_gguf import tokenizer_of_gguf

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from cluster.documents import Value
 from workers.architectures.specs import Fold, Role, TensorSpec
-from workers.containers.gguf_header import Metadata
+from workers.containers.gguf.header import Metadata
 
 MAX_BLOCKS = 1024
 Count = Annotated[int, Field(gt=0, lt=2**31)]

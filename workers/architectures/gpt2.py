@@ -5,7 +5,7 @@ from typing import Literal
 from workers.architectures.base import Architecture, BlockCount, Count, Positive
 from workers.architectures.specs import Fold, Role, TensorSpec, linear, norm
 from workers.architectures.transforms import Transposed
-from workers.containers.gguf_header import Metadata
+from workers.containers.gguf.header import Metadata
 
 
 class Gpt2(Architecture):

@@ -9,7 +9,7 @@ from workers.architectures.base import Architecture, BlockCount, Count, Positive
 from workers.architectures.rope import ROPE_DIVISORS, Rope, gather_rope, rope_from_gguf
 from workers.architectures.specs import Fold, Role, TensorSpec, linear, norm
 from workers.architectures.transforms import RotaryPairs, Transform
-from workers.containers.gguf_header import Metadata
+from workers.containers.gguf.header import Metadata
 
 
 def gated_mlp(module: str, suffix: str, width: int, inner: int, *, bias: bool = False) -> list[TensorSpec]:

@@ -12,7 +12,7 @@ from workers.architectures.llama import Llama, gated_mlp
 from workers.architectures.rope import gather_rope
 from workers.architectures.specs import Part, Role, TensorSpec, linear, norm
 from workers.architectures.transforms import Chain, NegativeExp, PlusOne, Squeezed, ValueHeads
-from workers.containers.gguf_header import Metadata
+from workers.containers.gguf.header import Metadata
 
 _FULL, _LINEAR = "full_attention", "linear_attention"
 _ROPE_DEFAULTS = {"partial_rotary_factor": 0.25, "mrope_section": (11, 11, 10)}

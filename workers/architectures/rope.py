@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, model_serializer, model_validator
 
 from cluster.documents import Value
 from workers.architectures.base import Count, Positive
-from workers.containers.gguf_header import Metadata, Typed
+from workers.containers.gguf.header import Metadata, Typed
 
 ROPE_DIVISORS = "rope_freqs.weight"
 

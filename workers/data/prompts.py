@@ -82,13 +82,13 @@ EVALUATION_PROMPTS = (
 )
 
 # For runtimes. Each request has a short answer, which a chat model should give and then stop.
-PANEL = {
+QUESTIONS = {
     "What is the capital of France? Answer in one word.": "Paris",
     "What colour is a clear sky at noon? Answer in one word.": "blue",
     "What is 2 + 2? Answer with the number only.": "4",
     "Which planet do people live on? Answer in one word.": "Earth",
 }
-PANEL_CHAT = (
+SAMPLE_CHAT = (
     {"role": "user", "content": "Name a fruit."},
     {"role": "assistant", "content": "A pear."},
     {"role": "user", "content": "And another?"},

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cluster.errors import InputError
-from workers.containers.packed import INPUT_PARTS, WEIGHT_PARTS, unpacked_shape
+from workers.containers.safetensors.packed import INPUT_PARTS, WEIGHT_PARTS, unpacked_shape
 from workers.tensors import FLOAT_TYPES, TensorEntry, can_decode
 
 _UNUSED_SCALE = "a scale for activations of the quantized source"

@@ -12,7 +12,7 @@ from cluster.errors import InputError, StoreError, Unavailable
 from cluster.sizes import format_size
 from cluster.store import is_s3, open_store
 from cluster.store.base import check_key
-from workers.containers.safetensors_header import INDEX, read_safetensors_header
+from workers.containers.safetensors.header import INDEX, read_safetensors_header
 from workers.data.text import parse_json_object
 from workers.sources.files import describe_file, range_reader, read_whole
 from workers.sources.gguf_source import resolve_gguf_source

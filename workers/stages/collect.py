@@ -12,7 +12,7 @@ from cluster.documents import Value
 from cluster.errors import InputError
 from cluster.outputs import Context, Output, Ref
 from workers.architectures.specs import Role, TensorSpec, gguf_stacks
-from workers.containers.imatrix import Imatrix, parse_imatrix
+from workers.containers.gguf.imatrix import Imatrix, parse_imatrix
 from workers.stages.passes import Pass, States, store_states
 
 if TYPE_CHECKING:

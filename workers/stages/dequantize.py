@@ -8,7 +8,7 @@ import numpy as np
 from cluster.documents import Value
 from cluster.errors import InputError
 from cluster.outputs import Context, Output
-from workers.containers.packed import unpack
+from workers.containers.safetensors.packed import unpack
 from workers.tensors import StoredTensor, piece_rows
 from workers.weights import gguf_scale
 

@@ -8,7 +8,7 @@ import numpy as np
 from cluster.blobs import Blob
 from cluster.outputs import Context, Output, Ref
 from workers.architectures.stacks import unstack_gguf
-from workers.containers.gguf_header import ALIGNMENT, parse_gguf
+from workers.containers.gguf.header import ALIGNMENT, parse_gguf
 from workers.stages.export import ExportedFile, Piece, write_tensors
 from workers.stages.quantize import EncodedTensor
 from workers.tensors import TensorEntry

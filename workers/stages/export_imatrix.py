@@ -6,7 +6,7 @@ from typing import Self
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
-from workers.containers.imatrix import Imatrix
+from workers.containers.gguf.imatrix import Imatrix
 from workers.stages.collect import load_imatrix
 
 

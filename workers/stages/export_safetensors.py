@@ -11,8 +11,8 @@ from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
 from quantfleet_kernels.fields import Fields, split_rows
 from quantfleet_kernels.formats import ALL_FORMATS
-from workers.containers.safetensors_header import read_safetensors_header
-from workers.containers.schemes import Field
+from workers.containers.safetensors.header import read_safetensors_header
+from workers.containers.safetensors.schemes import Field
 from workers.stages.export import ExportedFile, Piece, write_tensors
 from workers.stages.quantize import EncodedTensor
 from workers.stages.smooth import InputScale

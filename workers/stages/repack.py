@@ -8,7 +8,7 @@ from itertools import chain
 from cluster.errors import InputError, StoreError
 from cluster.parallel import map_in_order, read_ahead
 from cluster.store import Store
-from workers.containers.safetensors_header import read_safetensors_header
+from workers.containers.safetensors.header import read_safetensors_header
 from workers.sources.files import check_unchanged, range_reader
 from workers.sources.source import RemoteFile
 from workers.tensors import TensorEntry

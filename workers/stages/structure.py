@@ -8,9 +8,9 @@ import numpy as np
 from cluster.documents import Value
 from cluster.errors import InputError
 from cluster.outputs import Context, Output, Ref
-from workers.containers.gguf_header import read_gguf_header
-from workers.containers.packed import unpack
-from workers.containers.safetensors_header import read_safetensors_header
+from workers.containers.gguf.header import read_gguf_header
+from workers.containers.safetensors.header import read_safetensors_header
+from workers.containers.safetensors.packed import unpack
 from workers.stages.export import ExportedFile
 from workers.tensors import FLOAT_TYPES, TensorInfo, row_sizes
 from workers.weights import gguf_scale, packed_parts

@@ -8,7 +8,7 @@ from typing import Any
 from gguf import GGUFValueType, TokenType
 
 from cluster.errors import InputError
-from workers.containers.gguf_header import Metadata, Typed
+from workers.containers.gguf.header import Metadata, Typed
 from workers.data.text import parse_json_object
 from workers.tokenizer.chat import read_chat_templates
 from workers.tokenizer.encoder import Encoder, EncoderSettings

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gguf import TokenType
 
 from cluster.errors import InputError
-from workers.containers.gguf_header import Metadata
+from workers.containers.gguf.header import Metadata
 from workers.tokenizer.splitting import llama_cpp_splitter, prepends_space
 
 MAX_VOCABULARY = 2**22

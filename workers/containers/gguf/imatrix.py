@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from cluster.errors import InputError
-from workers.containers.gguf_header import MAGIC, Metadata, pack_header, padding, parse_gguf
+from workers.containers.gguf.header import MAGIC, Metadata, pack_header, padding, parse_gguf
 
 MAX_IMATRIX_BYTES = 2**30
 _SUMS, _COUNTS = ".in_sum2", ".counts"

@@ -1,19 +1,16 @@
-"""Makes token windows, from text files or by letting the source model write."""
+"""Makes token windows from text files."""
 
 import heapq
 from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
-from pydantic import SerializeAsAny
 
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output
-from workers.architectures.base import Architecture
 from workers.data.windows import Windows
 from workers.tokenizer.encoder import Encoder, EncoderSettings
-from workers.weights import StoredWeights, WeightReader
 
 # No real text has longer tokens on average, so this much text for each token is always enough.
 CHARACTERS_PER_TOKEN = 16
@@ -100,28 +97,3 @@ class TokenizeText(Output):
         if (bos := self.encoding.bos) is not None:
             windows[windows[:, 1] != bos, 0] = bos
         return Windows.of(windows).model_copy(update={"by_text": tuple(quotas)})
-
-
-class WriteText(Output):
-    """One window for each prompt, sampled from the source model."""
-
-    stage = "calibrate"
-
-    architecture: SerializeAsAny[Architecture]
-    weights: StoredWeights
-    prompts: tuple[tuple[int, ...], ...]
-    width: int
-    seed: int
-    device: str
-
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Windows]]:
-        from workers.devices import assigned_devices
-        from workers.sampling import continue_prompts, load_whole_model
-
-        for output in batch:
-            with assigned_devices(context) as devices:
-                model = load_whole_model(output.architecture, WeightReader(output.weights, context), devices)
-                tokens = continue_prompts(model, output.prompts, output.width, output.seed)
-                del model
-            yield output, Windows.of(tokens)

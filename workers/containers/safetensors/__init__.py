@@ -1,0 +1,1 @@
+"""Safetensors for vLLM, as compressed-tensors or ModelOpt has them."""
