@@ -8,7 +8,7 @@ from cluster.cache import Cache
 from cluster.embedded import choose_device
 from cluster.errors import InputError
 from cluster.store.marker import connect_store, store_uri
-from jobs.graphs.job import JobDraft
+from jobs.graphs.job import draft_job
 from jobs.planner.plan import Plan, make_plan
 from jobs.planner.request import Kind, pin
 from jobs.recipes.nightly import load_nightly
@@ -38,7 +38,7 @@ def dry_run(
     return (
         describe_repack(plan, plan.repack)
         if plan.repack
-        else describe_draft(JobDraft(plan, cache, choose_device()))
+        else describe_draft(draft_job(plan, cache, choose_device()))
     )
 
 

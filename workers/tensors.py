@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+from pydantic import Field
 
 from cluster.blobs import Blob, Span
 from cluster.documents import Value
@@ -21,9 +22,18 @@ ELEMENT_BYTES = {
     **dict.fromkeys(["F32", "I32", "U32"], 4),
     **dict.fromkeys(["F64", "I64", "U64"], 8),
 }
-
+_INTEGERS = {"I32": "<i4", "I64": "<i8"}
 
 TensorInfo = tuple[str, str, tuple[int, ...]]  # Name, type and shape.
+
+
+class Cut(Value):
+    """How a tensor is taken out of a run of bytes that holds it transposed, or mixed with another."""
+
+    run_shape: tuple[int, ...]
+    is_transposed: bool
+    first_row: int
+    row_step: int
 
 
 class TensorEntry(Value):
@@ -34,6 +44,14 @@ class TensorEntry(Value):
     shape: tuple[int, ...]
     offset: int
     size: int
+    cut: Cut | None = Field(default=None, exclude_if=lambda cut: cut is None)
+
+    def take_from(self, run: memoryview) -> memoryview:
+        """The tensor's own bytes, in rows. `run` is what lies at its offset."""
+        assert self.cut is not None
+        array = np.frombuffer(run, f"<u{ELEMENT_BYTES[self.type]}").reshape(self.cut.run_shape)
+        rows = (array.T if self.cut.is_transposed else array)[self.cut.first_row :: self.cut.row_step]
+        return np.ascontiguousarray(rows[: self.shape[0]]).reshape(-1).view(np.uint8).data
 
 
 def stored_bytes(type_name: str, shape: tuple[int, ...]) -> int:
@@ -61,6 +79,8 @@ def decode(data: bytes, type_name: str, columns: int) -> np.ndarray:
     """Rows of float32. Quantized types go through the `gguf` package, which is not our encoder's twin."""
     if type_name == "BF16":
         return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).view("<f4").reshape(-1, columns)
+    if type_name in _INTEGERS:  # Such as a table from tokens to experts.
+        return np.frombuffer(data, _INTEGERS[type_name]).astype(np.float32).reshape(-1, columns)
     rows = np.frombuffer(data, np.uint8).reshape(-1, stored_bytes(type_name, (columns,)))
     return dequantize(rows, GGMLQuantizationType[type_name])
 
@@ -79,6 +99,15 @@ def can_decode(type_name: str) -> bool:
     return True
 
 
+def join_pieces(pieces: Iterator[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """Unlike `np.concatenate`, this never holds the tensor twice."""
+    whole, start = np.empty((math.prod(shape[:-1]), math.prod(shape[-1:])), np.float32), 0
+    for rows in pieces:
+        whole[start : start + len(rows)] = rows
+        start += len(rows)
+    return whole.reshape(shape)
+
+
 class StoredTensor(Value):
     type: str
     shape: tuple[int, ...]
@@ -92,12 +121,7 @@ class StoredTensor(Value):
         return map_in_order(read, self.pieces, width)
 
     def read(self, context: Context) -> np.ndarray:
-        whole = np.empty((math.prod(self.shape[:-1]), math.prod(self.shape[-1:])), np.float32)
-        start = 0
-        for rows in self.read_pieces(context):
-            whole[start : start + len(rows)] = rows
-            start += len(rows)
-        return whole.reshape(self.shape)
+        return join_pieces(self.read_pieces(context), self.shape)
 
     def raw(self, context: Context) -> bytes:
         return b"".join(context.blobs.store.each(context.blobs.get, self.pieces))

@@ -17,11 +17,11 @@ from jobs.cli.output import explained, say
 from jobs.cli.progress import progress_display
 from jobs.cli.reports import print_plan, print_result
 from jobs.policy.mixes import MIXES
+from jobs.policy.schemes import SCHEMES
 from jobs.recipes.files import load_recipe
 from jobs.recipes.nightly import load_nightly
 from jobs.running.results import DryRun, JobFailed, JobResult
 from workers.containers.gguf.imatrix import MAX_IMATRIX_BYTES
-from workers.containers.safetensors.schemes import SCHEMES
 from workers.data.text import read_file
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Start a job.")

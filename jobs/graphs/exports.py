@@ -1,94 +1,110 @@
 """The export stage of a graph: a variant's files, from its encoded and copied tensors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from cluster.blobs import Blob
 from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
-from jobs.graphs.encodings import Encoders, Encodings
-from jobs.planner.gguf_files import computed_tensors, scale_names
-from jobs.planner.safetensors_files import stored_as
+from jobs.graphs.draft import weight_of
+from jobs.graphs.ingest import add_attachment
+from jobs.graphs.quantize import QuantizeTasks, VariantEncoding
 from jobs.planner.variants import PlannedVariant
-from workers.architectures.specs import TensorSpec, unstacked_name
-from workers.containers.safetensors.schemes import Scheme
-from workers.stages.export_gguf import ExportGguf
-from workers.stages.export_safetensors import ExportSafetensors, FieldOf
-from workers.stages.quantize import Values
+from workers.containers.base import Filling, Placement
+from workers.containers.gguf.names import gguf_slots
+from workers.containers.gguf.transforms import column_order
+from workers.model.specs import Role, TensorSpec
+from workers.stages.export import Export, FieldOf
+from workers.stages.export_imatrix import ExportImatrix, ImatrixEntry
 from workers.tensors import StoredTensor
-from workers.weights import GgufWeights, SafetensorsWeights
+from workers.weights import Weights
 
 
 @dataclass(frozen=True)
-class Export:
+class Exported:
     variant: PlannedVariant
     files: dict[str, Ref]  # The weights, by file name.
     side_files: dict[str, Ref | Blob]
 
-    def weights(self, _: list[TensorSpec] | None = None) -> GgufWeights | SafetensorsWeights:
-        files, scheme = tuple(self.files.values()), self.variant.scheme
-        if scheme is None:
-            return GgufWeights(files=files)
-        return SafetensorsWeights(files=files, prefix=self.variant.prefix, activations=scheme.activations)
+    @property
+    def refs(self) -> list[Ref]:
+        return [file for file in (self.files | self.side_files).values() if isinstance(file, Ref)]
+
+    def weights(self, specs: Iterable[TensorSpec]) -> Weights:
+        names = {spec.name for spec in specs}
+        tensors = {
+            tensor.spec.name: weight_of(
+                tensor.spec,
+                place=tensor.slot.key,
+                shape=tensor.slot.shape,
+                transform=tensor.slot.transform,
+                activations=tensor.choice.activations,
+            )
+            for tensor in self.variant.tensors
+            if tensor.spec.name in names
+        }
+        return Weights(tensors=tensors, files=tuple(self.files.values()), container=self.variant.container)
 
 
-def _gguf(shared: Encoders, variant: PlannedVariant) -> list[ExportGguf]:
-    encodings = Encodings(shared, variant)
-    encoded = {tensor.name: encodings.add(tensor) for tensor in variant.tensors}
-    vectors = dict(computed_tensors(shared.draft.model))
-    for tensor in (tensor for tensor in variant.tensors if tensor.choice.is_scaled):
-        # llama.cpp loads `.input_scale` and never reads it, so it is 1.
-        for name, value in zip(
-            scale_names(tensor.spec.gguf), [encodings.tensor_scale(tensor), 1.0], strict=True
-        ):
-            vectors[name] = (*vectors.get(name, ()), value)
-    outputs = []
-    for file in variant.files:
-        contents: dict[str, Ref | tuple[float, ...]] = {}
-        for name, _, shape in file.table:
-            experts = range(shape[0]) if name not in encoded and name not in vectors else [None]
-            for each in (unstacked_name(name, expert) for expert in experts):
-                contents[each] = vectors.get(each) or encoded[each]
-        outputs.append(ExportGguf(header=shared.draft.graph.give(file.header), tensors=contents))
-    return outputs
+def add_export(tasks: QuantizeTasks, variant: PlannedVariant, label: str | None = None) -> Exported:
+    draft, encoding = tasks.draft, VariantEncoding(tasks, variant)
+    encoded = cache(lambda name: encoding.add(encoding.tensors[name]))
 
-
-def _safetensors(shared: Encoders, variant: PlannedVariant, scheme: Scheme) -> list[ExportSafetensors]:
-    draft, encodings = shared.draft, Encodings(shared, variant)
-    contents: dict[str, FieldOf | StoredTensor] = {}
-    for tensor in variant.tensors:
-        source = draft.stored(tensor.spec)
-        if source.type == tensor.type and encodings.values(tensor.spec) == Values(source=source):
-            contents[tensor.name] = source
-            continue
-        encoded, scale = encodings.add(tensor), encodings.tensor_scale(tensor)
-        for (name, *_), field in stored_as(tensor, scheme, draft.model.dtype).items():
-            result = encoded
-            if field == "input divisor":
-                result = encodings.input_scale(draft.model.sharing_input(tensor.spec)[0].gguf)
-            contents[name] = FieldOf(result=result, field=field, tensor_scale=scale)
-    return [
-        ExportSafetensors(
-            header=draft.graph.give(file.header),
-            size=file.size,
-            tensors={name: contents[name] for name, *_ in file.table},
+    def content(filling: Filling) -> FieldOf | StoredTensor | tuple[float, ...]:
+        tensors = [encoding.tensors[name] for name in filling.tensors]
+        if filling.field in ("multiplier", "divisor"):
+            scales = map(encoding.tensor_scale, tensors)
+            return tuple(scale if filling.field == "multiplier" else 1 / scale for scale in scales)
+        (tensor,) = tensors
+        if (source := draft.stored(tensor.spec)).type == tensor.type and encoding.values(tensor).is_as_stored:
+            return source
+        result = (
+            encoding.add_input_scale(tensor)
+            if filling.field == "input divisor"
+            else encoded(tensor.spec.name)
         )
-        for file in variant.files
-    ]
+        return FieldOf(result=result, field=filling.field, key=tensor.slot.key)
 
-
-def add_export(shared: Encoders, variant: PlannedVariant, label: str | None = None) -> Export:
-    draft = shared.draft
-    outputs = _safetensors(shared, variant, variant.scheme) if variant.scheme else _gguf(shared, variant)
-    files = {
-        file.name: draft.graph.add(
+    files = {}
+    for file in variant.files:
+        listed = {name for name, *_ in file.table}
+        contents = {
+            key: content(each) if isinstance(each, Filling) else each
+            for key, each in variant.layout.contents.items()
+            if key in listed or key.partition("[")[0] in listed
+        }
+        header = draft.graph.give(file.header)
+        output = Export(container=variant.container, header=header, size=file.size, contents=contents)
+        files[file.name] = draft.graph.add(
             output, Task("export", f"{label or variant.name}/{file.name}", needs.COPYING)
         )
-        for file, output in zip(variant.files, outputs, strict=True)
-    }
     side_files: dict[str, Ref | Blob] = {
-        name: draft.graph.give(data) for name, data in variant.side_files.items()
+        name: draft.graph.give(data) for name, data in variant.layout.side_files.items()
     }
-    return Export(
-        variant, files, side_files | {name: draft.attach(file) for name, file in variant.attachments.items()}
+    side_files |= {name: add_attachment(draft, file) for name, file in variant.attachments.items()}
+    return Exported(variant, files, side_files)
+
+
+def add_imatrix_files(tasks: QuantizeTasks) -> list[Ref]:
+    """What an imatrix job publishes."""
+    draft, model, entries = tasks.draft, tasks.draft.model, {}
+    if draft.inputs.request.kind != "imatrix":
+        return []
+    ((corpus, statistics),) = tasks.statistics.items()
+    for name, stack in Placement(gguf_slots(model)).stacks.items():
+        first = stack[0].spec
+        if first == model.head or (first.role == Role.MATRIX and first.is_reached):
+            modules = tuple(model.input_module(slot.spec) for slot in stack)
+            entries[name] = ImatrixEntry(
+                modules=modules, columns=first.shape[-1], order=column_order(stack[0].transform)
+            )
+    output = ExportImatrix(
+        ranges=tuple(statistics.merged),
+        entries=entries,
+        width=corpus.width,
+        head=model.network.head,
+        datasets=tuple(file.name for file in corpus.files) or ("model-written",),
     )
+    return [draft.graph.add(output, Task("export", "imatrix", needs.COPYING))]

@@ -1,13 +1,12 @@
 """What each kind of task asks of a node, from the shapes it works on."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 from cluster.embedded import memory_per_gpu
 from cluster.graph import Needs
-from jobs.planner.model import Model
-from workers.architectures.specs import TensorSpec, input_groups
+from workers.model.model import Model
+from workers.model.specs import TensorSpec, input_groups, parameters
 from workers.tensors import PIECE_ELEMENTS
 
 _MIB = 2**20
@@ -21,10 +20,6 @@ COPYING = Needs(memory=_PLAIN_PROCESS + 24 * _PIECE)
 TOKENIZING = Needs(memory=_PLAIN_PROCESS + 1024 * _MIB)
 
 
-def parameters(specs: Iterable[TensorSpec]) -> int:
-    return sum(math.prod(spec.shape) for spec in specs)
-
-
 def _computing(working: int, staged: int, device: str) -> Needs:
     """`staged` is what passes through the host's memory on its way to a GPU."""
     if device == "cpu":
@@ -36,25 +31,27 @@ def _computing(working: int, staged: int, device: str) -> Needs:
     )
 
 
-def forward_pass(model: Model, windows: int, width: int, device: str) -> Needs:
-    block = model.architecture.tensors_of_block(0)
-    widest = max(max(spec.shape) for spec in block)
-    states = 4 * windows * width * model.architecture.width
+def forward_pass(model: Model, blocks: range, windows: int, width: int, device: str) -> Needs:
+    specs = [spec for block in blocks for spec in model.blocks[block]]
+    held = 2 * max(parameters(model.blocks[block]) for block in blocks) + parameters(model.around_blocks)
+    widest, states = (
+        max(max(spec.shape, default=1) for spec in specs),
+        4 * windows * width * model.description.state_width,
+    )
     # One block at work and the next being read; states in, out and being stored.
-    working = 2 * 4 * parameters(block) + 4 * states + 4 * 4 * width * widest
-    return _computing(working, 4 * max(parameters([spec]) for spec in block) * 2 + 2 * states, device)
+    working = 4 * held + 4 * states + 4 * 4 * width * widest
+    return _computing(working, 4 * max(parameters([spec]) for spec in specs) * 2 + 2 * states, device)
 
 
 def scoring(model: Model, windows: int, width: int, device: str) -> Needs:
-    return _computing(20 * _PIECE + 8 * windows * width * model.architecture.width, 8 * _PIECE, device)
+    return _computing(20 * _PIECE + 8 * windows * width * model.description.state_width, 8 * _PIECE, device)
 
 
 def writing_text(model: Model, windows: int, width: int, device: str) -> Needs:
-    architecture = model.architecture
-    keys_and_values = 2 * windows * width * architecture.width // architecture.queries_per_key
-    elements = model.parameters + keys_and_values * architecture.block_count
+    keys_and_values = 2 * windows * width * model.description.state_width // model.queries_per_key
+    elements = model.parameters + keys_and_values * model.network.block_count
     way_out = "The model must fit one node to write its own text: pass --calibration and --eval-text files."
-    staged = 4 * parameters([architecture.head])
+    staged = 4 * parameters(model.around_head)
     needs = _computing((4 if device == "cpu" else 2) * elements, staged, device)
     return replace(needs, way_out=way_out, spans_gpus=True)
 
@@ -65,7 +62,7 @@ def decoding(*specs: TensorSpec) -> Needs:
     return Needs(memory=COPYING.memory + 3 * 4 * largest, cpus=min(8, 1 + parameters(specs) // (2 * 10**9)))
 
 
-def weighing(specs: list[TensorSpec], tokens: int, device: str) -> Needs:
+def estimating_costs(specs: list[TensorSpec], tokens: int, device: str) -> Needs:
     """The block's weights, and each matrix's inputs and output gradients. A token meets few experts."""
     seen = sum(sum(spec.shape) for spec in specs if spec.block is not None and (spec.expert or 0) < 8)
     held = 4 * parameters(spec for spec in specs if spec.block is not None)

@@ -1,6 +1,6 @@
 """The collect and evaluate stages of a graph: shards of tokens through ranges of blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,25 +8,22 @@ from cluster.blobs import Blob
 from cluster.graph import Graph, Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
-from jobs.graphs.draft import Draft
+from jobs.graphs.draft import Draft, WeightsOf
 from jobs.graphs.tokens import Tokens
-from jobs.planner.model import Model
-from workers.architectures.specs import TensorSpec
+from workers.model.model import Model
+from workers.model.specs import Role, TensorSpec, parameters
 from workers.stages.collect import Collect, MergeShards
 from workers.stages.evaluate import Predict, Score, Summarize
 from workers.stages.passes import Pass
-from workers.weights import Weights
 
 # Longer ranges store fewer hidden states. Shorter ones lose less to a crash, and fit a node's cache.
 _RANGE_BLOCKS = 8
 _RANGE_PARAMETERS = 2 * 10**9
 
-WeightsOf = Callable[[list[TensorSpec]], Weights]
-
 
 def block_ranges(model: Model) -> list[range]:
-    blocks = model.architecture.block_count
-    longest = _RANGE_PARAMETERS // needs.parameters(model.architecture.tensors_of_block(0))
+    blocks = model.network.block_count
+    longest = _RANGE_PARAMETERS // max(parameters(model.blocks[block]) for block in range(blocks))
     count = -(-blocks // max(1, min(_RANGE_BLOCKS, longest)))
     return [range(blocks * index // count, blocks * (index + 1) // count) for index in range(count)]
 
@@ -36,12 +33,8 @@ def locality(subject: str, blocks: range) -> str:
 
 
 def tensors_of_range(model: Model, blocks: range) -> list[TensorSpec]:
-    architecture = model.architecture
-    return [
-        *(architecture.input_tensors() if blocks.start == 0 else []),
-        *(spec for block in blocks for spec in architecture.tensors_of_block(block)),
-        *(architecture.final_norm_tensors() if blocks.stop == architecture.block_count else []),
-    ]
+    tables = [spec for spec in model.blocks[None] if spec.role == Role.EMBEDDING and blocks.start == 0]
+    return [*tables, *model.around_blocks, *(spec for block in blocks for spec in model.blocks[block])]
 
 
 def _add_passes(
@@ -49,16 +42,18 @@ def _add_passes(
 ) -> list[list[Ref]]:
     """Returns the outputs by range, then by shard."""
     model = draft.model
-    required = needs.forward_pass(model, draft.recipe.shard_windows, tokens.corpus.width, draft.device)
     starts: Sequence[Blob | Ref] = tokens.shards
     by_range = []
     for blocks in block_ranges(model):
         weights = weights_of(tensors_of_range(model, blocks))
         place = locality(subject, blocks)
+        required = needs.forward_pass(
+            model, blocks, draft.recipe.shard_windows, tokens.corpus.width, draft.device
+        )
         refs = []
         for index, start in enumerate(starts):
             output = kind(
-                architecture=model.architecture,
+                network=model.network,
                 weights=weights,
                 first_block=blocks.start,
                 end_block=blocks.stop,
@@ -80,13 +75,13 @@ class Statistics:
     graph: Graph
     ranges: list[range]
     passes: list[list[Ref]]  # By range, then by shard.
-    merged: list[Ref]  # A StoredImatrix for each range.
+    merged: list[Ref]  # A Merged for each range.
     _inputs: dict[int, tuple[Ref, ...]] = field(default_factory=dict)
 
     def range_of(self, block: int | None) -> int:
         return next((index for index, blocks in enumerate(self.ranges) if block in blocks), -1)
 
-    def imatrix_of(self, block: int | None) -> Ref:
+    def sums_of(self, block: int | None) -> Ref:
         return self.merged[self.range_of(block)]
 
     def add_inputs_of(self, block: int | None) -> tuple[Ref, ...]:
@@ -111,38 +106,34 @@ def add_statistics(draft: Draft, tokens: Tokens) -> Statistics:
     return Statistics(draft.graph, ranges, passes, merged)
 
 
-def add_reference(draft: Draft, tokens: Tokens) -> list[Ref]:
-    """The source's last hidden states for each shard, which all variants are compared with."""
-    return _add_passes(draft, Predict, tokens, "source", draft.source_weights)[-1]
-
-
 def add_whole_pass(draft: Draft, tokens: Tokens, subject: str, weights_of: WeightsOf) -> Ref:
     """The last hidden states at every position of one shard."""
     return _add_passes(draft, Predict, tokens, subject, weights_of, every_position=True)[-1][0]
 
 
-def add_evaluation(
-    draft: Draft, tokens: Tokens, reference: list[Ref], name: str, weights_of: WeightsOf
-) -> Ref:
-    """Returns a Quality."""
-    model, weights = draft.model, weights_of([draft.model.architecture.head])
-    candidate = _add_passes(draft, Predict, tokens, f"variant {name}", weights_of)[-1]
+def add_evaluations(draft: Draft, tokens: Tokens, subjects: Mapping[str, WeightsOf]) -> dict[str, Ref]:
+    """Returns a Quality for each subject. All are compared with one pass through the source."""
+    model, qualities = draft.model, {}
+    reference = _add_passes(draft, Predict, tokens, "source", draft.source_weights)[-1]
     required = needs.scoring(model, draft.recipe.shard_windows, tokens.corpus.width, draft.device)
-    scores = []
-    for index, shard in enumerate(tokens.shards):
-        output = Score(
-            architecture=model.architecture,
-            tokens=shard,
-            reference=reference[index],
-            reference_weights=draft.source_weights([model.architecture.head]),
-            candidate=candidate[index],
-            candidate_weights=weights,
-            device=draft.device,
-        )
-        task = Task(
-            "evaluate", f"variant {name}, logits of shard {index + 1}", required, locality=f"{name} head"
-        )
-        scores.append(draft.graph.add(output, task))
-    return draft.graph.add(
-        Summarize(scores=tuple(scores)), Task("evaluate", f"variant {name}, summary", needs.SMALL)
-    )
+    source = {
+        "network": model.network,
+        "weights": draft.source_weights(model.around_head),
+        "device": draft.device,
+    }
+    for name, weights_of in subjects.items():
+        candidate, scores = _add_passes(draft, Predict, tokens, f"variant {name}", weights_of)[-1], []
+        weights = weights_of(model.around_head)
+        for index, shard in enumerate(tokens.shards):
+            output = Score(
+                tokens=shard,
+                reference=reference[index],
+                candidate=candidate[index],
+                candidate_weights=weights,
+                **source,
+            )
+            label = f"variant {name}, logits of shard {index + 1}"
+            scores.append(draft.graph.add(output, Task("evaluate", label, required, locality=f"{name} head")))
+        summary = Task("evaluate", f"variant {name}, summary", needs.SMALL)
+        qualities[name] = draft.graph.add(Summarize(scores=tuple(scores)), summary)
+    return qualities

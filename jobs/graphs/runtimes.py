@@ -1,4 +1,4 @@
-"""The verify stage of a graph, as far as it needs llama.cpp or vLLM. Without them it adds nothing."""
+"""The verify stage of a graph: each file's structure, and each variant in its runtime if that is installed."""
 
 import os
 from dataclasses import dataclass, replace
@@ -11,20 +11,23 @@ from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft
-from jobs.graphs.encodings import Encoders
-from jobs.graphs.exports import Export, add_export
+from jobs.graphs.exports import Exported, add_export
 from jobs.graphs.passes import add_whole_pass
+from jobs.graphs.quantize import QuantizeTasks
 from jobs.graphs.tokens import given_tokens
 from jobs.planner.corpus import prompt_tokens
-from jobs.planner.model import Model
-from jobs.planner.safetensors_files import unquantized_twin
+from jobs.planner.solvers import VariantPlanner
+from jobs.policy.rules import Choice
 from jobs.recipes.checks import Vllm
+from workers.containers.gguf.tokenizer import tokenizer_probes
 from workers.data.prompts import QUESTIONS, SAMPLE_CHAT, TOKENIZER_PROBES, Prompt
+from workers.model.model import Model
 from workers.runtimes.canaries import Canary, Message
 from workers.runtimes.llama_cpp import find_llama_cpp
 from workers.runtimes.runtime import Runtime
 from workers.runtimes.vllm import can_serve, find_vllm
 from workers.stages.replies import JudgeReplies
+from workers.stages.structure import CheckStructure
 from workers.stages.verify import (
     LlamaCppTrial,
     LoadingTrial,
@@ -53,8 +56,8 @@ class Evidence:
 
 
 @lru_cache(maxsize=4)
-def _find(is_gguf: bool, *_settings: str | None) -> Runtime | None:
-    return find_llama_cpp() if is_gguf else find_vllm()
+def _find(runtime: str, *_settings: str | None) -> Runtime | None:
+    return {"llama.cpp": find_llama_cpp, "vLLM": find_vllm}[runtime]()
 
 
 def _trial(draft: Draft, ref: Ref, kind: type[T]) -> T | None:
@@ -66,50 +69,56 @@ def _trial(draft: Draft, ref: Ref, kind: type[T]) -> T | None:
 
 
 def _prompts(model: Model) -> tuple[tuple[int, ...], ...]:
-    if model.known is None:
+    if not model.can_run:
         return ((1, 2, 3),)
     return tuple(
-        prompt_tokens(model, Prompt(text, True), model.known.attention_span, enable_thinking=False)
+        prompt_tokens(model, Prompt(text, True), model.description.context_length, enable_thinking=False)
         for text in QUESTIONS
     )
 
 
-def _in_llama_cpp(draft: Draft, export: Export, runtime: Runtime) -> Evidence:
+def _in_llama_cpp(draft: Draft, export: Exported, runtime: Runtime) -> Evidence:
     model, variant = draft.model, export.variant
-    room = model.known.attention_span // 2 if model.known else 4
+    room = model.description.context_length // 2 if model.can_run else 4
     output = TryInLlamaCpp(
         files=export.files,
         version=runtime.version,
         runtime=runtime,
-        probes=TOKENIZER_PROBES if model.known_tokenizer else (),
+        probes=TOKENIZER_PROBES + tokenizer_probes(model.tokenizer) if model.can_run else (),
         prompts=_prompts(model),
         chat=SAMPLE_CHAT
-        if model.known_tokenizer
-        and model.known_tokenizer.chat_template
-        and "template" not in variant.gates.skip
+        if model.can_run and model.tokenizer.chat_template and "template" not in variant.gates.skip
         else (),
         max_tokens=min(_REPLY_TOKENS, room),
     )
     task = Task("verify", f"{variant.name} in llama.cpp", needs.running_llama_cpp(variant.size))
     trial = _trial(draft, draft.graph.add(output, task), LlamaCppTrial)
-    if not (trial and trial.tried and model.known and draft.recipe.eval_tokens):
+    if not (trial and trial.tried and model.can_run and draft.recipe.eval_tokens):
         return Evidence(runtime, trial, output)
     rows = [prompt + reply.tokens for prompt, reply in zip(output.prompts, trial.tried.replies, strict=True)]
     tokens = given_tokens(draft, rows)
     judge = JudgeReplies(
-        architecture=model.known,
-        weights=draft.source_weights([model.known.head]),
+        network=model.network,
+        weights=draft.source_weights(model.around_head),
+        device="cpu",
         tokens=tokens.shards[0],
         spans=tuple((len(prompt), len(row)) for prompt, row in zip(output.prompts, rows, strict=True)),
-        states=add_whole_pass(draft, tokens, "source", draft.source_weights),
+        head_inputs=add_whole_pass(draft, tokens, "source", draft.source_weights),
         stop_ids=model.tokenizer.stop_ids,
     )
-    opinions = draft.graph.add(judge, Task("verify", f"replies of {variant.name}", needs.TOKENIZING))
+    opinions = draft.graph.add(
+        judge,
+        Task(
+            "verify",
+            f"replies of {variant.name}",
+            needs.scoring(model, len(rows), tokens.corpus.width, "cpu"),
+        ),
+    )
     return Evidence(runtime, trial, output, opinions=opinions)
 
 
-def _served(shared: Encoders, export: Export, runtime: Runtime, options: Vllm) -> Evidence:
-    draft, variant = shared.draft, export.variant
+def _served(tasks: QuantizeTasks, export: Exported, runtime: Runtime, options: Vllm) -> Evidence:
+    draft, variant = tasks.draft, export.variant
     panel = (
         Canary(
             messages=(Message(role="user", content=text),),
@@ -120,7 +129,7 @@ def _served(shared: Encoders, export: Export, runtime: Runtime, options: Vllm) -
     )
     canaries = (*panel, *options.canaries)
 
-    def serve(folder: Export, label: str) -> tuple[ServeInVllm, ServingTrial | None]:
+    def serve(folder: Exported, label: str) -> tuple[ServeInVllm, ServingTrial | None]:
         output = ServeInVllm(
             files=folder.files | folder.side_files,
             version=runtime.version,
@@ -136,22 +145,26 @@ def _served(shared: Encoders, export: Export, runtime: Runtime, options: Vllm) -
     output, trial = serve(export, variant.name)
     source_trial = None
     if options.serve_source:
-        twin = replace(
-            unquantized_twin(draft.inputs, draft.model, variant.settings), attachments=variant.attachments
-        )
+        planner = VariantPlanner(draft.inputs, draft.model, variant.settings, variant.placement, None)
+        as_saved = {
+            t.slot.name: Choice(draft.model.source_type(t.spec), "the source") for t in variant.tensors
+        }
+        twin = replace(planner.with_types(as_saved), attachments=variant.attachments)
         label = f"the source of {variant.name}"
-        source_trial = serve(add_export(shared, twin, label), label)[1]
+        source_trial = serve(add_export(tasks, twin, label), label)[1]
     return Evidence(runtime, trial, output, source_trial)
 
 
-def _loaded(draft: Draft, export: Export, runtime: Runtime, options: Vllm) -> Evidence:
+def _loaded(draft: Draft, export: Exported, runtime: Runtime, options: Vllm) -> Evidence:
     model, variant, ours = draft.model, export.variant, None
     tokens = sum(_prompts(model), ())[:_LOADER_TOKENS]
-    if model.known:
-        states = add_whole_pass(
+    if model.can_run:
+        head_inputs = add_whole_pass(
             draft, given_tokens(draft, [tokens]), f"variant {variant.name}", export.weights
         )
-        ours = OurDecode(architecture=model.known, weights=export.weights(), states=states)
+        ours = OurDecode(
+            network=model.network, weights=export.weights(model.around_head), head_inputs=head_inputs
+        )
     files = export.files | export.side_files
     output = LoadInVllm(
         files=files,
@@ -168,16 +181,29 @@ def _loaded(draft: Draft, export: Export, runtime: Runtime, options: Vllm) -> Ev
     return Evidence(runtime, _trial(draft, draft.graph.add(output, task), LoadingTrial), output)
 
 
-def add_runtime(shared: Encoders, export: Export) -> Evidence | None:
-    draft, is_gguf = shared.draft, export.variant.scheme is None
+def add_runtime(tasks: QuantizeTasks, export: Exported) -> Evidence | None:
+    draft, name = tasks.draft, export.variant.container.runtime
     if "runtime" in export.variant.gates.skip:
         return None
-    runtime = _find(is_gguf, *map(os.environ.get, ("QUANTFLEET_LLAMA_CPP", "QUANTFLEET_VLLM", "PATH")))
+    runtime = _find(name, *map(os.environ.get, ("QUANTFLEET_LLAMA_CPP", "QUANTFLEET_VLLM", "PATH")))
     if runtime is None:
         return None
-    if is_gguf:
+    if name == "llama.cpp":
         return _in_llama_cpp(draft, export, runtime)
     options = draft.recipe.vllm or Vllm()
     if can_serve(runtime) and (draft.device == "cuda" or settings.flag("QUANTFLEET_VLLM_SERVES_ON_CPU")):
-        return _served(shared, export, runtime, options)
+        return _served(tasks, export, runtime, options)
     return _loaded(draft, export, runtime, options)
+
+
+def add_structure_checks(draft: Draft, export: Exported) -> list[Ref]:
+    variant = export.variant
+    required = needs.decoding(*(tensor.spec for tensor in variant.tensors))
+    return [
+        draft.graph.add(
+            CheckStructure(file=export.files[file.name], container=variant.container, expected=file.table),
+            Task("verify", f"structure of {variant.name}/{file.name}", required),
+        )
+        for file in variant.files
+        if "structure" not in variant.gates.skip
+    ]

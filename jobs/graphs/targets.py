@@ -1,38 +1,32 @@
-"""The weigh stage of a graph: from a target size to the mix that measures best within it."""
+"""From a target size to the mix that measures best within it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
-from jobs.graphs.draft import Draft
-from jobs.graphs.encodings import Encoders, Encodings
-from jobs.graphs.passes import (
-    Statistics,
-    WeightsOf,
-    add_evaluation,
-    add_reference,
-    add_statistics,
-    locality,
-    tensors_of_range,
-)
+from jobs.graphs.draft import Draft, WeightsOf, weight_of
+from jobs.graphs.passes import Statistics, add_evaluations, add_statistics, locality, tensors_of_range
+from jobs.graphs.quantize import QuantizeTasks, VariantEncoding
 from jobs.graphs.tokens import Tokens, some_windows
-from jobs.planner.methods import Methods
-from jobs.planner.target import with_types
+from jobs.planner.corpus import Corpus
+from jobs.planner.solvers import VariantPlanner
+from jobs.planner.target import with_measured_types
 from jobs.planner.variants import PlannedVariant, Target
 from jobs.policy.rules import Choice
 from quantfleet_kernels.formats import FORMATS
-from workers.architectures.specs import Role, TensorSpec
 from workers.data.windows import held_out_windows
+from workers.model.specs import Role, TensorSpec
 from workers.stages.allocate import Allocate, Allocations
+from workers.stages.costs import Candidates, EstimateBlockCosts, EstimateVocabularyCosts
 from workers.stages.evaluate import Quality
+from workers.stages.gradients import SENSITIVITY_STAGE as STAGE
 from workers.stages.gradients import PassBack, SampleLabels
-from workers.stages.weigh import Candidates, WeighBlock, WeighEnd
-from workers.weights import EncodedWeights
+from workers.weights import Encoded, Weight, Weights
 
-_WEIGHED_WINDOWS = 8
+_GRADIENT_WINDOWS = 8
 _KEPT_ASIDE_WINDOWS = 8
 
 
@@ -41,9 +35,9 @@ def _evenly(numbers: Sequence[int], count: int) -> list[int]:
     return [numbers[index * len(numbers) // count] for index in range(count)]
 
 
-def _weighed(count: int) -> list[int]:
+def _for_gradients(count: int) -> list[int]:
     return _evenly(
-        [number for number in range(count) if number not in held_out_windows(count)], _WEIGHED_WINDOWS
+        [number for number in range(count) if number not in held_out_windows(count)], _GRADIENT_WINDOWS
     )
 
 
@@ -61,142 +55,133 @@ class _Backward:
 
 def _add_backward(draft: Draft, tokens: Tokens) -> _Backward:
     model, forward = draft.model, add_statistics(draft, tokens)
-    shared = {"architecture": model.architecture, "device": draft.device}
-    sizes = model, draft.recipe.shard_windows, tokens.corpus.width, draft.device
-    sampled = [
-        draft.graph.add(
-            SampleLabels(
-                weights=draft.source_weights([model.architecture.head]), inputs=inputs, seed=index, **shared
-            ),
-            Task("weigh", f"labels for shard {index + 1} of {tokens.label}", needs.scoring(*sizes)),
+    shared = {"network": model.network, "device": draft.device}
+    sizes = draft.recipe.shard_windows, tokens.corpus.width, draft.device
+    sampled = []
+    for index, inputs in enumerate(forward.passes[-1]):
+        labels = SampleLabels(
+            weights=draft.source_weights(model.around_head), inputs=inputs, seed=index, **shared
         )
-        for index, inputs in enumerate(forward.add_inputs_of(None))
-    ]
+        label = f"labels for shard {index + 1} of {tokens.label}"
+        sampled.append(draft.graph.add(labels, Task(STAGE, label, needs.scoring(model, *sizes))))
     by_range = [sampled]
     for blocks in reversed(forward.ranges):
         weights, place = draft.source_weights(tensors_of_range(model, blocks)), locality("source", blocks)
-        ends = {"first_block": blocks.start, "end_block": blocks.stop}
-        by_range.append(
-            [
-                draft.graph.add(
-                    PassBack(weights=weights, inputs=inputs, above=above, **ends, **shared),
-                    Task(
-                        "weigh",
-                        f"{place}, shard {index + 1} of {tokens.label}",
-                        needs.forward_pass(*sizes),
-                        place,
-                    ),
-                )
-                for index, (inputs, above) in enumerate(
-                    zip(forward.add_inputs_of(blocks.start), by_range[-1], strict=True)
-                )
-            ]
+        ends, required = (
+            {"first_block": blocks.start, "end_block": blocks.stop},
+            needs.forward_pass(model, blocks, *sizes),
         )
+        refs = []
+        for index, (inputs, above) in enumerate(
+            zip(forward.add_inputs_of(blocks.start), by_range[-1], strict=True)
+        ):
+            task = Task(STAGE, f"{place}, shard {index + 1} of {tokens.label}", required, place)
+            refs.append(
+                draft.graph.add(PassBack(weights=weights, inputs=inputs, above=above, **ends, **shared), task)
+            )
+        by_range.append(refs)
     return _Backward(tokens, forward, sampled, by_range[:0:-1])
 
 
 def _add_costs(draft: Draft, back: _Backward, candidates: dict[TensorSpec, Candidates]) -> list[Ref]:
-    architecture, graph, costs = draft.model.architecture, draft.graph, []
+    model, graph, costs = draft.model, draft.graph, []
+    shared = {"network": model.network, "device": draft.device}
     by_block: dict[int, dict[str, Candidates]] = defaultdict(dict)
     for spec, own in candidates.items():
         if spec.block is not None:
-            by_block[spec.block][spec.name] = own
+            by_block[spec.block][spec.module] = own
             continue
         lookups = zip(back.tokens.shards, back.gradients[0], strict=True)
-        predictions = zip(back.forward.add_inputs_of(None), back.sampled, strict=True)
-        end = WeighEnd(
-            gguf=spec.gguf,
+        end = EstimateVocabularyCosts(
+            weights=draft.source_weights(model.around_blocks),
             candidates=own,
             lookups=tuple(lookups) if spec.role == Role.EMBEDDING else (),
-            predictions=tuple(predictions) if spec == architecture.head else (),
-            device=draft.device,
+            predictions=tuple(back.sampled) if spec == model.head else (),
+            **shared,
         )
-        costs.append(graph.add(end, Task("weigh", spec.gguf, needs.weighing([spec], 0, draft.device))))
+        costs.append(graph.add(end, Task(STAGE, own.name, needs.estimating_costs([spec], 0, draft.device))))
     for block, of_block in by_block.items():
-        specs = architecture.tensors_of_block(block)
-        output = WeighBlock(
-            architecture=architecture,
+        output = EstimateBlockCosts(
             block=block,
-            weights=draft.source_weights(specs),
+            weights=draft.source_weights(model.around_blocks + model.blocks[block]),
             inputs=back.forward.add_inputs_of(block),
             gradients=tuple(back.gradients[back.forward.range_of(block)]),
             candidates=of_block,
-            device=draft.device,
+            **shared,
         )
-        required = needs.weighing(specs, back.tokens.corpus.tokens, draft.device)
-        costs.append(graph.add(output, Task("weigh", f"block {block}", required)))
+        required = needs.estimating_costs(model.blocks[block], back.tokens.corpus.tokens, draft.device)
+        costs.append(graph.add(output, Task(STAGE, f"block {block}", required)))
     return costs
 
 
-def _encoded_weights(shared: Encoders, variant: PlannedVariant) -> WeightsOf:
-    encodings = Encodings(shared, variant)
-    refs = {tensor.spec.name: encodings.add(tensor) for tensor in variant.tensors}
-    scales = {tensor.spec.name: encodings.tensor_scale(tensor) for tensor in variant.tensors}
+def _encoded_weights(tasks: QuantizeTasks, variant: PlannedVariant) -> WeightsOf:
+    encoding = VariantEncoding(tasks, variant)
 
-    def of(specs: list[TensorSpec]) -> EncodedWeights:
-        names = [spec.name for spec in specs]
-        return EncodedWeights(tensors={n: refs[n] for n in names}, scales={n: scales[n] for n in names})
+    def weight(spec: TensorSpec) -> Weight:
+        tensor = encoding.tensors[spec.name]
+        place = Encoded(result=encoding.add(tensor), scale=encoding.tensor_scale(tensor))
+        return weight_of(spec, place=place, shape=tensor.slot.shape, transform=tensor.slot.transform)
 
-    return of
+    return lambda specs: Weights(tensors={spec.name: weight(spec) for spec in specs})
 
 
-class Fitting:
-    """Its steps are phases of the draft: each needs the results of the one before."""
-
-    def __init__(
-        self, shared: Encoders, estimate: PlannedVariant, target: Target, calibration: Tokens
-    ) -> None:
-        self._shared, self._draft, self._estimate, self._calibration = (
-            shared,
-            shared.draft,
-            estimate,
-            calibration,
+def _add_allocations(
+    tasks: QuantizeTasks, estimate: PlannedVariant, target: Target, calibration: Tokens
+) -> list[PlannedVariant]:
+    """The few mixes whose estimated KL is least. None while the draft waits for them."""
+    draft, encoding = tasks.draft, VariantEncoding(tasks, estimate)
+    planner = VariantPlanner(draft.inputs, draft.model, estimate.settings, estimate.placement, None)
+    candidates = {
+        slot.spec: Candidates(
+            name=name,
+            values=encoding.values(encoding.tensors[slot.spec.name]),
+            encoded={
+                kind: encoding.add(planner.tensor(slot, Choice(kind, "")))
+                for kind in types
+                if not FORMATS[kind].is_float
+            },
         )
-        draft, encodings = shared.draft, Encodings(shared, estimate)
-        self._methods = Methods(draft.model, estimate.settings, None)
-        candidates = {
-            spec: Candidates(
-                values=encodings.values(spec),
-                encoded={
-                    kind: encodings.add(self._methods.plan(spec, spec.in_gguf, Choice(kind, "")))
-                    for kind in types
-                    if not FORMATS[kind].is_float
-                },
+        for name, types in target.options.items()
+        for slot in estimate.placement.stacks[name]
+        if len(types) > 1
+    }
+    costs = _add_costs(
+        draft, _add_backward(draft, some_windows(draft, calibration, _for_gradients)), candidates
+    )
+    output = Allocate(
+        costs=tuple(costs),
+        sizes=target.options,
+        floor=target.floor,
+        budget=target.budget,
+        slack=target.size // 101,
+    )
+    found = draft.result(draft.graph.add(output, Task(STAGE, estimate.name, needs.COPYING)), Allocations)
+    return [with_measured_types(planner, estimate, types) for types in (found.types if found else ())]
+
+
+def _best(tasks: QuantizeTasks, rivals: list[PlannedVariant], calibration: Tokens) -> PlannedVariant:
+    """The one with the least real KL, on calibration windows that no Hessian or gradient saw."""
+    if len(rivals) == 1:
+        return rivals[0]
+    draft = tasks.draft
+    subjects = {
+        f"{each.name}, allocation {n}": _encoded_weights(tasks, each) for n, each in enumerate(rivals, 1)
+    }
+    refs = add_evaluations(draft, some_windows(draft, calibration, _kept_aside), subjects).values()
+    kls = [quality.kl_mean if quality else 0 for quality in (draft.result(ref, Quality) for ref in refs)]
+    return rivals[kls.index(min(kls))]
+
+
+def add_measured_mixes(tasks: QuantizeTasks, calibration: Mapping[Corpus, Tokens]) -> list[PlannedVariant]:
+    """The plan's variants. One with a target size is an estimate until two phases of the draft have run."""
+    variants, found = tasks.draft.plan.variants, {}
+    tasks.draft.next_phase()
+    for variant in variants:
+        if variant.target and isinstance(variant.statistics, Corpus):
+            tokens = calibration[variant.statistics]
+            found[variant.name] = (
+                _add_allocations(tasks, variant, variant.target, tokens) or [variant],
+                tokens,
             )
-            for name, types in target.options.items()
-            for spec in draft.model.stacks[name]
-            if len(types) > 1
-        }
-        costs = _add_costs(
-            draft, _add_backward(draft, some_windows(draft, calibration, _weighed)), candidates
-        )
-        output = Allocate(
-            costs=tuple(costs),
-            sizes=target.options,
-            floor=target.floor,
-            budget=target.budget,
-            slack=target.size // 101,
-        )
-        self._found = draft.result(
-            draft.graph.add(output, Task("weigh", estimate.name, needs.COPYING)), Allocations
-        )
-
-    def choose(self) -> PlannedVariant:
-        """The allocation with the least real KL, on calibration windows that no Hessian or gradient saw."""
-        draft = self._draft
-        if self._found is None:
-            return self._estimate
-        rivals = [
-            with_types(draft.inputs.request, self._methods, self._estimate, each)
-            for each in self._found.types
-        ]
-        if len(rivals) == 1:
-            return rivals[0]
-        tokens = some_windows(draft, self._calibration, _kept_aside)
-        reference, qualities = add_reference(draft, tokens), []
-        for number, rival in enumerate(rivals, 1):
-            weights = _encoded_weights(self._shared, rival)
-            ref = add_evaluation(draft, tokens, reference, f"{rival.name}, allocation {number}", weights)
-            qualities.append(draft.result(ref, Quality))
-        kls = [quality.kl_mean if quality else 0 for quality in qualities]
-        return rivals[kls.index(min(kls))]
+    tasks.draft.next_phase()
+    return [_best(tasks, *found[variant.name]) if variant.name in found else variant for variant in variants]

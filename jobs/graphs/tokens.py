@@ -12,6 +12,7 @@ from jobs.graphs import needs
 from jobs.graphs.draft import Draft, stand_in
 from jobs.planner.corpus import Corpus
 from workers.data.windows import Windows
+from workers.model.specs import Part
 from workers.stages.tokenize import Text, TokenizeText
 from workers.stages.write_text import WriteText
 
@@ -71,8 +72,10 @@ def _written(draft: Draft, corpus: Corpus) -> Windows | None:
     for start in range(0, corpus.count, _WINDOWS_WRITTEN_TOGETHER):
         prompts = corpus.prompts[start : start + _WINDOWS_WRITTEN_TOGETHER]
         output = WriteText(
-            architecture=draft.model.architecture,
-            weights=draft.source_weights(draft.model.architecture.tensors()),
+            network=draft.model.network,
+            weights=draft.source_weights(
+                spec for spec in draft.model.tensors if spec.part != Part.PREDICTION
+            ),
             prompts=prompts,
             width=corpus.width,
             seed=int(fingerprint([draft.recipe.seed, corpus.purpose, start])[:12], 16),

@@ -1,9 +1,11 @@
 """Checks that someone's GGUF file is the source model in another type, before it is measured as one."""
 
 from cluster.errors import InputError
-from jobs.planner.gguf_files import scale_names, stacked_shape
-from jobs.planner.model import Model
 from jobs.planner.request import Request
+from workers.containers.base import Placement
+from workers.containers.gguf.container import computed_tensors, scale_names
+from workers.containers.gguf.names import gguf_slots
+from workers.model.model import Model
 from workers.sources.gguf_source import vocabulary_hash
 from workers.tensors import can_decode
 
@@ -15,13 +17,14 @@ def check_candidate(request: Request, model: Model) -> None:
     mismatch = f"{name} was not made from {model.source.id}"
     advice = "Give the model that it was made from as --model."
     entries = {entry.name: entry for file in request.candidate for entry in file.tensors}
-    shapes = {name: stacked_shape(stack) for name, stack in model.stacks.items()}
-    if missing := sorted({spec.gguf for spec in model.architecture.tensors()} - entries.keys()):
+    placement = Placement(gguf_slots(model))
+    shapes = {name: placement.shape(name) for name in placement.stacks}
+    if missing := sorted({placement.slots[name].name for name in model.description.specs} - entries.keys()):
         raise InputError(f"{mismatch}, or parts of it are missing: it lacks {missing[0]}. {advice}")
-    shapes["output.weight"] = model.architecture.head.shape
+    shapes["output.weight"] = model.description.shapes[model.network.head_weight]
     for weight, shape in list(shapes.items()):
         shapes |= dict.fromkeys(scale_names(weight), shape[:-2] or (1,))
-    shapes |= {tensor: (len(values),) for tensor, values in model.architecture.computed_tensors().items()}
+    shapes |= {tensor: (len(values),) for tensor, values in computed_tensors(model).items()}
     for entry in entries.values():
         if entry.shape != shapes.get(entry.name):
             expected = list(shapes[entry.name]) if entry.name in shapes else "no such tensor"

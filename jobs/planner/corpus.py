@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from cluster.errors import InputError
-from jobs.planner.model import Model
 from jobs.planner.request import DataFile, Inputs
 from workers.data.prompts import CALIBRATION_PROMPTS, EVALUATION_PROMPTS, Prompt
+from workers.model.model import Model
 from workers.stages.tokenize import CHARACTERS_PER_TOKEN, join_texts
 from workers.tokenizer.chat import render_chat, render_conversation
 
@@ -95,7 +95,7 @@ def plan_corpus(
 ) -> Corpus:
     recipe = inputs.request.recipe
     wanted = recipe.calibration_tokens if purpose == "calibration" else recipe.eval_tokens
-    width = min(recipe.window_tokens, model.architecture.attention_span, wanted)
+    width = min(recipe.window_tokens, model.description.context_length, wanted)
     count = wanted // width
     if not paths:
         prompts = CALIBRATION_PROMPTS if purpose == "calibration" else EVALUATION_PROMPTS

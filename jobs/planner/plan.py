@@ -8,22 +8,28 @@ from functools import cache, partial
 from cluster.errors import InputError
 from jobs.planner.candidate import check_candidate
 from jobs.planner.corpus import Corpus, plan_corpus
-from jobs.planner.gguf_files import check_convertible, lay_out_gguf
-from jobs.planner.methods import Methods
-from jobs.planner.model import Model, read_model
+from jobs.planner.model import read_model
 from jobs.planner.repack import Repack, plan_repack
 from jobs.planner.request import DataFile, Inputs
-from jobs.planner.safetensors_files import plan_safetensors
+from jobs.planner.solvers import VariantPlanner
 from jobs.planner.target import plan_target
 from jobs.planner.variants import PlannedVariant
 from jobs.planner.warnings import plan_warnings
-from jobs.policy.assign import Policy
+from jobs.policy.gguf import GgufPolicy
+from jobs.policy.methods import RTN
 from jobs.policy.mixes import MIXES
+from jobs.policy.safetensors import SafetensorsPolicy
+from jobs.policy.schemes import SCHEMES
 from jobs.recipes.recipe import MEASURED, Recipe, Variant
 from jobs.releases.layout import check_paths
-from workers.containers.safetensors.schemes import SCHEMES
+from workers.containers.gguf.container import Gguf
+from workers.containers.gguf.names import gguf_slots
+from workers.model.model import Model
+from workers.model.network import Unstreamable
+from workers.model.specs import parameters
 from workers.runtimes.vllm import check_flags
 from workers.sources.source import RemoteFile
+from workers.tensors import FLOAT_TYPES
 
 Calibrate = Callable[[tuple[str, ...], tuple[float, ...]], Corpus]
 
@@ -40,66 +46,97 @@ class Plan:
 
     @property
     def dropped_tensors(self) -> dict[str, str]:
-        by_variants = {name: why for variant in self.variants for name, why in variant.dropped.items()}
+        by_variants = {
+            name: why for variant in self.variants for name, why in variant.placement.dropped.items()
+        }
         return self.model.checkpoint.dropped | by_variants
 
 
-def _settled(recipe: Recipe, model: Model, variant: Variant) -> Variant:
-    """Safetensors of a model that we cannot run are made without data, unless data was asked for."""
+def _settled(recipe: Recipe, model: Model, variant: Variant) -> tuple[Variant, list[str]]:
+    """A default method gives way to what the model allows. One that was asked for does not."""
     settled = recipe.settled(variant)
-    asked = variant.method or recipe.method or settled.calibration or settled.imatrix
-    if model.known is None and variant.type in SCHEMES and not asked:
-        return settled.model_copy(update={"method": "rtn"})
-    return settled
+    is_default = not (variant.method or recipe.method)
+    # A model that transformers knows and we cannot stream is refused, not quietly made without data.
+    has_no_data = not (settled.calibration or settled.imatrix or isinstance(model.runnable, Unstreamable))
+    if is_default and has_no_data and not model.can_run and variant.type in SCHEMES:
+        return settled.model_copy(update={"method": RTN.name}), []
+    if not (model.can_run and settled.solver.folds) or model.folds:
+        return settled, []
+    plain, lack = settled.solver.folding(False).name, f"{model.source.id} has no place to fold AWQ's scales"
+    if not is_default:
+        raise InputError(f"{lack}, so {settled.label} cannot use {settled.method}. Pass --method {plain}.")
+    return settled.model_copy(update={"method": plain}), [f"{lack}, so {settled.label} uses {plain}."]
 
 
-def _lay_out(inputs: Inputs, model: Model, variant: Variant) -> PlannedVariant:
-    methods = Methods.of(inputs, model, variant)
-    if variant.type in SCHEMES:
-        return plan_safetensors(inputs, methods)
-    check_convertible(model)
+def _check_mostly_quantized(planned: PlannedVariant) -> None:
+    """Counts the blocks, since a small model is mostly embeddings, and not what a rule keeps on purpose."""
+    counted = [t for t in planned.tensors if t.spec.block is not None and t.spec.is_reached]
+    kept = [tensor for tensor in counted if not (tensor.solver or tensor.choice.pinned_by)]
+    share = parameters(tensor.spec for tensor in kept) / max(parameters(tensor.spec for tensor in counted), 1)
+    if share > 0.5 and planned.settings.type not in FLOAT_TYPES:
+        largest = max(kept, key=lambda tensor: parameters([tensor.spec]))
+        raise InputError(
+            f"{planned.name} would leave {share:.0%} of the blocks' weights unquantized, such as {largest.slot.name} "
+            f"({'; '.join([largest.choice.rule, *largest.choice.fallbacks])}). Choose another variant."
+        )
+
+
+def _typed(planner: VariantPlanner) -> PlannedVariant:
+    model, variant, slots = planner.model, planner.variant, planner.placement.slots
     if variant.type == MEASURED:
-        return plan_target(inputs.request, methods)
-    rules = variant.rules
-    policy = Policy(model, variant.type, rules, bool(variant.pure), variant.method != "rtn")
-    policy.check_rules()
-    choices = {name: policy.choose(stack[0]) for name, stack in model.stacks.items()}
-    return lay_out_gguf(inputs.request, methods, choices, MIXES[variant.type].file_type)
+        return plan_target(planner)
+    if variant.type in SCHEMES:
+        specs = {slot.name: slot.spec for slot in slots.values()}
+        scheme = SafetensorsPolicy(model, variant.type, variant.group_columns, variant.rules, specs)
+        planned = planner.with_types(scheme.choose_all())
+    else:
+        is_calibrated = variant.solver.uses_importance
+        mix = GgufPolicy(
+            model, planner.placement, variant.type, variant.rules, bool(variant.pure), is_calibrated
+        )
+        mix.check_rules()
+        planned = planner.with_types(mix.choose_all(), MIXES[variant.type].file_type)
+    _check_mostly_quantized(planned)
+    return planned
 
 
 def _statistics(
     inputs: Inputs, model: Model, planned: PlannedVariant, calibrate: Calibrate
 ) -> Corpus | DataFile | None:
     variant, needs_inputs = planned.settings, planned.settings.scales_inputs
-    if not (needs_inputs or planned.target or any(tensor.imatrix_entry for tensor in planned.tensors)):
+    if not (needs_inputs or planned.target or any(tensor.uses_importance for tensor in planned.tensors)):
         return None
     if variant.imatrix and not needs_inputs:
         return inputs.request.imatrices[variant.imatrix]
     if variant.imatrix:
         raise InputError(f"{variant.label} needs calibration text for its activation scales, not an imatrix.")
-    if model.known is None:
+    if not model.can_run:
         way_out = (
             "Pass --imatrix or --method rtn."
             if model.header
             else "Make a weight-only variant by --method rtn."
         )
-        raise InputError(f"{variant.label} needs to run the model. {model.unknown_because} {way_out}")
+        raise InputError(f"{variant.label} needs to run the model. {model.runnable} {way_out}")
     if needs_inputs and (
         unreached := next((t for t in planned.tensors if t.solver and not t.spec.is_reached), None)
     ):
         raise InputError(
-            f"No forward pass reaches {unreached.name}, so {variant.label} cannot scale its inputs."
+            f"No forward pass reaches {unreached.slot.name}, so {variant.label} cannot scale its inputs."
         )
     return calibrate(variant.calibration, variant.calibration_weights)
 
 
 def _attachments(inputs: Inputs, planned: PlannedVariant) -> dict[str, RemoteFile]:
     variant = planned.settings
-    paths = [*variant.attach, *([variant.mmproj] if variant.mmproj and not planned.scheme else [])]
+    paths = [
+        *variant.attach,
+        *([variant.mmproj] if variant.mmproj and "mmproj" in planned.container.recipe_keys else []),
+    ]
     files = [inputs.request.attachments[path] for path in dict.fromkeys(paths)]
     names = [posixpath.basename(file.name) for file in files]
     check_paths(
-        f"{planned.name}/{name}" for name in [*planned.side_files, *(f.name for f in planned.files), *names]
+        f"{planned.name}/{name}"
+        for name in [*planned.layout.side_files, *(f.name for f in planned.files), *names]
     )
     return dict(zip(names, files, strict=True))
 
@@ -107,8 +144,8 @@ def _attachments(inputs: Inputs, planned: PlannedVariant) -> dict[str, RemoteFil
 def _check_gates(recipe: Recipe, model: Model, planned: PlannedVariant) -> None:
     gates, name = planned.gates, planned.name
     unmeasurable = {"evaluation", "kl", "top_token_agreement", "regression"}.intersection(gates.require)
-    if unmeasurable and not (recipe.eval_tokens and model.known):
-        cause = model.unknown_because or "eval_tokens is 0."
+    if unmeasurable and not (recipe.eval_tokens and model.can_run):
+        cause = "eval_tokens is 0." if model.can_run else model.runnable
         raise InputError(f"{name} requires the check {min(unmeasurable)}, and cannot be measured: {cause}")
     if gates.max_size and planned.size > gates.max_size and not planned.target and "size" not in gates.skip:
         planned.warnings.append(f"{name} will be {planned.size:,} bytes, and its size gate will refuse it.")
@@ -117,8 +154,9 @@ def _check_gates(recipe: Recipe, model: Model, planned: PlannedVariant) -> None:
 def _plan_variants(inputs: Inputs, model: Model) -> list[PlannedVariant]:
     recipe, variants = inputs.request.recipe, []
     calibrate = cache(partial(plan_corpus, inputs, model, "calibration"))
-    for variant in (_settled(recipe, model, variant) for variant in recipe.variants):
-        planned = _lay_out(inputs, model, variant)
+    for variant, warnings in (_settled(recipe, model, variant) for variant in recipe.variants):
+        planned = _typed(VariantPlanner.of(inputs, model, variant))
+        planned.warnings.extend(warnings)
         _check_gates(recipe, model, planned)
         attachments = _attachments(inputs, planned)
         statistics = _statistics(inputs, model, planned, calibrate)
@@ -140,11 +178,13 @@ def make_plan(inputs: Inputs) -> Plan:
     variants = _plan_variants(inputs, model) if request.kind == "quantize" else []
     calibrations = list(dict.fromkeys(v.statistics for v in variants if isinstance(v.statistics, Corpus)))
     evaluation = None
+    if request.kind != "quantize" and not gguf_slots(model):
+        Gguf().place(model)  # Says why the model has no names in GGUF, which these jobs go by.
     if request.kind == "imatrix":
         calibrations = [
             plan_corpus(inputs, model, "calibration", recipe.calibration, recipe.calibration_weights)
         ]
-    elif recipe.eval_tokens and (model.known or request.kind == "eval"):
+    elif recipe.eval_tokens and (model.can_run or request.kind == "eval"):
         evaluation = plan_corpus(inputs, model, "evaluation", [recipe.eval_text] if recipe.eval_text else [])
     if request.kind == "eval":
         check_candidate(request, model)

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.errors import InputError
-from jobs.planner.model import Model, dropped_on_request, entries_by_name, read_config, side_files
+from jobs.planner.model import dropped_on_request, entries_by_name, read_config, side_files
 from jobs.planner.request import Inputs
-from jobs.planner.safetensors_files import MODELOPT_FILE, carried_files, index_file, json_file, shard
-from jobs.planner.text_only import FLAT_PREFIXES, declares_towers, renamed, text_only_config
-from jobs.planner.variants import PlannedFile
 from jobs.policy.rules import matches_nothing
-from workers.architectures.by_name import is_tower, spec_from_name
-from workers.architectures.checkpoint import Checkpoint
+from workers.containers.base import PlannedFile
+from workers.containers.safetensors.folder import MODELOPT_FILE, carried_files, index_file, json_file, shard
 from workers.containers.safetensors.packed import WEIGHT_PARTS, unpacked_shape
+from workers.containers.safetensors.text_only import declares_towers, text_only_config
 from workers.data.text import parse_json_object
+from workers.model.by_name import FLAT_PREFIXES, is_tower, renamed, spec_from_name
+from workers.model.checkpoint import Checkpoint
+from workers.model.model import Model
 from workers.sources.source import WeightFile
 from workers.tensors import TensorEntry
 
@@ -68,7 +69,7 @@ def _prefixes(inputs: Inputs, names: list[str]) -> dict[str, str]:
 
 def _side_files(inputs: Inputs, config: dict[str, Any], renaming: _Renaming) -> dict[str, bytes]:
     is_text_only, saved = inputs.request.recipe.text_only, side_files(inputs)
-    files = carried_files(inputs, with_processor=not is_text_only)
+    files = carried_files(saved, with_processor=not is_text_only)
     documents = {"config.json": (config, text_only_config(config) if is_text_only else config)}
     if MODELOPT_FILE in saved:
         documents[MODELOPT_FILE] = (parse_json_object(saved[MODELOPT_FILE], MODELOPT_FILE),) * 2
@@ -99,8 +100,7 @@ def plan_repack(inputs: Inputs) -> tuple[Model, Repack]:
         raise InputError("There is nothing to change. Pass --rename, --text-only or --drop-tensors.")
     if recipe.attach or recipe.mmproj:
         raise InputError("A repack attaches no files. Put them in the folder that `releases pull` writes.")
-    config, files = read_config(inputs), [list(file.tensors) for file in source.weights]
-    found = entries_by_name(files, source.id)
+    config, found = read_config(inputs), entries_by_name(source)
     dropped = dropped_on_request(found, recipe.drop_tensors)
     dropped |= {
         name: "left out of a text-only checkpoint" for name in found if recipe.text_only and is_tower(name)
@@ -135,4 +135,6 @@ def plan_repack(inputs: Inputs) -> tuple[Model, Repack]:
     checkpoint = Checkpoint(
         [spec_from_name(entry) for entry in _as_matrices(entries)], found, dropped=dropped
     )
-    return Model(source, files, checkpoint, {}, config), Repack(shards, entries, beside, warnings)
+    return Model(source, side_files(inputs), checkpoint, {}, config), Repack(
+        shards, entries, beside, warnings
+    )

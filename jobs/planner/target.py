@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from cluster.errors import InputError
 from cluster.sizes import format_size
-from jobs.planner.gguf_files import lay_out_gguf, padded_size, stacked_shape
-from jobs.planner.methods import Methods
-from jobs.planner.request import Request
+from jobs.planner.solvers import VariantPlanner
 from jobs.planner.variants import PlannedVariant, Target
-from jobs.policy.assign import Policy
+from jobs.policy.gguf import GgufPolicy
 from jobs.policy.mixes import MIXES
 from jobs.policy.rules import Choice
+from workers.containers.gguf.container import padded_size
 
 TYPE_FILE = "tensor-types.txt"
 # They do not depend on the target, so that all targets share their encodings. Types that another beats at
@@ -30,20 +29,20 @@ def ladder(columns: int) -> tuple[str, ...]:
     return next(types for multiple, types in _LADDERS.items() if columns % multiple == 0)
 
 
-def _lay_out(request: Request, methods: Methods, choices: Mapping[str, Choice]) -> PlannedVariant:
+def _lay_out(planner: VariantPlanner, choices: Mapping[str, Choice]) -> PlannedVariant:
     """The header names the mix whose main type holds the most weights."""
     weights: Counter[str] = Counter()
-    for spec in methods.model.tensors:
-        weights[choices[spec.gguf].type] += spec.shape[0] * spec.shape[-1] if spec.shape[1:] else 0
+    for slot in planner.placement.slots.values():
+        weights[choices[slot.name].type] += slot.shape[0] * slot.shape[-1] if slot.shape[1:] else 0
     main = weights.most_common(1)[0][0]
     file_type = next(mix.file_type for mix in reversed(MIXES.values()) if mix.default == main)
-    return lay_out_gguf(request, methods, choices, file_type)
+    return planner.with_types(choices, file_type)
 
 
-def with_types(
-    request: Request, methods: Methods, estimate: PlannedVariant, types: Mapping[str, str]
+def with_measured_types(
+    planner: VariantPlanner, estimate: PlannedVariant, types: Mapping[str, str]
 ) -> PlannedVariant:
-    choices = {tensor.spec.gguf: tensor.choice for tensor in estimate.tensors}
+    choices = {tensor.slot.name: tensor.choice for tensor in estimate.tensors}
     choices |= {name: Choice(kind, "measured") for name, kind in types.items()}
     # llama-quantize splits this on white space, takes no comments, and searches names for each pattern.
     lines = [
@@ -51,51 +50,45 @@ def with_types(
         for name, choice in choices.items()
         if choice.type != "F32" or choice.pinned_by
     ]
-    laid_out = _lay_out(request, methods, choices)
-    return replace(
-        estimate,
-        tensors=laid_out.tensors,
-        files=laid_out.files,
-        bits_per_weight=laid_out.bits_per_weight,
-        side_files={TYPE_FILE: "".join(lines).encode()},
-    )
+    laid_out = _lay_out(planner, choices)
+    layout = replace(laid_out.layout, side_files={TYPE_FILE: "".join(lines).encode()})
+    return replace(estimate, tensors=laid_out.tensors, layout=layout)
 
 
-def plan_target(request: Request, methods: Methods) -> PlannedVariant:
+def plan_target(planner: VariantPlanner) -> PlannedVariant:
     """Until the costs are measured, the largest fixed mix that fits stands in."""
-    model, variant = methods.model, methods.variant
-    if variant.imatrix or variant.pure or variant.method not in ("gptq", "imatrix"):
+    model, variant, placement = planner.model, planner.variant, planner.placement
+    if variant.imatrix or variant.pure or variant.solver.folds or not variant.solver.uses_importance:
         raise InputError(
             f"{variant.label} measures each tensor on calibration text, by the method gptq or imatrix. "
             "Remove --imatrix, --pure, or the other method."
         )
     rules = variant.rules
-    Policy(model, _FIXED_MIXES[0], rules, False, True).check_rules()
+    GgufPolicy(model, placement, _FIXED_MIXES[0], rules, False, True).check_rules()
 
     def size_of(name: str, kind: str) -> int:
-        return padded_size((name, kind, stacked_shape(model.stacks[name])))
+        return padded_size((name, kind, placement.shape(name)))
 
     def mixed(mix: str) -> dict[str, Choice]:
-        policy = Policy(model, mix, rules, False, True)
-        return {name: policy.choose(stack[0]) for name, stack in model.stacks.items()}
+        return GgufPolicy(model, placement, mix, rules, False, True).choose_all()
 
     narrowest = mixed(_FIXED_MIXES[-1])
     options = {
         name: {kind: size_of(name, kind) for kind in ladder(stack[0].shape[-1])}
-        for name, stack in model.stacks.items()
-        if stack[0].is_reached and not narrowest[name].is_fixed
+        for name, stack in placement.stacks.items()
+        if stack[0].spec.is_reached and not narrowest[name].is_fixed
     }
     smallest = narrowest | {name: Choice(next(iter(types)), "") for name, types in options.items()}
-    least = _lay_out(request, methods, smallest)
+    least = _lay_out(planner, smallest)
     headers = sum(len(file.header) for file in least.files)
-    size = variant.target_size or headers + int((variant.target_bpw or 0) * model.parameters / 8)
+    size = variant.target_size or headers + int((variant.target_bpw or 0) * placement.parameters / 8)
     if size < least.size:
         raise InputError(
             f"{model.source.id} cannot fit {size:,} bytes. The smallest possible size is "
             f"{least.size:,} bytes ({format_size(least.size)}, {least.bits_per_weight + 0.005:.2f} bits "
             "per weight). Raise the target."
         )
-    split_size = request.recipe.split_size
+    split_size = planner.inputs.request.recipe.split_size
     reserve = 0 if size <= split_size else 2 * (size // split_size + 1) * _PART_HEADER_BYTES
 
     def room(choices: Mapping[str, Choice]) -> int:
@@ -110,4 +103,4 @@ def plan_target(request: Request, methods: Methods) -> PlannedVariant:
     sizes = {name: size_of(name, choices[name].type) for name in options}
     target = Target(size, sum(sizes.values()) + max(room(choices), 0), options, sizes if fitting else {})
     pending = {name: Choice(choices[name].type, "an estimate, until it is measured") for name in options}
-    return replace(_lay_out(request, methods, choices | pending), target=target)
+    return replace(_lay_out(planner, choices | pending), target=target)

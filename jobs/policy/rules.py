@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from cluster.errors import InputError
 from quantfleet_kernels.formats import FORMATS
+from workers.containers.base import TensorType
 
 MAX_RULE_LENGTH = 512
 _TYPES = [*FORMATS, "INT4", "FP8"]
@@ -57,11 +58,11 @@ def matches_nothing(what: str, pattern: str, names: Iterable[str], advice: str) 
 
 
 @dataclass(frozen=True)
-class Choice:
-    type: str
+class Choice(TensorType):
+    """A tensor's type, and why it has it."""
+
     rule: str
     fallbacks: tuple[str, ...] = ()
-    is_scaled: bool = False  # It has a tensor scale.
     is_fixed: bool = False  # By a rule or by protection, so a target size must leave it alone.
     pinned_by: TypeRule | None = None
     spared_from: TypeRule | None = None

@@ -7,13 +7,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cluster.errors import InputError
-from jobs.planner.model import Model
 from jobs.policy.rules import Choice, TypeRule, matches_nothing
+from jobs.policy.schemes import SCHEMES, Scheme
 from quantfleet_kernels.formats import ALL_FORMATS, GROUP_SIZES
-from workers.architectures.by_name import vllm_module
-from workers.architectures.specs import Role, TensorSpec
-from workers.containers.safetensors.schemes import SCHEMES, Scheme
+from workers.containers.gguf.names import gguf_slots
+from workers.model.by_name import vllm_module
+from workers.model.config import language_config
+from workers.model.model import Model
+from workers.model.specs import Part, Role, TensorSpec, parameters
 from workers.tensors import FLOAT_TYPES
+
+_MOST_PROTECTED = 0.45  # Of the matrices. More would leave the variant too near its source's size.
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,26 @@ class SafetensorsPolicy:
 
     def _matches(self, rule: TypeRule, name: str) -> bool:
         spec = self.specs[name]
+        in_gguf = gguf_slots(self.model).get(spec.name)
         return any(
-            rule.pattern.search(each) for each in (name, self.model.source_name(spec), spec.gguf) if each
+            map(rule.pattern.search, [name, self.model.source_name(spec), in_gguf.name if in_gguf else name])
         )
 
     def _can_quantize(self, spec: TensorSpec) -> bool:
-        is_plain_head = spec.role == Role.HEAD and not self._scheme.activations and not self.model.ties_head
+        is_plain_head = spec.role == Role.HEAD and not self._scheme.activations
+        is_plain_head = is_plain_head and not language_config(self.model.config).get("tie_word_embeddings")
         return (spec.role == Role.MATRIX or is_plain_head) and self.model.source_type(spec) in FLOAT_TYPES
+
+    @cached_property
+    def _is_mostly_linear_attention(self) -> bool:
+        linear = parameters(spec for spec in self.specs.values() if spec.part == Part.LINEAR_ATTENTION)
+        plain = (spec for spec in self.specs.values() if spec.role == Role.MATRIX and not spec.part)
+        return linear > _MOST_PROTECTED * (linear + parameters(plain))
+
+    def _protection(self, spec: TensorSpec) -> str | None:
+        if spec.part == Part.LINEAR_ATTENTION and self._is_mostly_linear_attention:
+            return None
+        return "the output head" if spec.role == Role.HEAD else spec.part
 
     @cached_property
     def _broad_rules(self) -> list[TypeRule]:
@@ -72,7 +89,7 @@ class SafetensorsPolicy:
                 kept, f"never quantized: {spec.role if spec.role != Role.VECTOR else 'not a matrix'}"
             )
         matching = [rule for rule in self.rules if self._matches(rule, name)]
-        if protection := "the output head" if spec.role == Role.HEAD else spec.part:
+        if protection := self._protection(spec):
             naming = [rule for rule in matching if rule not in self._broad_rules]
             if not naming:
                 return Choice.protected(kept, protection, matching)
@@ -87,9 +104,9 @@ class SafetensorsPolicy:
                 type=kept,
                 fallbacks=() if matching[0].type == kept else (f"kept in the source's {kept}",),
             )
-        # A group size that misfits is refused below, once all the widths are known.
-        if columns % fmt.block_size == 0 or self._scheme.has_groups:
-            return replace(choice, is_scaled=fmt.has_tensor_scale)
+        # Where another group size would fit, this one is refused below, once all the widths are known.
+        if columns % (GROUP_SIZES[0] if self._scheme.has_groups else fmt.block_size) == 0:
+            return replace(choice, is_scaled=fmt.has_tensor_scale, activations=self._scheme.activations)
         note = f"{fmt.name} needs a multiple of {fmt.block_size} columns, not {columns}"
         return replace(choice, type=kept, fallbacks=(note,))
 
@@ -97,12 +114,10 @@ class SafetensorsPolicy:
         widths = {name: self.specs[name].shape[-1] for name in quantized}
         if misfit := next((name for name, width in widths.items() if width % self.group_size), None):
             fitting = [str(size) for size in GROUP_SIZES if math.gcd(*widths.values()) % size == 0]
-            way_out = (
-                f"Pass --group-size {' or '.join(fitting)}" if fitting else "No group size fits every matrix"
-            )
             raise InputError(
                 f"{misfit} has {widths[misfit]} columns, which is not a multiple of the group size "
-                f"{self.group_size}. {way_out}. A rule that gives it BF16 leaves it unquantized."
+                f"{self.group_size}. Pass --group-size {' or '.join(fitting)}. "
+                "A rule that gives it BF16 leaves it unquantized."
             )
 
     def _check_fused(self, choices: Mapping[str, Choice]) -> None:
@@ -120,13 +135,6 @@ class SafetensorsPolicy:
     def choose_all(self) -> dict[str, Choice]:
         for rule in self.rules:
             self._check(rule)
-        if stacked := next(
-            (n for n, spec in self.specs.items() if ".experts." in n and len(spec.shape) == 3), None
-        ):
-            raise InputError(
-                f"{stacked} stacks experts in a layout that is not supported. "
-                "Save the model with a module for each expert, or as Qwen3.5 stacks them."
-            )
         choices = {name: self._choose(name, spec) for name, spec in self.specs.items()}
         quantized = [name for name, choice in choices.items() if choice.type == self._format]
         if not quantized:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from cluster.documents import describe_invalid
 from cluster.errors import InputError
 from cluster.store import is_s3
+from jobs.policy.methods import IMATRIX, METHODS
 from jobs.recipes.recipe import TARGET_KEYS, Recipe
 from jobs.recipes.values import normalize_keys
 from workers.data.text import decode_text, read_file
@@ -122,7 +123,8 @@ def load_recipe(path: str | os.PathLike[str] | None = None, **overrides: Any) ->
         fields["calibration_weights"] = None
     if "imatrix" in overrides:
         fields |= {"calibration": None, "method": None}
-    if "calibration" in overrides or overrides.get("method", "imatrix").lower() not in ("imatrix", "awq"):
+    method = METHODS.get(overrides.get("method", "").lower(), IMATRIX)
+    if "calibration" in overrides or not method.takes_an_imatrix:
         fields["imatrix"] = None
     if "model" not in fields | overrides:
         raise InputError("No model was given. Pass --model, or a --recipe that has a `model`.")

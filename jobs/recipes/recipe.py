@@ -1,16 +1,19 @@
 """A recipe: a source model, its data, and the variants to make of it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from cluster.documents import Document
+from jobs.policy.methods import GPTQ, IMATRIX, METHODS, Method
 from jobs.policy.mixes import ALIASES, MIXES
 from jobs.policy.rules import TypeRule, did_you_mean, parse_rule
+from jobs.policy.schemes import DEFAULT_GROUP_SIZE, SCHEMES
 from jobs.recipes.checks import Gates, Vllm
 from jobs.recipes.values import Files, Line, Listed, Name, Pattern, Rules, Size, Table, as_list, lower
 from quantfleet_kernels.formats import GROUP_SIZES
-from workers.containers.safetensors.schemes import DEFAULT_GROUP_SIZE, SCHEMES
+from workers.containers.base import Container
+from workers.containers.gguf.container import Gguf
 
 MAX_TOKENS = 2**22
 MAX_VARIANTS = 64
@@ -28,6 +31,12 @@ def _known_variant(name: str) -> str:
     return known
 
 
+def _known_method(name: str) -> str:
+    if name not in METHODS:
+        raise ValueError(f"Input should be one of {', '.join(METHODS)}, not {name!r}")
+    return name
+
+
 def _known_group_size(size: int) -> int:
     if size not in GROUP_SIZES:
         raise ValueError(f"vLLM takes groups of {', '.join(map(str, GROUP_SIZES))} columns, not {size}")
@@ -40,7 +49,7 @@ def _is_renaming(text: str) -> str:
     return text
 
 
-Method = Annotated[Literal["rtn", "imatrix", "gptq", "awq", "awq+gptq"], BeforeValidator(lower)]
+MethodName = Annotated[str, BeforeValidator(lower), AfterValidator(_known_method)]
 Weight = Annotated[float, Field(gt=0, le=1e9)]
 Bits = Annotated[float, Field(gt=0, le=32)]
 
@@ -48,7 +57,7 @@ Bits = Annotated[float, Field(gt=0, le=32)]
 class Settings(Table):
     """What a recipe sets for all variants, and a variant may set for itself."""
 
-    method: Method | None = None
+    method: MethodName | None = None
     calibration: Files = ()
     calibration_weights: Annotated[tuple[Weight, ...], Listed] = ()
     imatrix: Line | None = None
@@ -71,7 +80,7 @@ class Settings(Table):
     def _data_suits_method(self) -> Self:
         if self.imatrix and self.calibration:
             raise ValueError("give calibration files or an imatrix, not both")
-        if self.imatrix and self.method not in (None, "imatrix", "awq"):
+        if self.imatrix and self.method and not METHODS[self.method].takes_an_imatrix:
             raise ValueError(f"an imatrix file cannot serve the method {self.method}. Remove one of them")
         if len(self.calibration_weights) not in (0, len(self.calibration)):
             raise ValueError("give one calibration weight for each calibration file, or none")
@@ -96,6 +105,21 @@ class Variant(Settings):
         return self
 
     @property
+    def container(self) -> Container:
+        return SCHEMES[self.type].container if self.type in SCHEMES else Gguf()
+
+    @property
+    def solver(self) -> Method:
+        """Its method, or else its type's default."""
+        return (
+            METHODS[self.method]
+            if self.method
+            else SCHEMES[self.type].method
+            if self.type in SCHEMES
+            else GPTQ
+        )
+
+    @property
     def rules(self) -> list[TypeRule]:
         return [parse_rule(rule) for rule in self.tensor_types]
 
@@ -104,12 +128,16 @@ class Variant(Settings):
         return self.group_size or DEFAULT_GROUP_SIZE
 
     @property
+    def has_groups(self) -> bool:
+        return self.type in SCHEMES and SCHEMES[self.type].has_groups
+
+    @property
     def scales_inputs(self) -> bool:
         return self.type in SCHEMES and SCHEMES[self.type].activations == "nvfp4"
 
     @property
     def uses_data(self) -> bool:
-        return self.method != "rtn" or self.scales_inputs
+        return not self.method or self.solver.uses_importance or self.scales_inputs
 
     @property
     def label(self) -> str:
@@ -163,7 +191,7 @@ class Recipe(Settings, Document):
         if 0 < self.eval_tokens < MIN_WINDOW:
             raise ValueError(f"eval_tokens must be {MIN_WINDOW} or more, or 0 to skip evaluation")
         for variant in self.variants:
-            if "gptq" in (variant.method or "") and self.imatrix and not variant.calibration:
+            if variant.method and variant.solver.uses_hessians and self.imatrix and not variant.calibration:
                 raise ValueError(
                     f"{variant.label} uses gptq, which needs calibration text and not an imatrix"
                 )
@@ -177,9 +205,10 @@ class Recipe(Settings, Document):
     def settled(self, variant: Variant) -> Variant:
         """The variant with the recipe's settings filled in. Its own rules come first."""
         data = variant if variant.calibration or variant.imatrix else self
-        scheme = SCHEMES.get(variant.type)
-        shared = self.method if not data.imatrix or self.method == "awq" else "imatrix"
-        method = variant.method or shared or (scheme.method if scheme else "gptq")
+        shared = self.method
+        if data.imatrix and not (shared and METHODS[shared].takes_an_imatrix):
+            shared = IMATRIX.name
+        method = variant.method or shared or variant.solver.name
         uses_data = variant.model_copy(update={"method": method}).uses_data
         inherited = ("pure", "group_size", "text_only", "mmproj")
         return variant.model_copy(

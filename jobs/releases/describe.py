@@ -2,8 +2,8 @@
 
 from cluster.blobs import Blob
 from cluster.outputs import Ref
-from jobs.graphs.exports import Export
-from jobs.graphs.job import JobDraft
+from jobs.graphs.exports import Exported
+from jobs.graphs.job import JobGraph
 from jobs.planner.request import DataFile
 from jobs.planner.variants import PlannedVariant
 from jobs.recipes.checks import Vllm
@@ -33,35 +33,43 @@ from workers.stages.replies import Opinions
 from workers.stages.structure import Problems
 
 
-def _files(draft: JobDraft, variant: PlannedVariant, files: dict[str, Ref | Blob]) -> list[File]:
+def _files(built: JobGraph, variant: PlannedVariant, files: dict[str, Ref | Blob]) -> list[File]:
     return [
         file_record(
-            f"{variant.name}/{name}", file if isinstance(file, Blob) else draft.read(file, StoredFile).file
+            f"{variant.name}/{name}",
+            file if isinstance(file, Blob) else built.draft.read(file, StoredFile).file,
         )
         for name, file in files.items()
     ]
 
 
-def _calibration(draft: JobDraft, variant: PlannedVariant) -> DataRecord | None:
+def _calibration(built: JobGraph, variant: PlannedVariant) -> DataRecord | None:
     if isinstance(data := variant.statistics, DataFile):
         return DataRecord(origin="imatrix-file", files=[file_record(data.name, data)])
-    return data_record(draft, draft.calibration[data]) if data else None
+    return data_record(built, built.calibration[data]) if data else None
 
 
 def _checks(
-    draft: JobDraft, variant: PlannedVariant, quality: Measurement | None
+    built: JobGraph, variant: PlannedVariant, quality: Measurement | None
 ) -> tuple[list[Check], RuntimeRecord | None]:
-    evidence, limits = draft.evidence[variant.name], gates.limits_for(variant.gates, variant.matrix_bits)
-    opinions = draft.read(evidence.opinions, Opinions).replies if evidence and evidence.opinions else []
+    model = built.draft.model
+    evidence, limits = built.evidence[variant.name], gates.limits_for(variant.gates, variant.matrix_bits)
+    opinions = built.draft.read(evidence.opinions, Opinions).replies if evidence and evidence.opinions else []
     in_runtime, runtime = judge_runtime(
-        variant, evidence, opinions, draft.model.known_tokenizer, limits, draft.recipe.vllm or Vllm()
+        variant,
+        evidence,
+        opinions,
+        model.tokenizer if model.can_run else None,
+        limits,
+        built.draft.recipe.vllm or Vllm(),
     )
     problems = [
-        problem for ref in draft.structure[variant.name] for problem in draft.read(ref, Problems).problems
+        problem
+        for ref in built.structure[variant.name]
+        for problem in built.draft.read(ref, Problems).problems
     ]
-    unmeasured = draft.model.unknown_because or (
-        "The recipe skips evaluation." if draft.evaluation else "eval_tokens is 0."
-    )
+    unmeasured = "The recipe skips evaluation." if built.evaluation else "eval_tokens is 0."
+    unmeasured = unmeasured if model.can_run else str(model.runnable)
     checks = [
         gates.structure_check(problems),
         gates.size_check(variant.size, variant.gates, variant.target.size if variant.target else None),
@@ -71,39 +79,39 @@ def _checks(
     return gates.as_the_recipe_says(checks, variant.gates), runtime
 
 
-def _variant_record(draft: JobDraft, export: Export) -> VariantRecord:
-    variant, scheme = export.variant, export.variant.scheme
-    quality = measurement(draft, variant.name) if variant.name in draft.quality else None
-    checks, runtime = _checks(draft, variant, quality)
+def _variant_record(built: JobGraph, export: Exported) -> VariantRecord:
+    variant = export.variant
+    quality = measurement(built, variant.name) if variant.name in built.quality else None
+    checks, runtime = _checks(built, variant, quality)
     outcomes = {
         name: each
         for ref in export.files.values()
-        for name, each in draft.read(ref, Outcomes).outcomes.items()
+        for name, each in built.draft.read(ref, Outcomes).outcomes.items()
     }
     return VariantRecord(
         name=variant.name,
         type=variant.settings.type,
-        container=scheme.container if scheme else "gguf",
-        method=variant.method,
-        calibration=_calibration(draft, variant),
+        container=variant.container.name,
+        method=variant.method.name,
+        calibration=_calibration(built, variant),
         size=variant.size,
         bits_per_weight=variant.bits_per_weight,
-        files=_files(draft, variant, dict(export.files)),
-        side_files=_files(draft, variant, export.side_files),
-        group_size=variant.settings.group_columns if scheme and scheme.has_groups else None,
+        files=_files(built, variant, dict(export.files)),
+        side_files=_files(built, variant, export.side_files),
+        group_size=variant.settings.group_columns if variant.settings.has_groups else None,
         target_size=variant.target.size if variant.target else None,
         quality=quality,
         runtime=runtime,
         checks=checks,
-        tensors=tensor_records(draft.model, variant, outcomes),
+        tensors=tensor_records(built.draft.model, variant, outcomes),
     )
 
 
-def describe_release(draft: JobDraft, job: str) -> Manifest:
-    source = source_record(draft.plan, [file.sha256 for file in draft.source_files])
-    variants = [_variant_record(draft, export) for export in draft.exports.values()]
-    evaluation = data_record(draft, draft.evaluation) if draft.evaluation else None
-    manifest = manifest_without_id(draft.plan, job, draft.device, source, variants, evaluation)
+def describe_release(built: JobGraph, job: str) -> Manifest:
+    source = source_record(built.draft.plan, [file.sha256 for file in built.source_files])
+    variants = [_variant_record(built, export) for export in built.exports.values()]
+    evaluation = data_record(built, built.evaluation) if built.evaluation else None
+    manifest = manifest_without_id(built.draft.plan, job, built.draft.device, source, variants, evaluation)
     files = [file for variant in variants for file in [*variant.files, *variant.side_files]]
     data = [evaluation, *(variant.calibration for variant in variants)]
     # A release never changes, so other verdicts or other words on its card make another release.
@@ -112,12 +120,12 @@ def describe_release(draft: JobDraft, job: str) -> Manifest:
     ]
     words = [manifest.description, source.license, manifest.recipe.get("vllm")]
     return manifest.model_copy(
-        update={"id": content_id(manifest.name, source, files, data, draft.device, verdicts, words)}
+        update={"id": content_id(manifest.name, source, files, data, built.draft.device, verdicts, words)}
     )
 
 
 def with_regressions(
-    draft: JobDraft, manifest: Manifest, previous: Manifest | None
+    built: JobGraph, manifest: Manifest, previous: Manifest | None
 ) -> tuple[Manifest, list[str]]:
     """Return the manifest with each comparison that does not refuse it, and the reasons of those that do.
 
@@ -126,7 +134,7 @@ def with_regressions(
     if previous and previous.id == manifest.id:
         return manifest, []
     variants, refusals = [], []
-    for record, planned in zip(manifest.variants, draft.variants, strict=True):
+    for record, planned in zip(manifest.variants, built.variants, strict=True):
         (check,) = gates.as_the_recipe_says(
             [gates.regression_check(record, manifest, previous, planned.gates)], planned.gates
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from cluster.blobs import Blob
 from cluster.documents import fingerprint, now, sha256_hex
-from jobs.graphs.job import JobDraft
+from jobs.graphs.job import JobGraph
 from jobs.graphs.tokens import Tokens
 from jobs.planner.plan import Plan
 from jobs.planner.request import DataFile, Request
@@ -23,6 +23,7 @@ from jobs.releases.manifest import (
     SourceRecord,
     VariantRecord,
 )
+from workers.containers.gguf.container import Gguf
 from workers.sources.files import is_on_hub
 from workers.sources.resolve import LICENCE
 from workers.stages.collect import Merged
@@ -61,17 +62,19 @@ def source_record(plan: Plan, digests: Sequence[str]) -> SourceRecord:
     )
 
 
-def _coverage(draft: JobDraft, tokens: Tokens) -> Coverage | None:
-    if draft.model.experts == 1 or tokens.corpus not in draft.statistics:
+def _coverage(built: JobGraph, tokens: Tokens) -> Coverage | None:
+    if built.draft.model.experts == 1 or tokens.corpus not in built.statistics:
         return None
-    merged = draft.statistics[tokens.corpus].merged
-    routed = [count for ref in merged for count in draft.read(ref, Merged).routed]
+    merged = built.statistics[tokens.corpus].merged
+    seen = {module: count for ref in merged for module, count in built.draft.read(ref, Merged).tokens.items()}
+    experts = (spec for spec in built.draft.model.tensors if spec.expert is not None and spec.is_reached)
+    routed = [seen.get(spec.module, 0) for spec in experts if spec.name.endswith("down_proj.weight")]
     return Coverage(
         experts=len(routed), reached=sum(count > 0 for count in routed), fewest_tokens=min(routed)
     )
 
 
-def data_record(draft: JobDraft, tokens: Tokens) -> DataRecord:
+def data_record(built: JobGraph, tokens: Tokens) -> DataRecord:
     assert tokens.windows is not None
     ids, corpus = tokens.windows.array(), tokens.corpus
     return DataRecord(
@@ -80,19 +83,19 @@ def data_record(draft: JobDraft, tokens: Tokens) -> DataRecord:
         tokens=ids.size,
         window_tokens=corpus.width,
         tokens_sha256=sha256_hex(ids.tobytes()),
-        special_tokens_parsed=draft.recipe.parse_special or all(corpus.has_chats),
+        special_tokens_parsed=built.draft.recipe.parse_special or all(corpus.has_chats),
         tokens_by_file=[count * corpus.width for count in tokens.windows.by_text] or None,
-        coverage=_coverage(draft, tokens),
+        coverage=_coverage(built, tokens),
     )
 
 
-def measurement(draft: JobDraft, name: str) -> Measurement:
-    scheme = draft.exports[name].variant.scheme if name in draft.exports else None
+def measurement(built: JobGraph, name: str) -> Measurement:
+    variant = built.exports[name].variant if name in built.exports else None
     method = _METHOD.format(
-        decoder="a reader that shares no code with the writer" if scheme else "the gguf package",
-        inputs="The rounding of activations is simulated. " if scheme and scheme.activations else "",
+        decoder=(variant.container if variant else Gguf()).decoder,
+        inputs="The rounding of activations is simulated. " if variant and variant.rounds_activations else "",
     )
-    return Measurement(**draft.read(draft.quality[name], Quality).model_dump(), method=method)
+    return Measurement(**built.draft.read(built.quality[name], Quality).model_dump(), method=method)
 
 
 def tool_versions() -> dict[str, str]:

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from cluster.documents import Document, now
-from jobs.graphs.job import JobDraft
+from jobs.graphs.job import JobGraph
 from jobs.releases.manifest import DataRecord, File, Measurement, SourceRecord
 from jobs.releases.records import (
     content_id,
@@ -32,17 +32,17 @@ class Report(Document):
     warnings: list[str]
 
 
-def describe_report(draft: JobDraft, job: str) -> Report:
-    request, quality = draft.inputs.request, None
-    if draft.evaluation:
-        tokens, quality = draft.evaluation, measurement(draft, request.candidate[0].name)
+def describe_report(built: JobGraph, job: str) -> Report:
+    request, quality = built.draft.inputs.request, None
+    if built.evaluation:
+        tokens, quality = built.evaluation, measurement(built, request.candidate[0].name)
         files = [
             file_record(f.name, read)
-            for f, read in zip(request.candidate, draft.candidate_files, strict=True)
+            for f, read in zip(request.candidate, built.candidate_files, strict=True)
         ]
     else:
-        (tokens,) = draft.calibration.values()
-        made = draft.read(draft.files[0], ImatrixFiles)
+        (tokens,) = built.calibration.values()
+        made = built.draft.read(built.files[0], ImatrixFiles)
         files = [file_record("imatrix.gguf", made.gguf), file_record("imatrix.dat", made.legacy)]
     report = Report(
         name=request.name,
@@ -50,13 +50,13 @@ def describe_report(draft: JobDraft, job: str) -> Report:
         job=job,
         created=now(),
         tools=tool_versions(),
-        device=draft.device,
-        source=source_record(draft.plan, [file.sha256 for file in draft.source_files]),
-        data=data_record(draft, tokens),
+        device=built.draft.device,
+        source=source_record(built.draft.plan, [file.sha256 for file in built.source_files]),
+        data=data_record(built, tokens),
         files=files,
         quality=quality,
-        warnings=draft.plan.warnings,
+        warnings=built.draft.plan.warnings,
     )
     return report.model_copy(
-        update={"id": content_id(report.name, report.source, files, [report.data], draft.device)}
+        update={"id": content_id(report.name, report.source, files, [report.data], built.draft.device)}
     )

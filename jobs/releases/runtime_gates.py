@@ -13,6 +13,8 @@ from workers.stages.replies import Opinion
 from workers.stages.verify import LlamaCppTrial, LoadingTrial, ServingTrial
 from workers.tokenizer import SourceTokenizer
 
+_ABSENT = {"llama.cpp": "llama-server was not found.", "vLLM": "QUANTFLEET_VLLM names no vLLM."}
+
 
 def judge_runtime(
     variant: PlannedVariant,
@@ -23,7 +25,7 @@ def judge_runtime(
     options: Vllm,
 ) -> Judged:
     if evidence is None:
-        absent = "QUANTFLEET_VLLM names no vLLM." if variant.scheme else "llama-server was not found."
+        absent = _ABSENT[variant.container.runtime]
         return runtime_checks(
             [], "The recipe skips the runtime." if "runtime" in variant.gates.skip else absent
         ), None

@@ -86,7 +86,8 @@ def loader_check(trial: LoadingTrial, variant: PlannedVariant, version: str) -> 
         return verdict(
             "runtime", True, f"{said} Logits were not compared. {trial.no_kl_because or ''}".strip()
         )
-    is_simulated = variant.scheme is not None and variant.scheme.activations is not None
-    ours, limit = ("simulation", _MAX_SIMULATION_KL) if is_simulated else ("decode", _MAX_LOADER_KL)
+    ours, limit = (
+        ("simulation", _MAX_SIMULATION_KL) if variant.rounds_activations else ("decode", _MAX_LOADER_KL)
+    )
     detail = f"{said} Its logits are at KL {trial.kl:.2g} from our {ours}, against a limit of {limit}."
     return verdict("runtime", trial.kl <= limit, detail)

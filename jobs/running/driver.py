@@ -2,7 +2,7 @@
 
 from cluster.embedded import choose_device
 from cluster.runner import Runner
-from jobs.graphs.job import JobDraft
+from jobs.graphs.job import JobGraph, draft_job
 from jobs.graphs.tokens import keep_written_text
 from jobs.planner.plan import Plan
 from jobs.releases.describe import describe_release, with_regressions
@@ -16,45 +16,49 @@ from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
 
 
-def _settle(plan: Plan, runner: Runner) -> JobDraft:
+def _settle(plan: Plan, runner: Runner) -> JobGraph:
     """Run what the keys of later tasks depend on, until a draft holds no estimates."""
     device = choose_device()
-    draft = JobDraft(plan, runner.cache, device)
-    if draft.waiting:
+    built = draft_job(plan, runner.cache, device)
+    if built.draft.waiting:
         # Learn now, not after hours, that a later stage cannot run here.
-        runner.check_fits(draft.tasks_to_run())
-    while draft.waiting:
-        runner.run(draft.graph, draft.waiting)
-        draft = JobDraft(plan, runner.cache, device)
-    return draft
+        runner.check_fits(built.tasks_to_run())
+    while built.draft.waiting:
+        runner.run(built.draft.graph, built.draft.waiting)
+        built = draft_job(plan, runner.cache, device)
+    return built
 
 
-def _place(draft: JobDraft, files: list[File], folder: str, runner: Runner, monitor: Monitor) -> None:
-    for ref in draft.files:
-        draft.graph.credit(ref, runner.cache.results[ref.key].blobs)
+def _place(built: JobGraph, files: list[File], folder: str, runner: Runner, monitor: Monitor) -> None:
+    for ref in built.files:
+        built.draft.graph.credit(ref, runner.cache.results[ref.key].blobs)
     monitor.extend_lease(folders={folder})
     wait_for_deletion(runner.cache.store, folder, monitor.tick)
-    runner.run(draft.graph, add_placements(draft.graph, runner.cache.store, folder, files))
+    runner.run(built.draft.graph, add_placements(built.draft.graph, runner.cache.store, folder, files))
     monitor.check_cancelled()
 
 
-def _publish_release(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobResult:
-    store, manifest = runner.cache.store, describe_release(draft, monitor.job)
+def _publish_release(built: JobGraph, runner: Runner, monitor: Monitor) -> JobResult:
+    store, manifest = runner.cache.store, describe_release(built, monitor.job)
     check_layout(manifest)
-    _place(draft, manifest.all_files, release_folder(manifest.name, manifest.id), runner, monitor)
-    manifest, refusals = with_regressions(draft, manifest, latest_manifest(store, manifest.name))
-    return job_result(store, monitor.job, publish(store, manifest, draft.inputs.request.pinned_at, refusals))
+    _place(built, manifest.all_files, release_folder(manifest.name, manifest.id), runner, monitor)
+    manifest, refusals = with_regressions(built, manifest, latest_manifest(store, manifest.name))
+    return job_result(
+        store, monitor.job, publish(store, manifest, built.draft.inputs.request.pinned_at, refusals)
+    )
 
 
-def _publish_report(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobResult:
-    store, candidate = runner.cache.store, draft.inputs.request.candidate
-    report = describe_report(draft, monitor.job)
+def _publish_report(built: JobGraph, runner: Runner, monitor: Monitor) -> JobResult:
+    store, candidate = runner.cache.store, built.draft.inputs.request.candidate
+    report = describe_report(built, monitor.job)
     folder = f"{'evaluations' if candidate else 'imatrices'}/{report.name}/{report.id}"
     own_files, variants = report.files, []
     if candidate:
-        bits = 8 * sum(entry.size for file in candidate for entry in file.tensors) / draft.model.parameters
+        bits = (
+            8 * sum(entry.size for file in candidate for entry in file.tensors) / built.draft.model.parameters
+        )
         own_files, variants = [], [variant_summary(candidate[0].name, report.files, bits, report.quality, "")]
-    _place(draft, own_files, folder, runner, monitor)
+    _place(built, own_files, folder, runner, monitor)
     if store.load(key := f"{folder}/{REPORT_NAME}", Report) is None:
         store.create(key, report)
     files = [store.locate(f"{folder}/{name}") for name in [*(file.path for file in own_files), REPORT_NAME]]
@@ -65,12 +69,12 @@ def _publish_report(draft: JobDraft, runner: Runner, monitor: Monitor) -> JobRes
 
 def _run_graph(plan: Plan, runner: Runner, monitor: Monitor) -> JobResult:
     monitor.tally.begin_part()
-    draft = _settle(plan, runner)
-    keep_written_text(draft, draft.evaluation)
-    monitor.tally.know(draft.graph.tasks())
-    runner.run(draft.graph, draft.targets)
+    built = _settle(plan, runner)
+    keep_written_text(built.draft, built.evaluation)
+    monitor.tally.know(built.draft.graph.tasks())
+    runner.run(built.draft.graph, built.targets)
     finish = _publish_release if plan.inputs.request.kind == "quantize" else _publish_report
-    return finish(draft, runner, monitor)
+    return finish(built, runner, monitor)
 
 
 def build(plan: Plan, runner: Runner, monitor: Monitor) -> JobResult:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from jobs.graphs.job import JobDraft
+from jobs.graphs.job import JobGraph
 from jobs.planner.corpus import Corpus
 from jobs.planner.plan import Plan
 from jobs.planner.repack import Repack
@@ -16,13 +16,13 @@ def _describe(corpus: Corpus) -> str:
     return f"{corpus.purpose}: {corpus.count} windows of {corpus.width} tokens from {origin}"
 
 
-def describe_draft(draft: JobDraft) -> DryRun:
-    model, plan = draft.model, draft.plan
-    to_run = Counter(task.stage for task in draft.tasks_to_run())
-    everything = Counter(task.stage for task in draft.graph.tasks())
+def describe_draft(built: JobGraph) -> DryRun:
+    model, plan = built.draft.model, built.draft.plan
+    to_run = Counter(task.stage for task in built.tasks_to_run())
+    everything = Counter(task.stage for task in built.draft.graph.tasks())
     return DryRun(
         tasks=TaskCounts(cached=everything.total() - to_run.total()),
-        name=draft.inputs.request.name,
+        name=built.draft.inputs.request.name,
         model=model.source.id,
         revision=model.source.revision,
         parameters=model.parameters,
@@ -30,20 +30,20 @@ def describe_draft(draft: JobDraft) -> DryRun:
         variants=[
             PlannedVariantSummary(
                 name=variant.name,
-                method=variant.method,
+                method=variant.method.name,
                 size=variant.size,
                 bits_per_weight=variant.bits_per_weight,
                 files={file.name: file.size for file in variant.files},
                 tensors=tensor_records(model, variant, {}),
             )
-            for variant in draft.variants
+            for variant in built.variants
         ],
         dropped_tensors=plan.dropped_tensors,
         stages={
             stage: StageCounts(to_run=to_run[stage], cached=n - to_run[stage])
             for stage, n in everything.items()
         },
-        cache_is_known=not draft.waiting,
+        cache_is_known=not built.draft.waiting,
         warnings=plan.warnings,
     )
 

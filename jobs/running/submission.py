@@ -10,7 +10,7 @@ from cluster.errors import DamagedBlob, InputError
 from cluster.outputs import Context
 from cluster.sizes import format_size
 from cluster.store import Store
-from jobs.graphs.job import JobDraft
+from jobs.graphs.job import draft_job
 from jobs.planner.plan import Plan
 from jobs.planner.request import Inputs, Request
 from jobs.running.results import NightlyEntry
@@ -37,7 +37,7 @@ def _upload_weights(plan: Plan, cache: Cache, monitor: Monitor) -> None:
                 "A repack is one copy, so a local source gains nothing from a cluster. Drop --address."
             )
         return
-    graph = JobDraft(plan, cache, "cpu").graph
+    graph = draft_job(plan, cache, "cpu").draft.graph
     outputs = (node.output for node in graph.nodes.values())
     local = {out.key: out for out in outputs if isinstance(out, FromOutside) and is_local(out.file.location)}
     monitor.extend_lease(results=set(local))

@@ -6,40 +6,27 @@ import torch
 from torch import Tensor
 
 
-def sample_labels(hidden: Tensor, head: Iterable[Tensor], seed: int) -> tuple[Tensor, Tensor]:
+def sample_labels(slices: Iterable[Tensor], seed: int) -> tuple[Tensor, Tensor]:
     """Draw each position's next token from the model. Return those, and each softmax's log total.
 
-    hidden: [..., width]. head: runs of its rows, in order, so that the logits are never held.
+    slices: logits [positions, tokens], covering the vocabulary in order, so that they are never held whole.
     """
     random = torch.Generator().manual_seed(seed)  # On the CPU, so that devices agree.
-    log_totals = hidden.new_full(hidden.shape[:-1], -torch.inf)
-    labels, start = torch.zeros_like(log_totals, dtype=torch.long), 0
-    for rows in head:
-        logits = hidden @ rows.T
+    log_totals, labels, start = torch.tensor(-torch.inf), torch.tensor(0), 0
+    for logits in slices:
         own = logits.logsumexp(dim=-1)
-        log_totals = torch.logaddexp(log_totals, own)
-        within, between = torch.rand(2, *labels.shape, generator=random).to(hidden)
-        drawn = (logits.softmax(dim=-1).cumsum(dim=-1)[..., :-1] < within[..., None]).sum(dim=-1)
-        labels = torch.where(between < (own - log_totals).exp(), start + drawn, labels)
-        start += len(rows)
+        log_totals = torch.logaddexp(log_totals.to(own), own)
+        within, between = torch.rand(2, len(logits), generator=random).to(logits)
+        drawn = (logits.softmax(dim=-1).cumsum(dim=-1)[:, :-1] < within[:, None]).sum(dim=-1)
+        labels = torch.where(between < (own - log_totals).exp(), start + drawn, labels.to(drawn))
+        start += logits.shape[1]
     return labels, log_totals
 
 
-def logit_gradient(hidden: Tensor, rows: Tensor, start: int, labels: Tensor, log_totals: Tensor) -> Tensor:
-    """Return [..., len(rows)], for the head's rows from start on."""
-    probabilities = (hidden @ rows.T - log_totals[..., None]).exp_()
-    return probabilities.sub_(
-        (labels[..., None] == torch.arange(start, start + len(rows), device=rows.device)).float()
-    )
-
-
-def loss_gradient(hidden: Tensor, head: Iterable[Tensor], labels: Tensor, log_totals: Tensor) -> Tensor:
-    """Return the gradient at hidden of the labels' summed negative log-likelihood."""
-    total, start = torch.zeros_like(hidden), 0
-    for rows in head:
-        total += logit_gradient(hidden, rows, start, labels, log_totals) @ rows
-        start += len(rows)
-    return total
+def logit_gradient(logits: Tensor, start: int, labels: Tensor, log_totals: Tensor) -> Tensor:
+    """Return the gradient of the labels' negative log-likelihood at a slice of logits, from token start on."""
+    tokens = torch.arange(start, start + logits.shape[1], device=logits.device)
+    return (logits - log_totals[:, None]).exp_().sub_((labels[:, None] == tokens).float())
 
 
 def error_cost(gradients: Tensor, error: Tensor) -> float:

@@ -9,12 +9,12 @@ import torch
 import transformers
 
 import jobs
+from jobs.policy.schemes import SCHEMES
 from tests.support.checkpoints import decoded, folder_of
 from tests.support.models import SMOLLM, add_mtp, edit_weights, make_model
 from tests.support.runs import manifest_of
 from tests.support.vllm import required_vllm
 from tests.support.vllm_names import expected_parameters
-from workers.containers.safetensors.schemes import SCHEMES
 from workers.runtimes.vllm import check_loading
 
 TOKENS = list(range(40, 72))

@@ -1,1 +1,1 @@
-"""File layouts: GGUF, safetensors and importance matrices."""
+"""How runtimes want a model written. `base.Container` is the interface; GGUF and safetensors implement it."""

@@ -12,8 +12,8 @@ from cluster.blobs import Blob
 from cluster.documents import fingerprint
 from cluster.errors import InputError, StoreError, Unavailable
 from cluster.store import is_s3
-from workers.architectures.rope import ROPE_DIVISORS
 from workers.containers.gguf.header import Typed, pack_header, read_gguf_header
+from workers.containers.gguf.rope import ROPE_DIVISORS
 from workers.sources.files import is_on_hub, locate, range_reader
 from workers.sources.source import Source, WeightFile
 from workers.tensors import decode

@@ -7,7 +7,8 @@ import numpy as np
 
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
-from workers.stages.weigh import Costs
+from workers.stages.costs import Costs
+from workers.stages.gradients import SENSITIVITY_STAGE
 
 Options = Mapping[str, Mapping[str, tuple[int, float]]]  # By tensor, then type: its size and its cost.
 # The head and embeddings are the largest single choices, and their costs depend most on the text.
@@ -45,7 +46,7 @@ class Allocations(Value):
 
 
 class Allocate(Output):
-    stage = "weigh"
+    stage = SENSITIVITY_STAGE
 
     costs: tuple[Ref, ...]
     sizes: dict[str, dict[str, int]]  # A type that has no measured cost is taken to have none.

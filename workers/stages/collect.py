@@ -1,98 +1,52 @@
 """Measures how strongly each input column of each matrix is driven by the calibration text."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
-from safetensors import numpy as safetensors
 
-from cluster.blobs import Blob
-from cluster.documents import Value
 from cluster.errors import InputError
 from cluster.outputs import Context, Output, Ref
-from workers.architectures.specs import Role, TensorSpec, gguf_stacks
-from workers.containers.gguf.imatrix import Imatrix, parse_imatrix
-from workers.stages.passes import Pass, States, store_states
+from workers.stages.passes import Hidden, Pass, running, store_tensors
+from workers.statistics.replay import BlockInputs, loop_of
+from workers.statistics.sums import StoredSums, Sums, add_sums, load_sums, store_sums
 
 if TYPE_CHECKING:
-    import torch
+    from torch import Tensor
+
+    from workers.model.runner import Runner
 
 
-class StoredImatrix(Value):
-    """Columns are in GGUF's order."""
-
-    imatrix: Blob
-    peaks: Blob  # Under the imatrix's names and shapes: each column's largest magnitude.
-
-
-class Collected(States, StoredImatrix):
+class Collected(Hidden, StoredSums):
     pass
 
 
-class Merged(StoredImatrix):
-    routed: list[int]  # The tokens that each expert saw.
-
-
-def load_imatrix(source: Ref | Blob, context: Context) -> Imatrix:
-    blob = source if isinstance(source, Blob) else context.load(source, StoredImatrix).imatrix
-    return parse_imatrix(context.blobs.get(blob), f"Blob {blob.sha256}")
-
-
-def load_peaks(source: Ref, context: Context) -> dict[str, np.ndarray]:
-    return safetensors.load(context.blobs.get(context.load(source, StoredImatrix).peaks))
-
-
-class BlockInputs(Value):
-    """The hidden states that enter each block of a range, and after the last range, the head."""
-
-    windows: int
-    blocks: dict[int, Blob]
-    mixtures: dict[int, Blob]  # What enters each block's mixture of experts.
-    head: Blob | None
-
-    def of(self, block: int | None, *, mixture: bool = False) -> Blob:
-        blob = self.head if block is None else (self.mixtures if mixture else self.blocks)[block]
-        assert blob is not None
-        return blob
+class Merged(StoredSums):
+    tokens: dict[str, int]  # How many reached each module.
 
 
 class _Totals:
-    """Sums over the tokens that reach each matrix. They stay on the device until the end."""
+    """They stay on the device until the end."""
 
     def __init__(self) -> None:
-        self._squares: dict[str, torch.Tensor] = {}
-        self._peaks: dict[str, torch.Tensor] = {}
-        self._counts: Counter[str] = Counter()
+        self._squares: dict[str, Tensor] = {}
+        self._peaks: dict[str, Tensor] = {}
+        self._tokens: Counter[str] = Counter()
 
-    def add(self, group: list[TensorSpec], inputs: "torch.Tensor") -> None:
+    def add(self, module: str, arguments: tuple["Tensor", ...]) -> None:
+        inputs = arguments[0].flatten(0, -2)
         squares, peaks = inputs.square().sum(dim=0).double(), inputs.abs().amax(dim=0)
-        for name in (spec.name for spec in group):
-            self._squares[name] = self._squares.get(name, 0) + squares
-            self._peaks[name] = peaks.maximum(self._peaks.get(name, peaks))
-            self._counts[name] += len(inputs)
+        self._squares[module] = self._squares.get(module, 0) + squares
+        self._peaks[module] = peaks.maximum(self._peaks.get(module, peaks))
+        self._tokens[module] += len(inputs)
 
-    def _stacked(self, found: dict[str, "torch.Tensor"], stack: list[TensorSpec]) -> np.ndarray:
-        zeros, shuffle = np.zeros(stack[0].shape[-1], np.float32), stack[0].shuffle
-        rows = np.stack([found[s.name].float().cpu().numpy() if s.name in found else zeros for s in stack])
-        if not np.isfinite(rows).all():
-            raise InputError(f"The inputs of {stack[0].gguf} overflow. The model's weights are damaged.")
-        return shuffle.to_gguf(rows) if shuffle else rows
-
-    def store(self, specs: list[TensorSpec], windows: int, width: int, context: Context) -> dict[str, Blob]:
-        stacks = gguf_stacks(specs)
-        sums, peaks = (
-            {name: self._stacked(found, stack) for name, stack in stacks.items()}
-            for found in (self._squares, self._peaks)
-        )
-        counts = {
-            name: np.array([self._counts[spec.name] for spec in stack], np.float32)
-            for name, stack in stacks.items()
-        }
-        return {
-            "imatrix": context.blobs.put(Imatrix(sums, counts, windows, width).to_gguf()),
-            "peaks": context.blobs.put(safetensors.save(peaks)),
-        }
+    def sums(self) -> Iterator[tuple[str, Sums]]:
+        for module, tokens in self._tokens.items():
+            squares, peaks = (found[module].float().cpu().numpy() for found in (self._squares, self._peaks))
+            if not np.isfinite(squares).all():
+                raise InputError(f"The inputs of {module} overflow. The model's weights are damaged.")
+            yield module, Sums(squares, peaks, np.array(tokens, np.float32))
 
 
 class Collect(Pass):
@@ -104,44 +58,40 @@ class Collect(Pass):
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Collected | BlockInputs]]:
-        from workers.devices import assigned_devices
-
-        # A task's outputs are all of one pass.
-        with assigned_devices(context) as (device, *_):
-            collected, inputs = batch[0]._collect(
-                context, device, any(out.keeps == "inputs" for out in batch)
-            )
+        first = batch[0]  # A task's outputs are all of one pass.
+        with running(first.network, first.weights, context) as runner:
+            collected, inputs = first._collect(runner, context, any(each.keeps == "inputs" for each in batch))
         for output in batch:
             yield output, collected if output.keeps == "sums" else inputs
 
     def _collect(
-        self, context: Context, device: "torch.device", keep_inputs: bool
+        self, runner: "Runner", context: Context, keeps_inputs: bool
     ) -> tuple[Collected, BlockInputs]:
-        import torch
-
-        totals, blocks, mixtures = _Totals(), {}, {}
-        runner, hidden = self.begin(context, device)
+        totals, blocks, mixtures, states = _Totals(), {}, {}, self.begin(runner, context)
+        routed: dict[str, list[tuple[Tensor, ...]]] = defaultdict(list)
         for block in runner.blocks(self.blocks):
-            if keep_inputs:
-                blocks[block] = store_states(hidden, context)
-            routed: list[torch.Tensor] = []
-            with runner.watching(block, totals.add), runner.watching_mixture(block, routed.append):
-                hidden = runner.run(block, hidden)
-            if keep_inputs and routed:
-                mixtures[block] = store_states(torch.stack(routed), context)
-        specs = [spec for block in self.blocks for spec in self.architecture.tensors_of_block(block)]
-        specs = [spec for spec in specs if spec.role == Role.MATRIX]
-        if self.is_last:
-            hidden = runner.final_norm(hidden)
-            specs.append(self.architecture.head)
-            for window in hidden:
-                totals.add(specs[-1:], window)
-        windows, width = hidden.shape[:2]
-        collected = Collected(
-            **totals.store(specs, windows, width, context), hidden=store_states(hidden, context)
+            if keeps_inputs:
+                blocks[block] = store_tensors(states, context)
+            measured = {
+                each.module for each in self.weights.tensors.values() if each.measured and each.block == block
+            }
+            loops = [loop_of(mixture) for mixture in runner.mixtures(block) if keeps_inputs]
+            with (
+                runner.watching(measured, totals.add),
+                runner.watching(loops, lambda loop, seen: routed[loop].append(seen)),
+            ):
+                states = [runner.step(block, state) for state in states]
+            mixtures |= {name: store_tensors(routed.pop(name), context) for name in list(routed)}
+        head_inputs = [runner.head_inputs(state) for state in states] if self.is_last else []
+        for inputs in head_inputs:
+            totals.add(self.network.head, (inputs,))
+        windows = store_tensors(head_inputs or states, context)
+        return (
+            Collected(sums=store_sums(dict(totals.sums()), context), windows=windows),
+            BlockInputs(
+                windows=len(states), blocks=blocks, mixtures=mixtures, head=windows if head_inputs else None
+            ),
         )
-        head = collected.hidden if self.is_last else None
-        return collected, BlockInputs(windows=windows, blocks=blocks, mixtures=mixtures, head=head)
 
 
 class MergeShards(Output):
@@ -154,17 +104,6 @@ class MergeShards(Output):
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Merged]]:
         for output in batch:
-            merged = Imatrix.add([load_imatrix(shard, context) for shard in output.shards])
-            peaks = load_peaks(output.shards[0], context)
-            for shard in output.shards[1:]:
-                peaks = {
-                    name: np.maximum(peaks[name], more) for name, more in load_peaks(shard, context).items()
-                }
-            routed = [
-                int(n) for name, counts in merged.counts.items() if "ffn_up_exps" in name for n in counts
-            ]
-            put = context.blobs.put
-            yield (
-                output,
-                Merged(imatrix=put(merged.to_gguf()), peaks=put(safetensors.save(peaks)), routed=routed),
-            )
+            merged = add_sums([load_sums(shard, context) for shard in output.shards])
+            tokens = {module: int(sums.tokens) for module, sums in merged.items()}
+            yield output, Merged(sums=store_sums(merged, context), tokens=tokens)

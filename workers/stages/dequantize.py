@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
+from pydantic import SerializeAsAny
 
 from cluster.documents import Value
 from cluster.errors import InputError
 from cluster.outputs import Context, Output
-from workers.containers.safetensors.packed import unpack
-from workers.tensors import StoredTensor, piece_rows
-from workers.weights import gguf_scale
+from workers.containers.base import Container
+from workers.tensors import StoredTensor
 
 
 class FloatTensor(Value):
@@ -23,14 +23,14 @@ class Dequantize(Output):
 
     name: str
     shape: tuple[int, ...]
-    parts: dict[str, StoredTensor]  # By their names in a GGUF, or else by what follows the module's.
-    is_gguf: bool
+    parts: dict[str, StoredTensor]  # All that stand for it, by their names in the source.
+    container: SerializeAsAny[Container]
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, FloatTensor]]:
         for output in batch:
             pieces, peak = [], 0.0
-            for rows in output._rows(context):
+            for rows in output.container.decode(output.parts, output.name, context):
                 if not np.isfinite(rows).all():
                     raise InputError(
                         f"{output.name} decodes to infinite or NaN values. Copy the model again."
@@ -39,9 +39,3 @@ class Dequantize(Output):
                 pieces.append(context.blobs.put(rows.tobytes()))
             tensor = StoredTensor(type="F32", shape=output.shape, pieces=tuple(pieces))
             yield output, FloatTensor(tensor=tensor, peak=peak)
-
-    def _rows(self, context: Context) -> Iterator[np.ndarray]:
-        if not self.is_gguf:
-            return iter(np.split(unpack(self.parts, context), np.cumsum(piece_rows(self.shape))[:-1]))
-        scale = np.float32(gguf_scale(self.parts, self.name, context))
-        return (rows * scale for rows in self.parts[self.name].read_pieces(context))

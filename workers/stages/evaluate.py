@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from pydantic import SerializeAsAny
 
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
 from cluster.parallel import read_ahead
-from workers.architectures.base import Architecture
 from workers.data.windows import pack_array, scored_positions, unpack_array
-from workers.stages.passes import Pass, States, load_states, store_states
-from workers.weights import StoredWeights, WeightReader, Weights
+from workers.stages.passes import Hidden, ModelOutput, Pass, load_tensors, running, store_tensors
+from workers.weights import Weights
 
 if TYPE_CHECKING:
-    import torch
+    from torch import Tensor
+
+    from workers.model.runner import Runner
 
 _LOGITS_AT_ONCE = 2**22
 _RUINED = 1000.0  # The KL and loss of a position whose logits are not finite.
@@ -30,68 +30,67 @@ class Predict(Pass):
     every_position: bool = False  # Or else only those that are scored.
 
     @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, States]]:
-        from workers.devices import assigned_devices
-
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Hidden]]:
         for output in batch:
-            with assigned_devices(context) as (device, *_):
-                runner, hidden = output.begin(context, device)
+            with running(output.network, output.weights, context) as runner:
+                states = output.begin(runner, context)
                 for block in runner.blocks(output.blocks):
-                    hidden = runner.run(block, hidden)
-                if output.is_last:
-                    kept = slice(None) if output.every_position else scored_positions(hidden.shape[1])
-                    hidden = runner.final_norm(hidden[:, kept])
-            yield output, States(hidden=store_states(hidden, context))
+                    states = [runner.step(block, state) for state in states]
+                kept = (
+                    slice(None) if output.every_position else scored_positions(states[0]["tokens"].shape[1])
+                )
+                windows = [runner.head_inputs(state)[kept] for state in states] if output.is_last else states
+            yield output, Hidden(windows=store_tensors(windows, context))
 
 
 class Scores(Value):
     by_position: Blob  # The four rows of a Divergence.
 
 
-class Score(Output):
-    """One shard: both models' last hidden states go through their own heads."""
+class Score(ModelOutput):
+    """One shard: both models' last hidden states go through their own heads. `weights` are the source's."""
 
     stage = "evaluate"
 
-    architecture: SerializeAsAny[Architecture]
     tokens: Blob
     reference: Ref
-    reference_weights: StoredWeights
     candidate: Ref
     candidate_weights: Weights
-    device: str
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Scores]]:
         import torch
 
         from quantfleet_kernels.metrics import compare_logits
-        from workers.devices import assigned_devices
 
         for output in batch:
             tokens = unpack_array(context.blobs.get(output.tokens))
             following = tokens[:, 1:][:, scored_positions(tokens.shape[1])]
-            with assigned_devices(context) as (device, *_):
-                targets = torch.tensor(following.reshape(-1), dtype=torch.long, device=device)
-                scores = torch.stack(compare_logits(output._logits(context, device), targets)).cpu().numpy()
+            with (
+                running(output.network, output.weights, context) as source,
+                running(output.network, output.candidate_weights, context) as variant,
+            ):
+                theirs, ours = (
+                    _logits(source, output.reference, context),
+                    _logits(variant, output.candidate, context),
+                )
+                slices = (torch.stack(pair) for pair in zip(theirs, ours, strict=True))
+                targets = torch.tensor(following.reshape(-1), dtype=torch.long, device=source.device)
+                scores = torch.stack(compare_logits(slices, targets)).cpu().numpy()
             is_ruined = ~np.isfinite(scores).all(axis=0)
             scores = np.nan_to_num(scores, nan=_RUINED, posinf=_RUINED, neginf=_RUINED)
             scores[3, is_ruined] = 0
             yield output, Scores(by_position=context.blobs.put(pack_array(scores)))
 
-    def _logits(self, context: Context, device: "torch.device") -> Iterator["torch.Tensor"]:
-        import torch
 
-        states = (context.load(ref, States).hidden for ref in (self.reference, self.candidate))
-        hidden = torch.stack([load_states(blob, context, device).flatten(0, 1) for blob in states])
-        readers = (
-            WeightReader(weights, context) for weights in (self.reference_weights, self.candidate_weights)
-        )
-        heads = zip(*(reader.pieces(reader.head(self.architecture)) for reader in readers), strict=True)
-        for pair in read_ahead(heads):
-            rows = torch.from_numpy(np.stack(pair)).to(device)
-            for part in rows.split(max(1, _LOGITS_AT_ONCE // hidden.shape[1]), dim=1):
-                yield hidden @ part.mT
+def _logits(runner: "Runner", head_inputs: Ref, context: Context) -> Iterator["Tensor"]:
+    import torch
+
+    hidden = torch.cat(load_tensors(context.load(head_inputs, Hidden).windows, context, runner))
+    step = max(1, _LOGITS_AT_ONCE // len(hidden))
+    for start, rows in read_ahead(runner.head_rows()):
+        for at in range(0, len(rows), step):
+            yield runner.logits(hidden @ rows[at : at + step].T, start + at)
 
 
 class Quality(Value):

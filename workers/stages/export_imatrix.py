@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Self
 
+import numpy as np
+
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
 from workers.containers.gguf.imatrix import Imatrix
-from workers.stages.collect import load_imatrix
+from workers.containers.gguf.transforms import ValueHeads
+from workers.statistics.sums import Sums, load_sums
 
 
 class ImatrixFiles(Value):
@@ -15,18 +18,33 @@ class ImatrixFiles(Value):
     legacy: Blob
 
 
+class ImatrixEntry(Value):
+    modules: tuple[str, ...]  # One, or one for each expert.
+    columns: int
+    order: ValueHeads | None
+
+
 class ExportImatrix(Output):
     stage = "export"
 
     ranges: tuple[Ref, ...]
+    entries: dict[str, ImatrixEntry]  # By GGUF name.
+    width: int
+    head: str  # Every token reaches this module.
     datasets: tuple[str, ...]
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, ImatrixFiles]]:
         for output in batch:
-            parts = [load_imatrix(ref, context) for ref in output.ranges]
-            sums = {name: values for part in parts for name, values in part.sums.items()}
-            counts = {name: values for part in parts for name, values in part.counts.items()}
-            whole = Imatrix(sums, counts, parts[0].chunk_count, parts[0].chunk_size, output.datasets)
+            found = {name: each for ref in output.ranges for name, each in load_sums(ref, context).items()}
+            squares, counts = {}, {}
+            for name, entry in output.entries.items():
+                zeros = np.zeros(entry.columns, np.float32)
+                stack = [found.get(module, Sums(zeros, zeros, zeros[0])) for module in entry.modules]
+                rows, counts[name] = np.stack([s.squares for s in stack]), np.stack([s.tokens for s in stack])
+                squares[name] = entry.order.to_gguf(rows) if entry.order else rows
+            whole = Imatrix(
+                squares, counts, int(found[output.head].tokens) // output.width, output.width, output.datasets
+            )
             put = context.blobs.put
             yield output, ImatrixFiles(gguf=put(whole.to_gguf()), legacy=put(whole.to_legacy()))

@@ -4,112 +4,72 @@ Labels are sampled from the model itself, so squared gradients estimate its Fish
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Self
-
-from pydantic import SerializeAsAny
+from typing import Self
 
 from cluster.blobs import Blob
-from cluster.outputs import Context, Output, Ref
-from workers.architectures.base import Architecture
+from cluster.outputs import Context, Ref
 from workers.data.windows import scored_positions
-from workers.stages.collect import BlockInputs
-from workers.stages.passes import States, load_states, store_states
-from workers.weights import StoredWeights, WeightReader
+from workers.stages.passes import Hidden, ModelOutput, RangeOutput, load_tensors, running, store_tensors
+from workers.statistics.replay import BlockInputs
 
-if TYPE_CHECKING:
-    import torch
-
-    from workers.forward import BlockRunner
+SENSITIVITY_STAGE = "weigh"  # Its name in job records and in `--json`.
 
 
-class Sampled(States):
-    """`hidden` is the gradient at the head's input. The rest is for each scored position."""
+class Sampled(Hidden):
+    """`windows` has the gradient at the head's inputs."""
 
-    labels: Blob
-    log_totals: Blob
+    predictions: Blob  # For each window's scored positions: those inputs, the labels, and the log totals.
 
 
-class SampleLabels(Output):
-    stage = "weigh"
+class SampleLabels(ModelOutput):
+    stage = SENSITIVITY_STAGE
 
-    architecture: SerializeAsAny[Architecture]
-    weights: StoredWeights
-    inputs: Ref  # The last range's BlockInputs.
+    inputs: Ref  # The Hidden of the last range.
     seed: int
-    device: str
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Sampled]]:
         import torch
 
-        from quantfleet_kernels.sensitivity import loss_gradient, sample_labels
-        from workers.devices import assigned_devices
+        from quantfleet_kernels.sensitivity import sample_labels
 
         for output in batch:
-            with assigned_devices(context) as (device, *_):
-                hidden = load_states(context.load(output.inputs, BlockInputs).of(None), context, device)
-                scored = scored_positions(hidden.shape[1])
-                labels, log_totals = sample_labels(
-                    hidden[:, scored], output._head(context, device), output.seed
+            with running(output.network, output.weights, context) as runner:
+                whole = torch.stack(
+                    load_tensors(context.load(output.inputs, Hidden).windows, context, runner)
                 )
-                gradient = torch.zeros_like(hidden)
-                gradient[:, scored] = loss_gradient(
-                    hidden[:, scored], output._head(context, device), labels, log_totals
-                )
-            blobs = (store_states(tensor, context) for tensor in (gradient, labels, log_totals))
-            yield output, Sampled(hidden=next(blobs), labels=next(blobs), log_totals=next(blobs))
-
-    def _head(self, context: Context, device: "torch.device") -> Iterator["torch.Tensor"]:
-        import torch
-
-        pieces = WeightReader(self.weights, context).pieces(self.architecture.head)
-        return (torch.tensor(rows, device=device) for rows in pieces)
+                scored = scored_positions(whole.shape[1])
+                hidden, gradient = whole[:, scored].flatten(0, 1), torch.zeros_like(whole)
+                slices = (runner.logits(hidden @ rows.T, start) for start, rows in runner.head_rows())
+                drawn = sample_labels(slices, output.seed)
+                for start, rows in runner.head_rows():
+                    at_inputs = runner.product_gradient(hidden @ rows.T, start, *drawn) @ rows
+                    gradient[:, scored] += at_inputs.unflatten(0, (len(whole), -1))
+            by_window = list(zip(*(each.chunk(len(whole)) for each in (hidden, *drawn)), strict=True))
+            windows = store_tensors([[each] for each in gradient], context)
+            yield output, Sampled(windows=windows, predictions=store_tensors(by_window, context))
 
 
-class Gradients(States):
-    """`hidden` is the gradient where the range begins."""
+class Gradients(Hidden):
+    """A window's gradient has a tensor for each float tensor of its State. `windows` is at the range's start."""
 
-    blocks: dict[int, Blob]  # At each block's output.
+    blocks: dict[int, Blob]  # At each block's output, or for the last block, at the head's inputs.
 
 
-class PassBack(Output):
-    stage = "weigh"
+class PassBack(RangeOutput):
+    stage = SENSITIVITY_STAGE
 
-    architecture: SerializeAsAny[Architecture]
-    weights: StoredWeights
-    first_block: int
-    end_block: int
     inputs: Ref  # BlockInputs
-    above: Ref  # The States that hold the gradient where the range ends.
-    device: str
+    above: Ref  # The Hidden that holds the gradient where the range ends.
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Gradients]]:
-        import torch
-
-        from workers.devices import assigned_devices
-        from workers.forward import BlockRunner
-
         for output in batch:
-            with assigned_devices(context) as (device, *_):
-                runner = BlockRunner(output.architecture, WeightReader(output.weights, context), device)
-                inputs, kept = context.load(output.inputs, BlockInputs), {}
-                gradient = load_states(context.load(output.above, States).hidden, context, device)
-                for block in runner.blocks(range(output.first_block, output.end_block)[::-1]):
-                    windows = zip(load_states(inputs.of(block), context, device), gradient, strict=True)
-                    pairs = [output._through(runner, block, *window) for window in windows]
-                    leaving, gradient = (torch.cat(each) for each in zip(*pairs, strict=True))
-                    kept[block] = store_states(leaving, context)
-            yield output, Gradients(hidden=store_states(gradient, context), blocks=kept)
-
-    def _through(
-        self, runner: "BlockRunner", block: int, window: "torch.Tensor", gradient: "torch.Tensor"
-    ) -> tuple["torch.Tensor", ...]:
-        """The gradients at the block's output and input."""
-        import torch
-
-        with torch.enable_grad():
-            entering = window[None].requires_grad_()
-            leaving = runner.layer(block, entering)(entering)
-            top = runner.final_norm(leaving) if block == self.architecture.block_count - 1 else leaving
-            return torch.autograd.grad(top, [leaving, entering], gradient[None])
+            inputs, kept = context.load(output.inputs, BlockInputs), {}
+            with running(output.network, output.weights, context) as runner:
+                gradients = load_tensors(context.load(output.above, Hidden).windows, context, runner)
+                for block in runner.blocks(output.blocks[::-1]):
+                    kept[block] = store_tensors(gradients, context)
+                    windows = zip(load_tensors(inputs.blocks[block], context, runner), gradients, strict=True)
+                    gradients = [runner.step_back(block, *window) for window in windows]
+            yield output, Gradients(windows=store_tensors(gradients, context), blocks=kept)

@@ -1,8 +1,9 @@
 """Copies a weights file into the store as hashed pieces of tensors, checking it on the way."""
 
 import hashlib
+import io
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import groupby, islice
 from typing import Self
 
 import numpy as np
@@ -72,6 +73,16 @@ class _Stream:
         return self._digest.hexdigest()
 
 
+def _pieces(entries: Sequence[TensorEntry], stream: _Stream) -> Iterator[tuple[TensorEntry, memoryview]]:
+    for (offset, size), group in groupby(entries, lambda entry: (entry.offset, entry.size)):
+        stream.skip_to(offset)
+        sharing = list(group)  # More than one, if they are cut from one run.
+        run = stream.take(size) if sharing[0].cut else None
+        for entry in sharing:
+            take = stream.take if run is None else io.BytesIO(entry.take_from(run)).read
+            yield from ((entry, memoryview(take(n))) for n in piece_sizes(entry.type, entry.shape))
+
+
 class FromOutside(Output):
     """Reads a file where the user keeps it. Only the submitter can read a local one."""
 
@@ -120,13 +131,10 @@ class Ingest(FromOutside):
         peaks: dict[str, float] = {}
 
         def parts() -> Iterator[memoryview]:
-            for entry in self.tensors:
-                stream.skip_to(entry.offset)
-                for size in piece_sizes(entry.type, entry.shape):
-                    part = stream.take(size)
-                    if entry.type in FLOAT_TYPES:
-                        peaks[entry.name] = max(self._finite_peak(part, entry), peaks.get(entry.name, 0))
-                    yield part
+            for entry, part in _pieces(self.tensors, stream):
+                if entry.type in FLOAT_TYPES:
+                    peaks[entry.name] = max(self._finite_peak(part, entry), peaks.get(entry.name, 0))
+                yield part
 
         stored = map_in_order(blobs.put, parts(), blobs.store.streams)
         tensors = {

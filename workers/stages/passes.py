@@ -1,35 +1,57 @@
-"""What collecting and evaluating share: one shard of windows going through one range of blocks."""
+"""What the stages that run the model share."""
 
-from typing import TYPE_CHECKING
-
-from pydantic import SerializeAsAny
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
-from workers.architectures.base import Architecture
-from workers.data.windows import pack_array, unpack_array
+from workers.data.windows import unpack_array
+from workers.model.network import Network
 from workers.weights import WeightReader, Weights
 
 if TYPE_CHECKING:
-    import torch
-
-    from workers.forward import BlockRunner
-
-
-class States(Value):
-    """Hidden states after a range. After the last, they have been through the final norm."""
-
-    hidden: Blob
+    from workers.model.runner import Runner
+    from workers.model.states import State
 
 
-class Pass(Output):
-    architecture: SerializeAsAny[Architecture]
+class Hidden(Value):
+    """For each window of a shard: its State after a range of blocks, or after the last, the head's inputs."""
+
+    windows: Blob
+
+
+@contextmanager
+def running(network: Network, weights: Weights, context: Context) -> Iterator["Runner"]:
+    from workers.devices import assigned_devices
+    from workers.model.runner import Runner
+
+    with assigned_devices(context) as (device, *_):
+        yield Runner(network, WeightReader(weights, context), device)
+
+
+def load_tensors(blob: Blob, context: Context, runner: "Runner") -> Any:
+    from workers.model.states import unpack_tensors
+
+    return unpack_tensors(context.blobs.get(blob), runner.device)
+
+
+def store_tensors(tensors: Any, context: Context) -> Blob:
+    from workers.model.states import pack_tensors
+
+    return context.blobs.put(pack_tensors(tensors))
+
+
+class ModelOutput(Output):
+    network: Network
     weights: Weights
+    device: str
+
+
+class RangeOutput(ModelOutput):
     first_block: int
     end_block: int
-    start: Blob | Ref  # The shard's tokens, or the States that the range before left.
-    device: str
 
     @property
     def blocks(self) -> range:
@@ -37,22 +59,15 @@ class Pass(Output):
 
     @property
     def is_last(self) -> bool:
-        return self.end_block == self.architecture.block_count
+        return self.end_block == self.network.block_count
 
-    def begin(self, context: Context, device: "torch.device") -> tuple["BlockRunner", "torch.Tensor"]:
-        from workers.forward import BlockRunner
 
-        runner = BlockRunner(self.architecture, WeightReader(self.weights, context), device)
+class Pass(RangeOutput):
+    """One shard of windows going through one range of blocks."""
+
+    start: Blob | Ref  # The shard's tokens, or the Hidden that the range before left.
+
+    def begin(self, runner: "Runner", context: Context) -> list["State"]:
         if isinstance(self.start, Blob):
-            return runner, runner.embed(unpack_array(context.blobs.get(self.start)))
-        return runner, load_states(context.load(self.start, States).hidden, context, device)
-
-
-def load_states(blob: Blob, context: Context, device: "torch.device") -> "torch.Tensor":
-    import torch
-
-    return torch.tensor(unpack_array(context.blobs.get(blob)), device=device)
-
-
-def store_states(hidden: "torch.Tensor", context: Context) -> Blob:
-    return context.blobs.put(pack_array(hidden.cpu().numpy()))
+            return runner.start(unpack_array(context.blobs.get(self.start)))
+        return list(load_tensors(context.load(self.start, Hidden).windows, context, runner))

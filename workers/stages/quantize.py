@@ -9,15 +9,15 @@ import numpy as np
 from pydantic import SerializeAsAny
 
 from cluster.blobs import Blob
-from cluster.documents import Shared, Value
+from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
 from cluster.parallel import read_ahead
 from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION
-from workers.architectures.base import Architecture
-from workers.architectures.transforms import Transform, ValueHeads
-from workers.stages.statistics import Folding, Imatrices, Importance
+from workers.containers.gguf.transforms import Transform, column_order
+from workers.statistics.folding import Folding
+from workers.statistics.importance import Importance, ImportanceReader
+from workers.statistics.replay import MatrixInput, Replay
 from workers.tensors import StoredTensor, piece_rows, row_sizes
-from workers.weights import StoredWeights
 
 if TYPE_CHECKING:
     from workers.solving import Solver
@@ -25,24 +25,8 @@ if TYPE_CHECKING:
 _PIECES_AT_ONCE_ON_A_GPU = 16  # A sweep is parallel over rows, and one piece has too few to fill a GPU.
 
 
-class BlockActivity(Shared):
-    """All that is needed to replay one block on the calibration text, and so rebuild its Hessians."""
-
-    architecture: SerializeAsAny[Architecture]
-    block: int | None  # None is the head.
-    weights: StoredWeights
-    shards: tuple[Ref, ...]  # Each is a BlockInputs.
-    is_experts: bool = False  # The weights are the router and some experts, which are replayed alone.
-
-
-class MatrixInput(Value):
-    name: str  # The first of the matrices that read it.
-    shuffle: ValueHeads | None = None
-    folding: Folding | None = None
-
-
 class Feedback(Value):
-    activity: BlockActivity
+    replay: Replay
     input: MatrixInput
 
 
@@ -63,25 +47,31 @@ class Values(Value):
     """The numbers to encode: a source tensor, with AWQ's scales folded in, in the container's form."""
 
     source: StoredTensor
-    from_gguf: SerializeAsAny[Transform] | None = None
+    from_gguf: SerializeAsAny[Transform] | None = None  # What a GGUF source has done to it.
     to_gguf: SerializeAsAny[Transform] | None = None
-    is_transposed: bool = False  # Its outputs are along the last axis.
     consumes: Folding | None = None
     produces: Folding | None = None
     offset: float = 0  # A norm may multiply by offset + weight.
 
-    def pieces(self, context: Context) -> Iterator[np.ndarray]:
-        if not (self.from_gguf or self.to_gguf or self.consumes or self.produces):
-            yield from self.source.read_pieces(context)
-            return
+    @property
+    def is_as_stored(self) -> bool:
+        return self.from_gguf == self.to_gguf and not (self.consumes or self.produces)
+
+    def folded(self, context: Context) -> np.ndarray:
+        """In transformers' form."""
         whole = self.source.read(context)
         whole = self.from_gguf.from_gguf(whole) if self.from_gguf else whole
-        matrix = whole.T if self.is_transposed else whole
         if self.consumes:
-            matrix *= self.consumes.load(context)
+            whole *= self.consumes.load(context)
         if self.produces:
-            matrix.T[:] = (matrix.T + self.offset) / self.produces.load(context) - self.offset
-        whole = self.to_gguf.to_gguf(whole) if self.to_gguf else whole
+            whole.T[:] = (whole.T + self.offset) / self.produces.load(context) - self.offset
+        return whole
+
+    def pieces(self, context: Context) -> Iterator[np.ndarray]:
+        if self.is_as_stored:
+            yield from self.source.read_pieces(context)
+            return
+        whole = self.to_gguf.to_gguf(self.folded(context)) if self.to_gguf else self.folded(context)
         yield from np.split(whole.reshape(-1, whole.shape[-1]), np.cumsum(piece_rows(whole.shape))[:-1])
 
 
@@ -108,32 +98,32 @@ class Encode(Output):
                 from workers.devices import assigned_devices
 
                 device = stack.enter_context(assigned_devices(context))[0]
-            encoder = _Encoder(context)
+            batch_encoder = _BatchEncoder(context)
             if plain := [output for output in batch if not output.feedback]:
-                yield from encoder.run(plain, Solver(device, context.threads))
-            for activity, by_input in _by_activity(batch):
-                from workers.hessians import factors
+                yield from batch_encoder.run(plain, Solver(device, context.threads))
+            for replay, by_input in _by_replay(batch):
+                from workers.statistics.hessians import factors
 
                 assert device is not None
-                for each, factor in factors(activity, list(by_input), context, device):
-                    yield from encoder.run(by_input[each], Solver(device, context.threads, factor))
+                for each, factor in factors(replay, list(by_input), context, device):
+                    yield from batch_encoder.run(by_input[each], Solver(device, context.threads, factor))
                     del factor  # Before the next one is made.
 
 
-def _by_activity(batch: Sequence[Encode]) -> list[tuple[BlockActivity, dict[MatrixInput, list[Encode]]]]:
-    """A block has one activity for each calibration set."""
-    groups: dict[tuple[Ref, ...], tuple[BlockActivity, dict[MatrixInput, list[Encode]]]] = {}
+def _by_replay(batch: Sequence[Encode]) -> list[tuple[Replay, dict[MatrixInput, list[Encode]]]]:
+    """A block has one replay for each calibration set."""
+    groups: dict[tuple[Ref, ...], tuple[Replay, dict[MatrixInput, list[Encode]]]] = {}
     for output in batch:
         if feedback := output.feedback:
-            _, by_input = groups.setdefault(feedback.activity.shards, (feedback.activity, {}))
+            _, by_input = groups.setdefault(feedback.replay.shards, (feedback.replay, {}))
             by_input.setdefault(feedback.input, []).append(output)
     return list(groups.values())
 
 
-class _Encoder:
+class _BatchEncoder:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._imatrices = Imatrices(context)
+        self._importances = ImportanceReader(context)
 
     def run(self, outputs: Sequence[Encode], solver: "Solver") -> Iterator[tuple[Any, EncodedTensor]]:
         by_tensor: dict[Values, list[Encode]] = {}
@@ -147,8 +137,9 @@ class _Encoder:
     def _importance(self, output: Encode) -> np.ndarray | None:
         if output.importance is None:
             return None
-        importance, folding = self._imatrices.importance(output.importance), output.values.consumes
-        return importance / folding.load(self._context) ** 2 if folding else importance
+        importance, folding = self._importances.read_or_even(output.importance), output.values.consumes
+        importance = importance / folding.load(self._context) ** 2 if folding else importance
+        return order.to_gguf(importance) if (order := column_order(output.values.to_gguf)) else importance
 
     def _encode_tensor(
         self, variants: list[Encode], pieces: Iterator[np.ndarray], solver: "Solver"
@@ -171,7 +162,7 @@ class _Encoder:
         for output, importance, blobs, chosen in zip(variants, weights, stored, fed_back, strict=True):
             tensor = StoredTensor(type=output.format, shape=output.shape, pieces=tuple(blobs))
             outcome = _outcome(output, importance, chosen, solver)
-            if output.importance and self._imatrices.is_cold(output.importance):
+            if output.importance and self._importances.read(output.importance) is None:
                 outcome = Outcome(
                     method="rtn", notes=("no calibration token reached it, so made without data",)
                 )

@@ -4,15 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
-from pydantic import SerializeAsAny
 
 from cluster.blobs import Blob
 from cluster.documents import Value
-from cluster.outputs import Context, Output, Ref
-from workers.architectures.base import Architecture
+from cluster.outputs import Context, Ref
 from workers.data.windows import unpack_array
-from workers.stages.passes import States
-from workers.weights import StoredWeights, WeightReader
+from workers.stages.passes import Hidden, ModelOutput, load_tensors, running
 
 
 class Opinion(Value):
@@ -24,28 +21,28 @@ class Opinions(Value):
     replies: list[Opinion]
 
 
-class JudgeReplies(Output):
+class JudgeReplies(ModelOutput):
     stage = "verify"
 
-    architecture: SerializeAsAny[Architecture]
-    weights: StoredWeights
     tokens: Blob  # A window for each prompt and its reply.
     spans: tuple[tuple[int, int], ...]  # Where each reply lies in it.
-    states: Ref
+    head_inputs: Ref
     stop_ids: tuple[int, ...]
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Opinions]]:
+        import torch
         from scipy.special import softmax
 
         for output in batch:
             tokens = unpack_array(context.blobs.get(output.tokens))
-            states = unpack_array(context.blobs.get(context.load(output.states, States).hidden))
-            hidden = np.concatenate(
-                [each[start - 1 : end - 1] for each, (start, end) in zip(states, output.spans, strict=True)]
-            )
-            pieces = WeightReader(output.weights, context).pieces(output.architecture.head)
-            everything = np.hstack([hidden @ rows.T for rows in pieces])
+            with running(output.network, output.weights, context) as runner:
+                windows = load_tensors(context.load(output.head_inputs, Hidden).windows, context, runner)
+                hidden = [
+                    each[start - 1 : end - 1]
+                    for each, (start, end) in zip(windows, output.spans, strict=True)
+                ]
+                everything = runner.all_logits(torch.cat(hidden)).cpu().numpy()
             by_reply = np.split(everything, np.cumsum([end - start for start, end in output.spans])[:-1])
             opinions = []
             for logits, window, (start, end) in zip(by_reply, tokens, output.spans, strict=True):

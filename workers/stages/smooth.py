@@ -5,25 +5,25 @@ from functools import partial
 from typing import Self
 
 import numpy as np
-from pydantic import SerializeAsAny
 
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
 from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION, Format, input_scale, tensor_scale
-from workers.architectures.transforms import Transform, ValueHeads
 from workers.data.windows import pack_array
-from workers.stages.collect import load_peaks
-from workers.stages.statistics import Folding, Imatrices, Importance, Scales, channels_of
+from workers.stages.quantize import Values
+from workers.statistics.folding import Folding, Scales, channels_of
+from workers.statistics.importance import Importance, ImportanceReader
+from workers.statistics.sums import load_sums
 from workers.tensors import StoredTensor
 
 _SAMPLED_ROWS = 256
 
 
 class Consumer(Value):
-    source: StoredTensor
-    transform: SerializeAsAny[Transform] | None  # Set if the source is not [outputs, inputs].
+    values: Values
     importance: Importance
     format: str
+    stands_for: float  # How many matrices of its kind, if only some of the experts are sampled.
 
 
 class Norm(Value):
@@ -54,23 +54,21 @@ class SearchScales(Output):
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Scales]]:
-        imatrices = Imatrices(context)
+        importances = ImportanceReader(context)
         for output in batch:
-            scales = output._storable(output._search(imatrices, context), context)
+            scales = output._storable(output._search(importances, context), context)
             yield output, Scales(array=context.blobs.put(pack_array(scales)))
 
-    def _search(self, imatrices: Imatrices, context: Context) -> np.ndarray:
+    def _search(self, importances: ImportanceReader, context: Context) -> np.ndarray:
         from quantfleet_kernels import smoothing
 
         samples = []
         for each in self.consumers:
-            matrix = each.source.read(context)
-            matrix = each.transform.to_gguf(matrix) if each.transform else matrix
+            matrix = each.values.folded(context)
             rows = matrix[np.random.default_rng(0).permutation(len(matrix))[:_SAMPLED_ROWS]]
-            importance, fmt = imatrices.importance(each.importance), ALL_FORMATS[each.format]
-            samples.append(
-                smoothing.Consumer(rows, len(matrix) / len(rows), importance, partial(_round_trip, fmt))
-            )
+            importance, fmt = importances.read_or_even(each.importance), ALL_FORMATS[each.format]
+            share = each.stands_for * len(matrix) / len(rows)
+            samples.append(smoothing.Consumer(rows, share, importance, partial(_round_trip, fmt)))
         channels = channels_of(
             self.consumers[0].importance.columns // self.repeats, self.head_size, self.repeats
         )
@@ -96,16 +94,16 @@ class ScaleInputs(Output):
 
     stage = "quantize"
 
-    statistics: Ref
-    entry: str
-    unshuffle: ValueHeads | None
-    foldings: tuple[Folding | None, ...]  # For each expert, or the one matrix.
+    sums: Ref
+    foldings: dict[str, Folding | None]  # By module: each expert, or the one matrix.
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, InputScale]]:
         for output in batch:
-            peaks = load_peaks(output.statistics, context)[output.entry]
-            peaks = output.unshuffle.from_gguf(peaks) if output.unshuffle else peaks
-            rows = zip(peaks, output.foldings, strict=True)
-            peak = max((row / folding.load(context) if folding else row).max() for row, folding in rows)
-            yield output, InputScale(multiplier=input_scale(float(peak)))
+            sums, peak = load_sums(output.sums, context), 0.0
+            for module in output.foldings.keys() & sums.keys():
+                folding = output.foldings[module]
+                peak = max(
+                    peak, float((sums[module].peaks / (folding.load(context) if folding else 1)).max())
+                )
+            yield output, InputScale(multiplier=input_scale(peak))

@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from pydantic import Field, SerializeAsAny
+from pydantic import Field
 
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.errors import InputError, QuantfleetError
 from cluster.outputs import Context, Output, Ref
-from workers.architectures.base import Architecture
-from workers.data.windows import unpack_array
+from workers.model.network import Network
 from workers.runtimes.canaries import Canary
 from workers.runtimes.llama_cpp import Tried, try_gguf
 from workers.runtimes.runtime import Runtime
 from workers.runtimes.vllm import Served, check_loading, serve
 from workers.stages.ingest import StoredFile
-from workers.stages.passes import States
-from workers.weights import WeightReader, Weights
+from workers.stages.passes import Hidden, load_tensors, running
+from workers.weights import Weights
 
 Folder = Mapping[str, Ref | Blob]  # By file name. A Ref's result has a `file`.
 
@@ -129,16 +128,16 @@ class ServeInVllm(InVllm):
 class OurDecode(Value):
     """What our own decoder and transformers' layers make of the same files and tokens."""
 
-    architecture: SerializeAsAny[Architecture]
+    network: Network
     weights: Weights
-    states: Ref
+    head_inputs: Ref
 
     def kl_to(self, logits: np.ndarray, context: Context) -> float:
         from scipy.special import log_softmax
 
-        (hidden,) = unpack_array(context.blobs.get(context.load(self.states, States).hidden))
-        pieces = WeightReader(self.weights, context).pieces(self.architecture.head)
-        ours = log_softmax(np.hstack([hidden @ rows.T for rows in pieces]).astype(np.float64), axis=1)
+        with running(self.network, self.weights, context) as runner:
+            (hidden,) = load_tensors(context.load(self.head_inputs, Hidden).windows, context, runner)
+            ours = log_softmax(runner.all_logits(hidden).double().cpu().numpy(), axis=1)
         kl = (np.exp(ours) * (ours - log_softmax(logits.astype(np.float64), axis=1))).sum(axis=1).mean()
         return float(np.nan_to_num(kl, nan=1000, posinf=1000))
 

@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Self
 
-from pydantic import SerializeAsAny
-
 from cluster.outputs import Context, Output
-from workers.architectures.base import Architecture
 from workers.data.windows import Windows
-from workers.weights import StoredWeights, WeightReader
+from workers.model.network import Network
+from workers.weights import WeightReader, Weights
 
 
 class WriteText(Output):
@@ -16,8 +14,8 @@ class WriteText(Output):
 
     stage = "calibrate"
 
-    architecture: SerializeAsAny[Architecture]
-    weights: StoredWeights
+    network: Network
+    weights: Weights
     prompts: tuple[tuple[int, ...], ...]
     width: int
     seed: int
@@ -26,11 +24,12 @@ class WriteText(Output):
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Windows]]:
         from workers.devices import assigned_devices
-        from workers.sampling import continue_prompts, load_whole_model
+        from workers.model.sampling import continue_prompts
 
         for output in batch:
             with assigned_devices(context) as devices:
-                model = load_whole_model(output.architecture, WeightReader(output.weights, context), devices)
-                tokens = continue_prompts(model, output.prompts, output.width, output.seed)
-                del model
+                weights = WeightReader(output.weights, context)
+                tokens = continue_prompts(
+                    output.network, weights, devices, output.prompts, output.width, output.seed
+                )
             yield output, Windows.of(tokens)

@@ -2,9 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -27,19 +25,6 @@ class Imatrix:
         """Mean squared input of each column. A matrix that no token reached is weighted evenly."""
         counts = self.counts[name][:, None]
         return np.where(counts > 0, self.sums[name] / np.maximum(counts, 1), np.float32(1)).reshape(-1)
-
-    @classmethod
-    def add(cls, shards: Sequence[Self]) -> Self:
-        """Merge the same weights over different tokens. The order of `shards` decides the rounding."""
-
-        def total(tables: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-            return {
-                name: np.array([table[name] for table in tables], np.float64).sum(axis=0).astype(np.float32)
-                for name in tables[0]
-            }
-
-        sums, counts = total([shard.sums for shard in shards]), total([shard.counts for shard in shards])
-        return cls(sums, counts, sum(shard.chunk_count for shard in shards), shards[0].chunk_size)
 
     def to_gguf(self) -> bytes:
         metadata: Metadata = {

@@ -83,3 +83,11 @@ def unpack(parts: Mapping[str, StoredTensor], context: Context) -> np.ndarray:
         blocks -= by_row[:down, None, :, None].astype(np.float32) - 8
     blocks *= scales[:, None, :, None]
     return codes
+
+
+def packed_parts(tensors: Mapping[str, StoredTensor], name: str) -> dict[str, StoredTensor] | None:
+    """The tensors that stand for `name` in a checkpoint, if it is quantized."""
+    module = name.removesuffix(".weight")
+    if module == name or f"{module}.weight_scale" not in tensors:
+        return None
+    return {part: tensors[f"{module}.{part}"] for part in WEIGHT_PARTS if f"{module}.{part}" in tensors}

@@ -1,0 +1,81 @@
+"""Decides how each tensor's codes are chosen, and where AWQ's scales go."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from cluster.errors import InputError
+from jobs.planner.request import Inputs
+from jobs.planner.variants import PlannedTensor, PlannedVariant
+from jobs.policy.methods import IMATRIX, RTN
+from jobs.policy.rules import Choice
+from jobs.recipes.recipe import Variant
+from quantfleet_kernels.formats import ALL_FORMATS
+from workers.containers.base import Naming, Placement, Slot
+from workers.containers.gguf.imatrix import Imatrix, parse_imatrix
+from workers.containers.gguf.names import gguf_slots
+from workers.model.model import Model
+from workers.model.specs import Role, TensorSpec
+
+
+@dataclass(frozen=True)
+class VariantPlanner:
+    """One variant, with all decided but its types."""
+
+    inputs: Inputs
+    model: Model
+    variant: Variant
+    placement: Placement
+    given: Imatrix | None
+
+    @classmethod
+    def of(cls, inputs: Inputs, model: Model, variant: Variant) -> "VariantPlanner":
+        given = None
+        if path := variant.imatrix:
+            given = parse_imatrix(inputs.contents[inputs.request.imatrices[path].content], path)
+            if not any(slot.name in given.sums for slot in gguf_slots(model).values()):
+                raise InputError(
+                    f"{path} names no tensor of {model.source.id}. It was made for another model."
+                )
+        placement = variant.container.place(model, text_only=bool(variant.text_only))
+        return cls(inputs, model, variant, placement, given)
+
+    def _entry_in(self, imatrix: Imatrix, spec: TensorSpec) -> str | None:
+        if not (slot := gguf_slots(self.model).get(spec.name)):
+            return None
+        names = [slot.name, "output.weight"] if spec == self.model.head else [slot.name]
+        entry, columns = next((name for name in names if name in imatrix.sums), None), spec.shape[-1]
+        experts = self.model.experts if slot.is_stacked else 1
+        if entry and imatrix.sums[entry].size not in (columns, columns * experts):
+            raise InputError(
+                f"{self.variant.imatrix} has {imatrix.sums[entry].size} values for {entry}, which has "
+                f"{columns} columns. It was made for another model."
+            )
+        return entry
+
+    def tensor(self, slot: Slot, choice: Choice) -> PlannedTensor:
+        spec, fmt, method = slot.spec, ALL_FORMATS.get(choice.type), self.variant.solver
+        if fmt is None or fmt.is_float:
+            return PlannedTensor(slot, choice, None)
+        # Embeddings are looked up, not multiplied, so they have no inputs to measure.
+        has_inputs = spec.role == Role.MATRIX or spec == self.model.head
+        if not (method.uses_importance and fmt.uses_importance and has_inputs):
+            return PlannedTensor(slot, choice, RTN)
+        entry = self._entry_in(self.given, spec) if self.given else None
+        if not (entry if self.given else spec.is_reached):
+            reason = "not in the imatrix" if self.given else "no forward pass reaches it"
+            noted = replace(choice, fallbacks=(*choice.fallbacks, f"{reason}, so made without data"))
+            return PlannedTensor(slot, noted, RTN)
+        return PlannedTensor(slot, choice, method.folding(False) if fmt.takes_feedback else IMATRIX, entry)
+
+    def with_types(self, choices: Mapping[str, Choice], file_type: int = 0) -> PlannedVariant:
+        """`choices` are by Slot.name."""
+        request, container = self.inputs.request, self.variant.container
+        tensors = [self.tensor(slot, choices[slot.name]) for slot in self.placement.slots.values()]
+        naming = Naming(request.name, self.variant.label, file_type)
+        layout = container.lay_out(self.model, self.placement, choices, naming, request.recipe.split_size)
+        measured = {tensor.spec.module for tensor in tensors if tensor.uses_importance}
+        folds = self.model.folds if self.variant.solver.folds and measured else []
+        folds = [fold for fold in folds if not measured.isdisjoint(fold.consumers)]
+        return PlannedVariant(
+            self.variant, self.placement, tensors, layout, folds, warnings=list(self.placement.warnings)
+        )

@@ -1,0 +1,30 @@
+"""The ways to choose codes, as what each needs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    uses_importance: bool = False  # Each column's mean squared input, from calibration or an imatrix file.
+    uses_hessians: bool = False  # For error feedback. Only calibration gives them.
+    folds: bool = False  # AWQ's scales go into the weights first.
+
+    @property
+    def takes_an_imatrix(self) -> bool:
+        return self.uses_importance and not self.uses_hessians
+
+    def folding(self, folds: bool) -> "Method":
+        """The same solver with or without AWQ's scales, if there is such a method."""
+        wanted = self.uses_importance, self.uses_hessians, folds
+        return next(
+            (m for m in METHODS.values() if (m.uses_importance, m.uses_hessians, m.folds) == wanted), self
+        )
+
+
+RTN = Method("rtn")
+IMATRIX = Method("imatrix", uses_importance=True)
+GPTQ = Method("gptq", uses_importance=True, uses_hessians=True)
+AWQ = Method("awq", uses_importance=True, folds=True)
+AWQ_GPTQ = Method("awq+gptq", uses_importance=True, uses_hessians=True, folds=True)
+METHODS = {method.name: method for method in (RTN, IMATRIX, GPTQ, AWQ, AWQ_GPTQ)}

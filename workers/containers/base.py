@@ -1,0 +1,158 @@
+"""What every container does: name a model's tensors, lay them out in files to the byte, and read them back."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from cluster.documents import Value
+from cluster.outputs import Context
+from workers.containers.gguf.transforms import Transform
+from workers.model.model import Model
+from workers.model.specs import TensorSpec, parameters
+from workers.tensors import StoredTensor, TensorEntry, TensorInfo
+
+T = TypeVar("T")
+Activations = Literal["fp8", "nvfp4"]
+Field = Literal["rows", "codes", "scales", "zero points", "multiplier", "divisor", "input divisor"]
+ReadRange = Callable[[int, int], bytes]  # From a start and a length.
+
+
+@dataclass(frozen=True)
+class TensorType:
+    type: str
+    is_scaled: bool = field(default=False, kw_only=True)  # It has a tensor scale.
+    activations: Activations | None = field(default=None, kw_only=True)  # How runtimes round its inputs.
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a container puts one tensor, and in what form."""
+
+    spec: TensorSpec
+    name: str  # In the files.
+    transform: Transform | None = None
+    is_stacked: bool = False  # A block's experts share the name.
+    no_scale_because: str | None = None  # Set if the runtime would mishandle a tensor scale here.
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}[{self.spec.expert}]" if self.is_stacked else self.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.transform.gguf_shape(self.spec.shape) if self.transform else self.spec.shape
+
+
+@dataclass(frozen=True)
+class Placement:
+    slots: dict[str, Slot]  # By TensorSpec.name.
+    dropped: dict[str, str] = field(default_factory=dict)  # Tensors that it has no place for, and why.
+    warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def stacks(self) -> dict[str, list[Slot]]:
+        """By name in the files: one tensor, or all the experts that share it."""
+        stacks: dict[str, list[Slot]] = {}
+        for slot in self.slots.values():
+            stacks.setdefault(slot.name, []).append(slot)
+        return stacks
+
+    @cached_property
+    def parameters(self) -> int:
+        return parameters(slot.spec for slot in self.slots.values())
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        stack = self.stacks[name]
+        return (len(stack), *stack[0].shape) if stack[0].is_stacked else stack[0].shape
+
+
+class Filling(NamedTuple):
+    """Says that an entry of a file holds one field of some tensors' encodings."""
+
+    field: Field
+    tensors: tuple[str, ...]  # By TensorSpec.name. Only a tensor scale has several: one for each expert.
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    name: str
+    header: bytes
+    table: tuple[TensorInfo, ...]
+    size: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    files: list[PlannedFile]
+    contents: dict[str, Filling | tuple[float, ...]]  # By the name of each entry, with experts apart.
+    sizes: dict[str, int]  # By Slot.name: the bytes that stand for that tensor.
+    extras: dict[TensorInfo, str] = field(default_factory=dict)  # Other entries, and what they are.
+    side_files: dict[str, bytes] = field(default_factory=dict)
+
+
+class Naming(NamedTuple):
+    release: str
+    variant: str
+    file_type: int = 0  # llama.cpp's number for the mix.
+
+
+class Container(Value):
+    """A value, so that it can be part of a task."""
+
+    name: str
+    runtime: ClassVar[str]
+    decoder: ClassVar[str]  # For a manifest: what reads the files back.
+    recipe_keys: ClassVar[tuple[str, ...]]  # Those that only this container uses.
+
+    @abstractmethod
+    def place(self, model: Model, *, text_only: bool) -> Placement:
+        """Refuses a model that the runtime could not load, or would run wrongly."""
+
+    @abstractmethod
+    def lay_out(
+        self,
+        model: Model,
+        placement: Placement,
+        types: Mapping[str, TensorType],
+        naming: Naming,
+        split_size: int,
+    ) -> Layout:
+        """`types` are by Slot.name."""
+
+    @abstractmethod
+    def read_header(self, read: ReadRange, size: int, where: str) -> list[TensorEntry]:
+        """The entries in file order."""
+
+    def apart(self, entries: Iterable[TensorEntry]) -> list[TensorEntry]:
+        """The same bytes, with an entry for each Slot.key."""
+        return list(entries)
+
+    @abstractmethod
+    def decode(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> Iterator[np.ndarray]:
+        """Runs of float32 rows, as a runtime computes with them. It shares no code with the encoders."""
+
+    def input_scale(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> float:
+        """The tensor scale that a runtime rounds a matrix's inputs under."""
+        return 1.0
+
+    def problems(self, added: Iterable[str], tensors: Mapping[str, StoredTensor]) -> Iterable[str]:
+        """Why the runtime would refuse the entries that we added beside the source's tensors."""
+        return ()
+
+
+def into_parts(groups: Iterable[Sequence[T]], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
+    """Groups are never cut, so one that is larger than `limit` gets a part to itself."""
+    parts: list[list[T]] = [[]]
+    filled = 0
+    for group in groups:
+        size = sum(map(size_of, group))
+        if parts[-1] and filled + size > limit:
+            parts.append([])
+            filled = 0
+        parts[-1] += group
+        filled += size
+    return parts

@@ -1,0 +1,70 @@
+"""Reads a GGUF as the transformers model that it stands for."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from cluster.errors import InputError
+from workers.containers.gguf.families import FAMILIES
+from workers.containers.gguf.names import family_of, named_slots
+from workers.containers.gguf.rope import ROPE_DIVISORS
+from workers.containers.gguf.tokenizer import tokenizer_of_gguf
+from workers.model.by_name import spec_from_gguf_name
+from workers.model.checkpoint import check_complete, check_shapes, some
+from workers.model.description import describe
+from workers.model.model import Model
+from workers.model.network import Unsupported
+from workers.model.specs import Part
+
+
+def _config(metadata: Mapping[str, Any], names: Mapping[str, object], model: str) -> dict[str, Any]:
+    name = metadata["general.architecture"]
+    model_type = next((key for key, family in FAMILIES.items() if family.name == name), None)
+    if model_type is None:
+        known = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
+        raise Unsupported(f"The architecture of {model}, {name!r}, is not supported. These are: {known}.")
+    settings = {key.removeprefix(f"{name}."): value for key, value in metadata.items()}
+    try:
+        config = FAMILIES[model_type].config_from_gguf(settings, names)
+        return {"model_type": model_type} | config | {"vocab_size": len(metadata["tokenizer.ggml.tokens"])}
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise Unsupported(f"The header of {model} lacks a setting, or has a wrong one: {error}.") from None
+
+
+def described_gguf(model: Model) -> Model:
+    """`model` knows its tensors by their names alone."""
+    assert model.header is not None
+    metadata, name, found = model.header.metadata, model.source.id, model.checkpoint.entries
+    description = describe(_config(metadata, found, name), name, tuple(metadata.get(ROPE_DIVISORS, ())))
+    family = family_of(description)
+    assert family is not None
+    if reason := family.refusal():
+        raise Unsupported(f"The header of {name} has unsupported settings: {reason}.")
+    slots = named_slots(description.specs.values(), family, description)
+    shapes = {slot.key: slot.shape for slot in slots.values()}
+    rest = [spec_from_gguf_name(entry) for key, entry in found.items() if key not in shapes]
+    predicting = [
+        replace(spec, part=Part.PREDICTION)
+        for spec in rest
+        if spec.block == description.network.block_count
+        and metadata.get(f"{family.name}.nextn_predict_layers")
+    ]
+    if extra := sorted({spec.name for spec in rest} - {ROPE_DIVISORS, *(spec.name for spec in predicting)}):
+        raise Unsupported(f"{name} has tensors that {family.name} does not have here: {some(extra)}.")
+    check_complete([key for key in shapes if key not in found], name)
+    check_shapes(shapes, found, name)
+    try:
+        tokenizer = tokenizer_of_gguf(metadata)
+    except InputError as error:
+        raise Unsupported(str(error)) from None
+    entries = {each: found[slot.key] for each, slot in slots.items()} | {
+        s.name: found[s.name] for s in predicting
+    }
+    return replace(
+        model,
+        checkpoint=replace(
+            model.checkpoint, tensors=[*description.specs.values(), *predicting], entries=entries
+        ),
+        source_transforms={each: slot.transform for each, slot in slots.items() if slot.transform},
+        runnable=(description, tokenizer),
+    )

@@ -1,0 +1,173 @@
+"""Lays a variant's tensors out in GGUF files, to the byte, and reads them back through the `gguf` package."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+from gguf import GGUFValueType
+
+from cluster.errors import InputError
+from cluster.outputs import Context
+from workers.containers.base import (
+    Container,
+    Filling,
+    Layout,
+    Naming,
+    Placement,
+    PlannedFile,
+    ReadRange,
+    TensorType,
+    into_parts,
+)
+from workers.containers.gguf.families import FAMILIES
+from workers.containers.gguf.header import Metadata, Typed, pack_header, padding, read_gguf_header
+from workers.containers.gguf.names import family_of, gguf_slots
+from workers.containers.gguf.rope import ROPE_DIVISORS
+from workers.containers.gguf.tokenizer import tokenizer_metadata, tokenizer_warnings
+from workers.model.checkpoint import no_place_for
+from workers.model.model import Model
+from workers.model.specs import Part
+from workers.model.stacks import gguf_cuts, with_cuts
+from workers.tensors import StoredTensor, TensorEntry, TensorInfo, stored_bytes
+
+# These describe the source's own file.
+_NOT_CARRIED = ("split.", "quantize.", "general.alignment", "general.tensor_extra.", ROPE_DIVISORS)
+
+
+def scale_names(name: str) -> list[str]:
+    return [f"{name.removesuffix('.weight')}.{suffix}" for suffix in ("scale", "input_scale")]
+
+
+def computed_tensors(model: Model) -> dict[str, tuple[float, ...]]:
+    if not model.can_run or not (family := family_of(model.description)):
+        return {}
+    return {ROPE_DIVISORS: stated} if (stated := model.network.rope_divisors) else family.computed_tensors()
+
+
+def model_metadata(model: Model, placement: Placement, naming: Naming) -> Metadata:
+    ours: Metadata = {"general.file_type": naming.file_type, "general.quantization_version": 2}
+    family = family_of(model.description) if model.can_run else None
+    if model.header:
+        metadata = {
+            key: v for key, v in model.header.fields.items() if not key.startswith(_NOT_CARRIED)
+        } | ours
+    else:
+        assert family is not None
+        metadata = {
+            "general.architecture": family.name,
+            "general.type": "model",
+            "general.name": naming.release,
+        }
+        metadata |= ours | {f"{family.name}.{key}": value for key, value in family.settings().items()}
+        metadata |= tokenizer_metadata(model.tokenizer)
+    # An MTP layer counts as a block. A source may declare one whose tensors are absent, or dropped.
+    predicting = int(any(slot.spec.part == Part.PREDICTION for slot in placement.slots.values()))
+    if family and (predicting or f"{family.name}.nextn_predict_layers" in metadata):
+        metadata[f"{family.name}.block_count"] = model.network.block_count + predicting
+        metadata[f"{family.name}.nextn_predict_layers"] = predicting
+    return metadata
+
+
+def padded_size(tensor: TensorInfo) -> int:
+    size = stored_bytes(*tensor[1:])
+    return size + padding(size)
+
+
+def _plan_files(stem: str, metadata: Metadata, parts: list[list[TensorInfo]]) -> list[PlannedFile]:
+    files = []
+    for index, part in enumerate(parts):
+        name, fields = f"{stem}.gguf", metadata
+        if len(parts) > 1:
+            name = f"{stem}-{index + 1:05}-of-{len(parts):05}.gguf"
+            fields = (metadata if index == 0 else {}) | {
+                "split.no": Typed(GGUFValueType.UINT16, index),
+                "split.count": Typed(GGUFValueType.UINT16, len(parts)),
+                "split.tensors.count": Typed(GGUFValueType.INT32, sum(map(len, parts))),
+            }
+        header = pack_header(fields, part)
+        files.append(PlannedFile(name, header, tuple(part), len(header) + sum(map(padded_size, part))))
+    return files
+
+
+class Gguf(Container):
+    name: str = "gguf"
+    runtime = "llama.cpp"
+    decoder = "the gguf package"
+    recipe_keys = ("mmproj", "pure")
+
+    def place(self, model: Model, *, text_only: bool = True) -> Placement:
+        if model.header:
+            return Placement(gguf_slots(model))
+        if not (family := family_of(model.description)):
+            raise InputError(
+                f"The architecture of {model.source.id}, {model.model_type!r}, is not supported in GGUF. "
+                f"These are: {', '.join(FAMILIES)}. Make a safetensors variant, such as W4A16."
+            )
+        if reason := family.refusal():
+            raise InputError(
+                f"llama.cpp would run {model.source.id} wrongly: {reason}. Make a safetensors variant."
+            )
+        slots, everything = gguf_slots(model), [*model.tensors, *model.checkpoint.others]
+        towers = {
+            spec.name: "a GGUF holds no tower; attach an mmproj file"
+            for spec in everything
+            if spec.part == Part.TOWER
+        }
+        if lost := [spec.name for spec in everything if spec.name not in slots and spec.name not in towers]:
+            raise no_place_for(lost, model.source.id, model.model_type)
+        warnings = tokenizer_warnings(model.tokenizer)
+        if (span := family.ignored_window()) and span < model.description.context_length:
+            warnings.append(
+                f"llama.cpp ignores the sliding window, so it differs from the source after {span:,} tokens."
+            )
+        return Placement(slots, towers, warnings)
+
+    def lay_out(
+        self,
+        model: Model,
+        placement: Placement,
+        types: Mapping[str, TensorType],
+        naming: Naming,
+        split_size: int,
+    ) -> Layout:
+        contents: dict[str, Filling | tuple[float, ...]] = dict(computed := computed_tensors(model))
+        groups: list[list[TensorInfo]] = [[(name, "F32", (len(v),))] for name, v in computed.items()]
+        extras, sizes = {group[0]: "computed from the config" for group in groups}, {}
+        for name, stack in placement.stacks.items():
+            groups.append([(name, types[name].type, placement.shape(name))])
+            sizes[name] = stored_bytes(*groups[-1][0][1:])
+            contents |= {slot.key: Filling("rows", (slot.spec.name,)) for slot in stack}
+            if types[name].is_scaled:
+                scale, input_scale = scale_names(name)
+                contents[scale] = Filling("multiplier", tuple(slot.spec.name for slot in stack))
+                contents[input_scale] = (1.0,) * len(stack)  # llama.cpp loads it and never reads it.
+                groups[-1] += [(each, "F32", (len(stack),)) for each in (scale, input_scale)]
+                extras |= dict.fromkeys(groups[-1][1:], "tensor scale")
+        parts = into_parts(groups, padded_size, split_size)
+        files = _plan_files(
+            f"{naming.release}-{naming.variant}", model_metadata(model, placement, naming), parts
+        )
+        return Layout(files, contents, sizes, extras)
+
+    def read_header(self, read: ReadRange, size: int, where: str) -> list[TensorEntry]:
+        return read_gguf_header(read, size, where).tensors
+
+    def apart(self, entries: Iterable[TensorEntry]) -> list[TensorEntry]:
+        by_name = {entry.name: entry for entry in entries}
+        return list(with_cuts(by_name, gguf_cuts(by_name.values())).values())
+
+    def decode(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> Iterator[np.ndarray]:
+        name, _, expert = key.removesuffix("]").partition("[")
+        scales = tensors.get(scale_names(name)[0]) if name.endswith(".weight") else None
+        scale = scales.read(context).ravel()[int(expert or 0)] if scales else 1
+        return (rows if scale == 1 else rows * scale for rows in tensors[key].read_pieces(context))
+
+    def problems(self, added: Iterable[str], tensors: Mapping[str, StoredTensor]) -> Iterator[str]:
+        for name in sorted(added):
+            stem, _, suffix = name.rpartition(".")
+            weight = tensors.get(f"{stem}.weight") or tensors.get(f"{stem}.weight[0]")
+            if (
+                suffix in ("scale", "input_scale")
+                and weight
+                and (weight.type != "NVFP4" or stem == "token_embd")
+            ):
+                yield f"{name} is a scale for a tensor that takes none"

@@ -1,0 +1,162 @@
+"""Lays a variant out as a folder that vLLM opens. Subclasses say how its quantized matrices are declared."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cluster.errors import InputError
+from cluster.outputs import Context
+from quantfleet_kernels.formats import ALL_FORMATS
+from workers.containers.base import (
+    Container,
+    Field,
+    Filling,
+    Layout,
+    Naming,
+    Placement,
+    ReadRange,
+    Slot,
+    TensorType,
+    into_parts,
+)
+from workers.containers.safetensors.folder import carried_files, entry_size, index_file, json_file, shard
+from workers.containers.safetensors.header import read_safetensors_header
+from workers.containers.safetensors.packed import packed_parts, unpack
+from workers.containers.safetensors.text_only import PROCESSOR_FILES, declares_towers, text_only_config
+from workers.model.by_name import FLAT_PREFIXES, renamed
+from workers.model.model import Model
+from workers.model.specs import Part, module_of
+from workers.tensors import ELEMENT_BYTES, StoredTensor, TensorEntry, piece_rows
+
+# By what follows a module's name: a type, a shape, and what fills it.
+Entries = dict[str, tuple[str, tuple[int, ...], Field | tuple[float, ...]]]
+
+
+def is_quantized(kind: TensorType) -> bool:
+    return kind.type not in ELEMENT_BYTES
+
+
+def _config(model: Model, parts: set[Part | None]) -> dict[str, Any]:
+    config = dict(model.config) if Part.TOWER in parts else text_only_config(model.config)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = dict(config["text_config"])
+    for settings in (config, config.get("text_config") or {}):
+        settings.pop("quantization_config", None)
+        if settings.get("mtp_num_hidden_layers") and Part.PREDICTION not in parts:
+            settings["mtp_num_hidden_layers"] = 0
+    return config
+
+
+class Safetensors(Container):
+    runtime = "vLLM"
+    decoder = "a reader that shares no code with the writer"
+    recipe_keys = ("vllm", "group_size")
+
+    @abstractmethod
+    def nvfp4_entries(self, rows: int, columns: int) -> Entries: ...
+
+    @abstractmethod
+    def declare(self, slots: Mapping[Slot, TensorType]) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """The `quantization_config` of config.json, and any files that repeat it."""
+
+    def place(self, model: Model, *, text_only: bool) -> Placement:
+        """Names must agree with the class that the config declares."""
+        if model.header:
+            raise InputError(
+                "A safetensors variant needs a config and tokenizer files, which a GGUF lacks. Give the folder."
+            )
+        if model.can_run and model.description.has_transposed_layers:
+            raise InputError(
+                f"{model.source.id} stores its matrices transposed, which vLLM's quantized layers cannot load. "
+                "Make a GGUF variant."
+            )
+        everything = [*model.tensors, *model.checkpoint.others]
+        towers = [spec.name for spec in everything if spec.part == Part.TOWER]
+        is_declared = declares_towers(model.config)
+        keeps_towers = bool(towers) and not text_only and (is_declared or not model.can_run)
+        warnings = []
+        if not text_only and not keeps_towers and (towers or is_declared):
+            lack = "its config declares no tower" if towers else "it has a multimodal config and no tower"
+            warnings.append(f"The safetensors are text-only, because {lack}.")
+        if keeps_towers and not model.side_files.keys() & set(PROCESSOR_FILES):
+            warnings.append("The model has a tower and no processor files. Attach them, or pass --text-only.")
+        is_flat = not keeps_towers and (model.can_run or text_only or is_declared)
+        slots: dict[str, Slot] = {}
+        for spec in (spec for spec in everything if keeps_towers or spec.part != Part.TOWER):
+            name = model.checkpoint.respelled.get(saved := model.source_name(spec), saved)
+            slot = Slot(spec, renamed(name, FLAT_PREFIXES) if is_flat else name)
+            if (other := slots.setdefault(slot.name, slot)) is not slot:
+                raise InputError(
+                    f"{spec.name} and {other.spec.name} would both be {slot.name}. Use --drop-tensors."
+                )
+        dropped = {} if keeps_towers else dict.fromkeys(towers, "left out of text-only variants")
+        return Placement({slot.spec.name: slot for slot in slots.values()}, dropped, warnings)
+
+    def _entries(self, kind: TensorType, rows: int, columns: int, dtype: str) -> Entries:
+        """What stands for a quantized matrix. `dtype` is the model's."""
+        if kind.type == "FP8":
+            return {
+                "weight": ("F8_E4M3", (rows, columns), "codes"),
+                "weight_scale": (dtype, (rows, 1), "scales"),
+            }
+        if kind.type == "NVFP4":
+            inputs: Entries = (
+                {"input_global_scale": ("F32", (1,), "input divisor")} if kind.activations else {}
+            )
+            return self.nvfp4_entries(rows, columns) | inputs
+        groups = columns // ALL_FORMATS[kind.type].block_size
+        entries: Entries = {
+            "weight_packed": ("I32", (rows, columns // 8), "codes"),
+            "weight_scale": (dtype, (rows, groups), "scales"),
+            "weight_shape": ("I64", (2,), (rows, columns)),
+        }
+        if "ASYM" in kind.type:
+            entries["weight_zero_point"] = ("I32", (-(-rows // 8), groups), "zero points")
+        return entries
+
+    def lay_out(
+        self,
+        model: Model,
+        placement: Placement,
+        types: Mapping[str, TensorType],
+        naming: Naming,
+        split_size: int,
+    ) -> Layout:
+        slots = {slot: types[slot.name] for slot in placement.slots.values()}
+        groups, contents = {}, {}
+        for slot, kind in slots.items():
+            entries: Entries = {slot.name: (kind.type, slot.shape, "rows")}
+            if is_quantized(kind):
+                within = self._entries(kind, slot.shape[0], slot.shape[1], model.dtype)
+                entries = {f"{module_of(slot.name)}.{part}": entry for part, entry in within.items()}
+            groups[slot.name] = [(name, stored, shape) for name, (stored, shape, _) in entries.items()]
+            for name, (*_, filled) in entries.items():
+                contents[name] = filled if isinstance(filled, tuple) else Filling(filled, (slot.spec.name,))
+        shards = into_parts(groups.values(), entry_size, split_size)
+        numbers = [f"-{n:05}-of-{len(shards):05}" for n in range(1, len(shards) + 1)] if shards[1:] else [""]
+        files = [
+            shard(f"model{number}.safetensors", each) for number, each in zip(numbers, shards, strict=True)
+        ]
+        parts = {slot.spec.part for slot in slots}
+        config = _config(model, parts)
+        beside = carried_files(model.side_files, with_processor=Part.TOWER in parts) | index_file(files)
+        if any(map(is_quantized, slots.values())):
+            config["quantization_config"], repeated = self.declare(slots)
+            beside |= repeated
+        sizes = {name: sum(map(entry_size, group)) for name, group in groups.items()}
+        return Layout(files, contents, sizes, side_files={"config.json": json_file(config)} | beside)
+
+    def read_header(self, read: ReadRange, size: int, where: str) -> list[TensorEntry]:
+        return read_safetensors_header(read, size, where)
+
+    def decode(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> Iterator[np.ndarray]:
+        if not (parts := packed_parts(tensors, key)):
+            return tensors[key].read_pieces(context)
+        matrix = unpack(parts, context)
+        return iter(np.split(matrix, np.cumsum(piece_rows(matrix.shape))[:-1]))
+
+    def input_scale(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> float:
+        divisor = tensors.get(f"{module_of(key)}.input_global_scale")
+        return 1 / divisor.read(context).item() if divisor else 1.0

@@ -1,0 +1,135 @@
+"""All that we use of transformers' models. Much of it is not public API, so its minor version is pinned."""
+
+import copy
+import inspect
+import re
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
+from transformers.pytorch_utils import Conv1D
+
+MAX_COMPUTED_ELEMENTS = 2**28
+LINEAR_LAYERS = (nn.Linear, Conv1D)
+
+
+def causal_class(model_type: str) -> str | None:
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+
+
+def is_known(model_type: str) -> bool:
+    return (
+        model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    )
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """GPT-2's layers hold their matrices as [inputs, outputs]."""
+    return isinstance(module, Conv1D)
+
+
+def empty_model(config_json: str, rope_divisors: Sequence[float] = ()) -> Any:
+    """The model with its weights on the meta device, and the buffers that it computes for itself filled."""
+    transformers.logging.set_verbosity_error()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        Path(folder, "config.json").write_text(config_json)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        text = config.get_text_config()
+        has_towers = text is not config and config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+        kind = transformers.AutoModelForMultimodalLM if has_towers else transformers.AutoModelForCausalLM
+        # PyTorch's fused attention would leave a soft cap out.
+        attention = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
+        with torch.device("meta"):
+            model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False, **attention)
+        _fill_buffers(model, rope_divisors)
+    return model.eval().requires_grad_(False)
+
+
+def _fill_buffers(model: Any, rope_divisors: Sequence[float]) -> None:
+    computed = dict(model.named_non_persistent_buffers(remove_duplicate=False))
+    if sum(buffer.numel() for buffer in computed.values()) > MAX_COMPUTED_ELEMENTS:
+        raise ValueError(f"its tables of positions are over the limit of {MAX_COMPUTED_ELEMENTS:,} numbers")
+    for name, buffer in computed.items():
+        module, _, last = name.rpartition(".")
+        setattr(model.get_submodule(module), last, torch.zeros_like(buffer, device="cpu"))
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True  # Drawing random numbers takes long even for a meta tensor.
+    model.initialize_weights()
+    for name in (name for name in computed if rope_divisors and name.endswith(".inv_freq")):
+        model.get_buffer(name).div_(torch.tensor(rope_divisors))
+
+
+def unread_token_ids(model: Any) -> set[str]:
+    """Fine-tunes often change these, and few models' code looks at them."""
+    modules = {inspect.getmodule(each) for each in model.modules() if hasattr(each, "config")}
+    code = "".join(inspect.getsource(module) for module in modules if module)
+    return {key for key in ("bos_token_id", "eos_token_id") if key not in code}
+
+
+def is_left_out_on_loading(model: Any, name: str) -> bool:
+    """Whether transformers expects a saved tensor and has no use for it, as with MTP layers."""
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
+
+
+class Destination(NamedTuple):
+    """Where loading puts a saved tensor."""
+
+    name: str  # Of the parameter. The first, if the tensor is split.
+    operations: dict[str, Any]  # By class name: what is done to it on the way.
+    pattern: str | None  # What its name matched, if anything is done.
+    sources: list[str]  # All the patterns whose tensors are joined.
+
+
+class Loading:
+    """transformers' rules between the names in checkpoints and those in the model."""
+
+    def __init__(self, model: Any) -> None:
+        rules = get_model_conversion_mapping(model)
+        self._model, self._held = model, model.state_dict()
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._by_pattern = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
+
+    def destination(self, saved: str) -> Destination | None:
+        for rules in ((self._renamings, self._converters), ([], [])):
+            name, pattern = rename_source_key(saved, *rules, self._model.base_model_prefix, self._held)
+            if name in self._held:
+                rule = self._by_pattern.get(pattern)
+                operations = {type(each).__name__: each for each in rule.operations} if rule else {}
+                return Destination(name, operations, pattern, rule.source_patterns if rule else [])
+        return None
+
+    def convert(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Join, split or reorder tensors as loading does. Returns them by the model's names."""
+        rules: dict[str, Any] = {}
+        for name in sorted(saved, key=dot_natural_key):
+            to = self.destination(name)
+            assert to is not None
+            rule = rules.setdefault(to.name, copy.deepcopy(self._by_pattern[to.pattern]))
+            rule.add_tensor(to.name, name, to.pattern, lambda name=name: saved[name])
+        made = (
+            rule.convert(name, model=self._model, config=self._model.config) for name, rule in rules.items()
+        )
+        return {name: one[0] if isinstance(one, list) else one for each in made for name, one in each.items()}
+
+
+def generate(model: Any, prompts: Tensor, width: int, choose: Any) -> None:
+    """Continue `prompts` to `width` tokens. `choose` turns the tokens so far and their logits into scores."""
+    model.generation_config = transformers.GenerationConfig(max_length=width, disable_compile=True)
+    model.generate(prompts, attention_mask=torch.ones_like(prompts), logits_processor=[choose])

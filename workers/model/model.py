@@ -1,0 +1,143 @@
+"""A source model: what its config, headers and tokenizer say about it, checked against each other."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from workers.containers.gguf.header import GgufHeader
+from workers.containers.gguf.transforms import Transform
+from workers.model.checkpoint import Checkpoint
+from workers.model.network import Network, Unsupported
+from workers.model.specs import Fold, Role, TensorSpec, input_groups, parameters
+from workers.sources.source import Source
+from workers.tensors import FLOAT_TYPES, TensorEntry
+from workers.tokenizer import SourceTokenizer
+
+if TYPE_CHECKING:
+    from workers.model.description import Description
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    source: Source
+    side_files: Mapping[str, bytes]
+    checkpoint: Checkpoint
+    packed: dict[str, dict[str, TensorEntry]]  # By the name of each matrix that is quantized already.
+    config: dict[str, Any] = field(default_factory=dict)  # As it was saved.
+    header: GgufHeader | None = None  # Of a GGUF source.
+    source_transforms: Mapping[str, Transform] = field(default_factory=dict)  # What that GGUF did to tensors.
+    # If we can run the model, these two; or else why not.
+    runnable: tuple["Description", SourceTokenizer] | Unsupported = field(default_factory=Unsupported)
+
+    @property
+    def can_run(self) -> bool:
+        return isinstance(self.runnable, tuple)
+
+    def _run_with(self) -> tuple["Description", SourceTokenizer]:
+        if isinstance(self.runnable, Unsupported):
+            raise self.runnable
+        return self.runnable
+
+    @property
+    def description(self) -> "Description":
+        return self._run_with()[0]
+
+    @property
+    def tokenizer(self) -> SourceTokenizer:
+        return self._run_with()[1]
+
+    @property
+    def network(self) -> Network:
+        return self.description.network
+
+    @property
+    def model_type(self) -> str:
+        return str(
+            self.header.metadata["general.architecture"] if self.header else self.config.get("model_type")
+        )
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return self.checkpoint.tensors
+
+    @cached_property
+    def parameters(self) -> int:
+        return parameters(self.tensors)
+
+    @cached_property
+    def head(self) -> TensorSpec | None:
+        """The matrix that makes the logits: the embeddings, if they are tied."""
+        by_role = {spec.role: spec for spec in reversed(self.tensors)}
+        return by_role.get(Role.HEAD) or by_role.get(Role.EMBEDDING)
+
+    @cached_property
+    def blocks(self) -> dict[int | None, list[TensorSpec]]:
+        """Tensors by block. Those around the blocks are under None."""
+        blocks = defaultdict(list)
+        for spec in self.tensors:
+            blocks[spec.block].append(spec)
+        return blocks
+
+    @property
+    def around_blocks(self) -> list[TensorSpec]:
+        """What every part of a forward pass holds: all outside the blocks but the embeddings and the head."""
+        return [spec for spec in self.blocks[None] if not self.network.is_read_by_rows(spec.name)]
+
+    @property
+    def around_head(self) -> list[TensorSpec]:
+        """What turning the head's inputs into logits needs."""
+        return [*self.around_blocks, self.description.specs[self.network.head_weight]]
+
+    @cached_property
+    def experts(self) -> int:
+        return 1 + max((spec.expert or 0 for spec in self.tensors), default=0)
+
+    @cached_property
+    def queries_per_key(self) -> int:
+        if self.header:
+            stated = self.header.metadata
+            heads, keys = (stated.get(f"{self.model_type}.attention.head_count{s}") for s in ("", "_kv"))
+        else:
+            config = self.description.config if self.can_run else None
+            heads, keys = (getattr(config, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
+        return heads // keys if isinstance(heads, int) and isinstance(keys, int) and keys else 1
+
+    @cached_property
+    def dtype(self) -> str:
+        """The float type that most of its weights have."""
+        sizes = Counter({"BF16": 0})
+        for entry in self.checkpoint.entries.values():
+            is_float = entry.type in FLOAT_TYPES and entry.name not in self.packed
+            sizes[entry.type] += math.prod(entry.shape) if is_float else -1
+        return sizes.most_common(1)[0][0]
+
+    @cached_property
+    def folds(self) -> list[Fold]:
+        """Where AWQ's scales can go. A tensor that is saved in another layout takes none."""
+        names = {spec.name for spec in self.tensors}
+        found = self.description.folds if self.can_run else []
+        return [
+            fold for fold in found if all(f"{m}.weight" in names for m in (fold.producer, *fold.consumers))
+        ]
+
+    @cached_property
+    def _input_groups(self) -> dict[str, list[TensorSpec]]:
+        groups = input_groups([*self.tensors, *self.checkpoint.others])
+        return {spec.name: group for group in groups for spec in group}
+
+    def sharing_input(self, spec: TensorSpec) -> list[TensorSpec]:
+        return self._input_groups.get(spec.name, [spec])
+
+    def input_module(self, spec: TensorSpec) -> str:
+        """Where a matrix's input is measured. For tied embeddings, that is the head."""
+        return self.network.head if spec == self.head else spec.module
+
+    def source_name(self, spec: TensorSpec) -> str:
+        return self.checkpoint.entries[spec.name].name
+
+    def source_type(self, spec: TensorSpec) -> str:
+        entry = self.checkpoint.entries[spec.name]
+        return self.dtype if entry.name in self.packed else entry.type

@@ -1,0 +1,166 @@
+"""Estimates the KL that each candidate type of each matrix would add."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from cluster.blobs import Blob
+from cluster.documents import Value
+from cluster.outputs import Context, Ref
+from workers.containers.gguf.transforms import column_order
+from workers.data.windows import unpack_array
+from workers.stages.gradients import SENSITIVITY_STAGE, Gradients, Sampled
+from workers.stages.passes import ModelOutput, load_tensors, running
+from workers.stages.quantize import EncodedTensor, Values
+from workers.statistics.replay import BlockInputs
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch import device as Device
+
+    from workers.model.runner import Runner
+
+# From a run of a matrix's rows, and where it starts, to its gradients [rows, windows, columns].
+GradientsOf = Callable[["Tensor", int], "Tensor"]
+
+
+class Candidates(Value):
+    name: str  # In the file. Experts share one, and their costs are summed.
+    values: Values
+    encoded: dict[str, Ref]  # By type.
+
+
+class Costs(Value):
+    by_tensor: dict[str, dict[str, float]]  # By Candidates.name, then type.
+
+
+def _costs(
+    candidates: Candidates, gradients_of: GradientsOf, context: Context, on: "Device"
+) -> dict[str, float]:
+    import torch
+
+    from quantfleet_kernels.sensitivity import error_cost
+
+    pieces = {
+        kind: context.load(ref, EncodedTensor).tensor.read_pieces(context)
+        for kind, ref in candidates.encoded.items()
+    }
+    costs, start = dict.fromkeys(pieces, 0.0), 0
+    for piece in candidates.values.pieces(context):
+        rows = torch.tensor(piece, device=on)
+        gradients = gradients_of(rows, start)
+        for kind, decoded in pieces.items():
+            costs[kind] += error_cost(gradients, torch.from_numpy(next(decoded)).to(on) - rows)
+        start += len(rows)
+    return costs
+
+
+def _matrix_gradients(seen: list[tuple["Tensor", "Tensor"]], rows: "Tensor", start: int) -> "Tensor":
+    import torch
+
+    by_window = [outputs[:, start : start + len(rows)].T @ inputs for inputs, outputs in seen]
+    return torch.stack(by_window or [torch.zeros_like(rows)], dim=1)
+
+
+def _as_stored(values: Values, inputs: "Tensor", outputs: "Tensor") -> tuple["Tensor", "Tensor"]:
+    """With columns and rows in the order that the file has them."""
+    inputs, outputs = inputs.flatten(0, -2), outputs.flatten(0, -2)
+    if order := column_order(values.to_gguf):
+        return inputs[:, order.to_gguf(np.arange(inputs.shape[1]))], outputs
+    if values.to_gguf:
+        return inputs, outputs[:, values.to_gguf.to_gguf(np.arange(outputs.shape[1]))]
+    return inputs, outputs
+
+
+class EstimateBlockCosts(ModelOutput):
+    stage = SENSITIVITY_STAGE
+
+    block: int
+    inputs: tuple[Ref, ...]  # BlockInputs, for each shard.
+    gradients: tuple[Ref, ...]
+    candidates: dict[str, Candidates]  # By module.
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Costs]]:
+        for output in batch:
+            totals: dict[str, dict[str, float]] = defaultdict(dict)
+            with running(output.network, output.weights, context) as runner:
+                for module, seen in output._replay(runner, context).items():
+                    own = output.candidates[module]
+                    for kind, cost in _costs(
+                        own, partial(_matrix_gradients, seen), context, runner.device
+                    ).items():
+                        totals[own.name][kind] = cost + totals[own.name].get(kind, 0)
+            yield output, Costs(by_tensor=totals)
+
+    def _replay(self, runner: "Runner", context: Context) -> dict[str, list[tuple["Tensor", "Tensor"]]]:
+        """Each matrix's inputs, and the gradient at its outputs, in each window that reaches it."""
+        seen: dict[str, list[tuple[Tensor, Tensor]]] = {module: [] for module in self.candidates}
+
+        def watch(module: str, _: Any, inputs: tuple["Tensor", ...], outputs: "Tensor") -> None:
+            entering, values = inputs[0].detach(), self.candidates[module].values
+            outputs.register_hook(
+                lambda gradient: seen[module].append(_as_stored(values, entering, gradient))
+            )
+
+        with ExitStack() as hooks:
+            for block in runner.blocks([self.block]):
+                for module in seen:
+                    hooks.enter_context(runner.module(module).register_forward_hook(partial(watch, module)))
+                for inputs, gradients in zip(self.inputs, self.gradients, strict=True):
+                    blobs = (
+                        context.load(inputs, BlockInputs).blocks,
+                        context.load(gradients, Gradients).blocks,
+                    )
+                    for window in zip(
+                        *(load_tensors(each[block], context, runner) for each in blobs), strict=True
+                    ):
+                        runner.step_back(block, *window)
+        return seen
+
+
+class EstimateVocabularyCosts(ModelOutput):
+    """The embeddings or the head. Tied embeddings have the gradients of both."""
+
+    stage = SENSITIVITY_STAGE
+
+    candidates: Candidates
+    lookups: tuple[tuple[Blob, Ref], ...]  # For each shard, its tokens and the first range's Gradients.
+    predictions: tuple[Ref, ...]  # For each shard, its Sampled.
+
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Costs]]:
+        for output in batch:
+            with running(output.network, output.weights, context) as runner:
+                costs = _costs(output.candidates, output._gradients(runner, context), context, runner.device)
+            yield output, Costs(by_tensor={output.candidates.name: costs})
+
+    def _gradients(self, runner: "Runner", context: Context) -> GradientsOf:
+        import torch
+
+        lookups, predictions = [], []
+        for shard, ref in self.lookups:
+            windows = torch.tensor(unpack_array(context.blobs.get(shard)), device=runner.device)
+            lookups += zip(
+                windows, load_tensors(context.load(ref, Gradients).windows, context, runner), strict=True
+            )
+        for ref in self.predictions:
+            predictions += load_tensors(context.load(ref, Sampled).predictions, context, runner)
+
+        def gradients_of(rows: "Tensor", start: int) -> "Tensor":
+            total = rows.new_zeros(len(rows), max(len(lookups), len(predictions)), rows.shape[1])
+            for number, (hidden, *drawn) in enumerate(predictions):
+                total[:, number] = runner.product_gradient(hidden @ rows.T, start, *drawn).T @ hidden
+            for number, (tokens, (gradient, *_)) in enumerate(lookups):
+                inside = (tokens >= start) & (tokens < start + len(rows))
+                # A product, since adding by index is not deterministic on a GPU.
+                used, places = tokens[inside].long().unique(return_inverse=True)
+                is_at = places == torch.arange(len(used), device=rows.device)[:, None]
+                total[used - start, number] += is_at.float() @ gradient[inside]
+            return total
+
+        return gradients_of

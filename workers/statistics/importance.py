@@ -1,0 +1,56 @@
+"""A matrix's importance: the mean squared input of each column, as measured here or given in an imatrix."""
+
+from functools import cache, partial
+
+import numpy as np
+
+from cluster.blobs import Blob
+from cluster.documents import Value
+from cluster.outputs import Context, Ref
+from workers.containers.gguf.imatrix import parse_imatrix
+from workers.containers.gguf.transforms import ValueHeads
+from workers.statistics.sums import load_sums
+
+
+class Measured(Value):
+    sums: Ref
+    module: str
+    columns: int
+
+
+class Given(Value):
+    imatrix: Blob
+    entry: str
+    columns: int
+    expert: int | None
+    order: ValueHeads | None  # Set if GGUF has the columns in another order.
+
+
+Importance = Measured | Given
+
+
+class ImportanceReader:
+    """Reads each source of importance once."""
+
+    def __init__(self, context: Context) -> None:
+        self._sums = cache(partial(load_sums, context=context))
+        self._imatrix = cache(lambda blob: parse_imatrix(context.blobs.get(blob), f"Blob {blob.sha256}"))
+
+    def read(self, wanted: Importance) -> np.ndarray | None:
+        """In transformers' order of columns. None if no token reached the matrix."""
+        if isinstance(wanted, Measured):
+            sums = self._sums(wanted.sums).get(wanted.module)
+            return sums and sums.squares / sums.tokens
+        imatrix, expert = self._imatrix(wanted.imatrix), wanted.expert or 0
+        rows, counts = (
+            imatrix.importance(wanted.entry).reshape(-1, wanted.columns),
+            imatrix.counts[wanted.entry],
+        )
+        if not counts[expert % len(counts)]:
+            return None
+        row = rows[expert % len(rows)]
+        return wanted.order.from_gguf(row) if wanted.order else row
+
+    def read_or_even(self, wanted: Importance) -> np.ndarray:
+        found = self.read(wanted)
+        return np.ones(wanted.columns, np.float32) if found is None else found
