@@ -18,7 +18,6 @@ from benchmarks.peer import Bench, made
 from workers.containers.gguf.header import read_gguf_header
 from workers.sources.files import range_reader
 from workers.tensors import TensorEntry
-from workers.tokenizer.chat import render_chat
 
 
 def _weights(path: Path) -> list[TensorEntry]:
@@ -40,7 +39,7 @@ def _render_chats(bench: Bench, chats: Path, output: Path) -> None:
     tokenizer, texts = bench.tokenizer, []
     for line in filter(str.strip, chats.read_text().splitlines()):
         turns = [turn for turn in json.loads(line)["messages"] if turn.get("content")]
-        texts.append(render_chat(str(tokenizer.chat_template), turns, tokenizer.special_texts))
+        texts.append(tokenizer.render_prompt(turns))
     output.write_text("".join(texts))
 
 

@@ -44,7 +44,7 @@ def kept_corpus_key(draft: Draft, corpus: Corpus) -> str:
 
 
 def _tokenized(draft: Draft, corpus: Corpus) -> Windows | None:
-    tokenizer = draft.model.tokenizer
+    encoder = draft.model.tokenizer.encoder
     weights = corpus.weights or (None,) * len(corpus.texts)
     output = TokenizeText(
         texts=tuple(
@@ -55,8 +55,8 @@ def _tokenized(draft: Draft, corpus: Corpus) -> Windows | None:
             )
             for text, chats, weight in zip(corpus.texts, corpus.has_chats, weights, strict=True)
         ),
-        tokenizer=draft.graph.give(tokenizer.file),
-        encoding=tokenizer.encoder.settings,
+        tokenizer=draft.graph.give(encoder.file),
+        bos=encoder.bos,
         width=corpus.width,
         count=corpus.count,
         spread=corpus.purpose == "calibration",

@@ -10,7 +10,6 @@ from jobs.planner.request import DataFile, Inputs
 from workers.data.prompts import CALIBRATION_PROMPTS, EVALUATION_PROMPTS, Prompt
 from workers.model.model import Model
 from workers.stages.tokenize import CHARACTERS_PER_TOKEN, join_texts
-from workers.tokenizer.chat import render_chat, render_conversation
 
 Purpose = Literal["calibration", "evaluation"]
 _PASSAGE = 200  # Characters in a row that two unrelated texts would not share.
@@ -41,20 +40,18 @@ class Corpus:
 def prompt_tokens(model: Model, prompt: Prompt, width: int, **switches: bool) -> tuple[int, ...]:
     tokenizer, text = model.tokenizer, prompt.text
     if prompt.is_request and tokenizer.chat_template:
-        text = render_chat(
-            tokenizer.chat_template, [{"role": "user", "content": text}], tokenizer.special_texts | switches
-        )
+        text = tokenizer.render_prompt([{"role": "user", "content": text}], **switches)
     elif prompt.is_request:
         text = f"Question: {text}\nAnswer:"
     # The second half is what gets scored, and must be the model's own.
-    return tuple(tokenizer.encoder.encode(text, parse_special=True)[: width // 2]) or (0,)
+    return tuple(tokenizer.encode(text, parse_special=True)[: width // 2]) or (0,)
 
 
 def _count_tokens(model: Model, text: str, wanted: int, parse_special: bool) -> int:
     """Stops early once there are enough."""
     count, step = 0, 2**16
     for start in range(0, len(text), step):
-        count += len(model.tokenizer.encoder.encode(text[start : start + step], parse_special=parse_special))
+        count += len(model.tokenizer.encode(text[start : start + step], parse_special=parse_special))
         if count >= wanted:
             break
     return count
@@ -64,10 +61,10 @@ def _render_row(model: Model, line: bytes, path: str) -> str:
     (place, row), tokenizer = json.loads(line), model.tokenizer
     if "text" in row:
         return row["text"] + "\n\n"
-    if not tokenizer.chat_template:
+    if not tokenizer.chat_templates:
         raise InputError(f"{path} holds chats, and {model.source.id} has no chat template. Give plain text.")
     try:
-        return render_conversation(tokenizer.chat_template, row, tokenizer.special_texts)
+        return tokenizer.render_chat(row["messages"], row["tools"])
     except ValueError as error:
         raise InputError(
             f"{path}, {place}: the chat template refuses it ({error}). Correct or remove it."

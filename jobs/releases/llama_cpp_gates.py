@@ -1,6 +1,7 @@
 """Judges a GGUF by what llama.cpp made of it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from statistics import fmean
 
 from jobs.graphs.runtimes import Evidence
@@ -11,23 +12,17 @@ from workers.runtimes.llama_cpp import Tried
 from workers.stages.replies import Opinion
 from workers.stages.verify import TryInLlamaCpp
 from workers.tokenizer import SourceTokenizer
-from workers.tokenizer.chat import render_chat
 
 
 def _template_check(asked: TryInLlamaCpp, rendered: str, tokenizer: SourceTokenizer) -> Check:
-    template, bos = str(tokenizer.chat_template), tokenizer.special_texts.get("bos_token", "")
+    template, bos = str(tokenizer.chat_template), tokenizer.tokens[tokenizer.special_ids["bos"]]
     if "strftime_now" in template or "date_string" in template:
         return not_run("template", "The template prints the date.")
     # llama.cpp turns thinking on where a template has the switch.
-    ours = [
-        render_chat(template, asked.chat, tokenizer.special_texts | more)
-        for more in ({}, {"enable_thinking": True})
-    ]
+    ours = [tokenizer.render_prompt(asked.chat, **more) for more in ({}, {"enable_thinking": True})]
     is_same = rendered.removeprefix(bos) in [text.removeprefix(bos) for text in ours]
-    detail = (
-        "as the source does." if is_same else f"as {rendered[:300]!r}, and the source as {ours[0][:300]!r}."
-    )
-    return verdict("template", is_same, f"The file renders a chat of three turns {detail}")
+    how = "the source does" if is_same else f"{rendered[:300]!r}, and the source as {ours[0][:300]!r}"
+    return verdict("template", is_same, f"The file renders a chat of three turns as {how}.")
 
 
 def _stop_check(tried: Tried, opinions: Sequence[Opinion], tokenizer: SourceTokenizer) -> Check:
@@ -51,13 +46,9 @@ def _llama_cpp_checks(
     limits: Limits,
 ) -> Iterator[Check]:
     pairs = zip(asked.probes, tried.probe_tokens, strict=True)
-    wrong = [text for text, ids in pairs if list(ids) != tokenizer.encoder.encode(text, parse_special=True)]
-    detail = (
-        f"They differ from the source's for {wrong[0]!r}."
-        if wrong
-        else "They are the source's on every probe."
-    )
-    yield verdict("token_ids", not wrong, detail)
+    wrong = [text for text, ids in pairs if list(ids) != tokenizer.encode(text, parse_special=True)]
+    detail = f"differ from the source's for {wrong[0]!r}" if wrong else "are the source's on every probe"
+    yield verdict("token_ids", not wrong, f"They {detail}.")
     if tried.chat_prompt is None:
         yield not_run("template", "The model has no chat template.")
     else:
@@ -79,21 +70,14 @@ def judge_in_llama_cpp(
     assert isinstance(evidence.asked, TryInLlamaCpp)
     runtime, replies = evidence.runtime, []
     answers = all(reply.tokens or reply.stopped for reply in tried.replies)
-    checks = [
-        verdict(
-            "runtime",
-            answers,
-            f"llama.cpp {runtime.version} loads it and {'replies' if answers else 'is silent'}.",
-        )
-    ]
+    detail = f"llama.cpp {runtime.version} loads it and {'replies' if answers else 'is silent'}."
+    checks = [verdict("runtime", answers, detail)]
     if tokenizer:
         checks += _llama_cpp_checks(evidence.asked, tried, opinions, tokenizer, limits)
-        shares = [fmean(gap == 0 for gap in each.gaps) if each.gaps else None for each in opinions] or [
-            None
-        ] * len(QUESTIONS)
+        shares = [fmean(gap == 0 for gap in each.gaps) if each.gaps else None for each in opinions]
         replies = [
             Reply(prompt=prompt, text=reply.text, stopped=reply.stopped, source_agreement=share)
-            for prompt, reply, share in zip(QUESTIONS, tried.replies, shares, strict=True)
+            for prompt, reply, share in zip_longest(QUESTIONS, tried.replies, shares)
         ]
     record = RuntimeRecord(name=runtime.name, version=runtime.version, kind="served", replies=replies)
     return runtime_checks(checks, "It needs the source to be run, and it was not."), record

@@ -59,7 +59,7 @@ DAMAGE = {
     "num_hidden_layers: Input should be less than or equal to 1024": config(num_hidden_layers=10**9),
     "config.json of tiny is not valid JSON": lambda model: truncate(model / "config.json"),
     "has no config.json": lambda model: (model / "config.json").unlink(),
-    "neither tokenizer.json nor": lambda model: (model / "tokenizer.json").unlink(),
+    "Give a tokenizer.json": lambda model: (model / "tokenizer.json").unlink(),
     "tokenizer's files are damaged": lambda model: edit_json(model / "tokenizer.json", model={"merges": []}),
     "Pickled weights": lambda model: (model / "model.safetensors").rename(model / "pytorch_model.bin"),
     "lists model-2.safetensors, which is missing": index("model-2.safetensors"),

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from workers.tokenizer.splitting import LLAMA3_PATTERN, QWEN2_PATTERN, QWEN35_PATTERN, TEKKEN_PATTERN
+from workers.containers.gguf.splitting import LLAMA3_PATTERN, QWEN2_PATTERN, QWEN35_PATTERN, TEKKEN_PATTERN
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 640
@@ -105,6 +105,7 @@ def write_tokenizer(folder, kind="smollm", bos=False):
     settings = {"bos_token": "<s>", "eos_token": "</s>"}
     if kind == "sentencepiece":
         (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+        settings |= {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
     elif kind == "sentencepiece-json":
         sentencepiece_as_json().save(str(folder / "tokenizer.json"))
     else:

@@ -17,30 +17,19 @@ from workers.data.text import parse_json_object
 from workers.sources.files import describe_file, range_reader, read_whole
 from workers.sources.gguf_source import resolve_gguf_source
 from workers.sources.source import RemoteFile, Source, WeightFile
-from workers.tokenizer.chat import TEMPLATES_FOLDER
+from workers.tokenizer.loading import TOKENIZER_FILE
 
 MAX_SIDE_FILE_BYTES = 128 * 2**20
 LICENCE = re.compile(r"(licen[cs]e|notice|copying)([-_.]\w+)?", re.IGNORECASE)
 _OWN_CODE = re.compile(r"\w[\w.-]*\.(py|model|tiktoken)")
 _SIDE_FILES = {
     INDEX,
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
-    "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",
-    "tekken.json",
     "video_preprocessor_config.json",
-    "vocab.json",
-    "vocab.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
 }
 
 
@@ -51,7 +40,7 @@ class _Folder:
         self._store = open_store(uri)
         self.names = [entry.key for entry in self._store.entries(recursive=False)]
         for folder in self._store.folders(""):
-            is_read = folder == TEMPLATES_FOLDER
+            is_read = folder == "additional_chat_templates"
             self.names += [entry.key for entry in self._store.entries(folder)] if is_read else [f"{folder}/"]
 
     def describe(self, name: str) -> RemoteFile:
@@ -122,7 +111,7 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
     wanted = [
         name
         for name in place.names
-        if name in _SIDE_FILES or LICENCE.fullmatch(name) or name.startswith(f"{TEMPLATES_FOLDER}/")
+        if name in _SIDE_FILES or LICENCE.fullmatch(name) or TOKENIZER_FILE.fullmatch(name)
     ]
     with ThreadPoolExecutor(8) as pool:
         card = pool.submit(lambda: read_side_file("README.md") if "README.md" in place.names else b"")

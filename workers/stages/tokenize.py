@@ -10,7 +10,7 @@ from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output
 from workers.data.windows import Windows
-from workers.tokenizer.encoder import Encoder, EncoderSettings
+from workers.tokenizer.encoder import Encoder
 
 # No real text has longer tokens on average, so this much text for each token is always enough.
 CHARACTERS_PER_TOKEN = 16
@@ -33,7 +33,7 @@ def _encode(encoder: Encoder, text: str, parse_special: bool) -> np.ndarray:
     parts = [np.zeros(0, np.int32)]
     for start in range(0, len(text), _TOKENIZED_WHOLE):
         ids = encoder.encode(text[start : start + _TOKENIZED_WHOLE], parse_special=parse_special)
-        parts.append(np.array(ids[1:] if start and encoder.settings.bos is not None else ids, np.int32))
+        parts.append(np.array(ids[1:] if start and encoder.bos is not None else ids, np.int32))
     return np.concatenate(parts)
 
 
@@ -62,7 +62,7 @@ class TokenizeText(Output):
 
     texts: tuple[Text, ...]
     tokenizer: Blob
-    encoding: EncoderSettings
+    bos: int | None  # Set if every text begins with it.
     width: int
     count: int  # At most this many windows.
     spread: bool  # Taken evenly from all the text, or else from its start.
@@ -70,7 +70,7 @@ class TokenizeText(Output):
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Windows]]:
         for output in batch:
-            encoder = Encoder(context.blobs.get(output.tokenizer), output.encoding)
+            encoder = Encoder(context.blobs.get(output.tokenizer), output.bos)
             yield output, output.cut(encoder, [context.blobs.get(t.content).decode() for t in output.texts])
 
     def cut(self, encoder: Encoder, texts: Sequence[str]) -> Windows:
@@ -94,6 +94,6 @@ class TokenizeText(Output):
             for number in range(quota)
         ]
         windows = tokens[: available * self.width].reshape(available, self.width)[chosen]
-        if (bos := self.encoding.bos) is not None:
-            windows[windows[:, 1] != bos, 0] = bos
+        if encoder.bos is not None:
+            windows[windows[:, 1] != encoder.bos, 0] = encoder.bos
         return Windows.of(windows).model_copy(update={"by_text": tuple(quotas)})

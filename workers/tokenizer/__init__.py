@@ -1,136 +1,125 @@
-"""A source's tokenizer: encoding text with it, and stating it in GGUF so that llama.cpp agrees."""
+"""A source's tokenizer, as transformers makes it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gguf import GGUFValueType, TokenType
-
 from cluster.errors import InputError
-from workers.containers.gguf.header import Metadata, Typed
 from workers.data.text import parse_json_object
-from workers.tokenizer.chat import read_chat_templates
-from workers.tokenizer.encoder import Encoder, EncoderSettings
-from workers.tokenizer.vocabulary import Vocabulary, added_tokens, from_sentencepiece, from_tokenizer_json
+from workers.tokenizer.chat import Message, render
+from workers.tokenizer.encoder import Encoder
+from workers.tokenizer.loading import load_tokenizer
 
-_SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+Files = Mapping[str, bytes]  # A model's small files, by name.
+MAX_VOCABULARY = 2**22
 
 
 @dataclass(frozen=True)
 class SourceTokenizer:
+    loaded: Any  # transformers' tokenizer.
     encoder: Encoder
-    file: bytes  # What `encoder` was made from.
-    tokens: list[str]
-    special_texts: dict[str, str]  # Such as `bos_token`, for chat templates.
-    chat_template: str | None
-    gguf_metadata: Metadata
-    warnings: list[str]
-    stop_ids: tuple[int, ...]
+    tokens: list[str]  # One for each embedding.
+    special_ids: dict[str, int]  # By role: bos and eos, and unk and pad if it has them.
+    stop_ids: tuple[int, ...]  # eos comes first.
+    adds_eos: bool
+    sentencepiece: bytes  # tokenizer.model, if there is one. transformers may not have used it.
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        found = self.loaded.chat_template or {}
+        return found if isinstance(found, dict) else {"default": found}
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.chat_templates.get("default")
+
+    def encode(self, text: str, *, parse_special: bool) -> list[int]:
+        return self.encoder.encode(text, parse_special=parse_special)
+
+    def render_chat(self, messages: Sequence[Message], tools: list[Any] | None = None) -> str:
+        """A finished chat. Raises ValueError with what the template raised."""
+        return render(self.loaded, messages, tools=tools)
+
+    def render_prompt(self, messages: Sequence[Message], **switches: bool) -> str:
+        """The prompt after which the assistant speaks."""
+        try:
+            return render(self.loaded, messages, add_generation_prompt=True, **switches)
+        except ValueError as error:
+            raise InputError(
+                f"The model's chat template fails on a plain chat ({error}). "
+                "Correct it, or pass --calibration and --eval-text files."
+            ) from None
 
 
-def _special_ids(vocabulary: Vocabulary, documents: Mapping[str, dict[str, Any]]) -> dict[str, int]:
-    """The tokenizer's own files outrank config.json, which is often stale."""
-    ids_by_text = {text: index for index, text in enumerate(vocabulary.tokens)}
-    named = documents["special_tokens_map.json"] | documents["tokenizer_config.json"]
-    found = {}
-    for role in _SPECIAL_KEYS:
-        token = named.get(f"{role}_token")
-        text = token.get("content") if isinstance(token, dict) else token
-        declared = documents["config.json"].get(f"{role}_token_id")
-        choices = [ids_by_text.get(text or ""), *(declared if isinstance(declared, list) else [declared])]
-        choices.append(vocabulary.default_ids.get(role))
-        if usable := [
-            index for index in choices if type(index) is int and 0 <= index < len(vocabulary.tokens)
-        ]:
-            found[role] = usable[0]
+def _document(files: Files, name: str) -> dict[str, Any]:
+    return parse_json_object(files.get(name, b"{}"), name)
+
+
+def _valid_ids(value: Any, vocab_size: int) -> list[int]:
+    listed = value if isinstance(value, list) else [value]
+    return [index for index in listed if type(index) is int and 0 <= index < vocab_size]
+
+
+def _tokens(loaded: Any, vocab_size: int) -> list[str]:
+    texts = {index: text for text, index in sorted(loaded.get_vocab().items())}
+    # A model runs without an embedding for, say, a padding token that its tokenizer's class adds.
+    optional = set(loaded.special_tokens_map.values()) - {loaded.eos_token}
+    needed = 1 + max(index for index, text in texts.items() if text not in optional)
+    if not needed <= vocab_size <= MAX_VOCABULARY:
+        raise InputError(
+            f"The tokenizer has {needed:,} tokens and the model {vocab_size:,} embeddings (the limit is "
+            f"{MAX_VOCABULARY:,}). Use the model's own tokenizer, or resize its embeddings."
+        )
+    return [texts.get(index, f"[PAD{index}]") for index in range(vocab_size)]
+
+
+def _special_ids(loaded: Any, files: Files, config: dict[str, Any], size: int) -> dict[str, int]:
+    """The tokenizer outranks config.json, which is often stale."""
+    named = _document(files, "special_tokens_map.json") | _document(files, "tokenizer_config.json")
+    found: dict[str, int] = {}
+    for role in ("bos", "eos", "unk", "pad"):
+        key = f"{role}_token_id"
+        ids = _valid_ids(getattr(loaded, key), size) or _valid_ids(config.get(key), size)
+        # Some classes give eos as the unknown token too, though the model has none.
+        if ids and (role != "unk" or "unk_token" in named or ids[0] != found.get("eos")):
+            found[role] = ids[0]
     if "eos" not in found:
         raise InputError("The model names no end-of-text token. Set eos_token in tokenizer_config.json.")
-    found.setdefault("bos", found["eos"])  # llama.cpp would take token 11.
-    return found
+    return found | {"bos": found.get("bos", found["eos"])}
 
 
-def _read(files: Mapping[str, bytes], vocab_size: int, for_gguf: bool) -> SourceTokenizer:
-    names = [
-        "added_tokens",
-        "config",
-        "generation_config",
-        "special_tokens_map",
-        "tokenizer",
-        "tokenizer_config",
-    ]
-    documents = {
-        f"{name}.json": parse_json_object(files.get(f"{name}.json", b"{}"), f"{name}.json") for name in names
-    }
-    if isinstance(inner := documents["config.json"].get("text_config"), dict):
-        documents["config.json"] |= inner
-    settings, described = documents["tokenizer_config.json"], documents["tokenizer.json"]
-    if "tokenizer.model" in files and (not described or described["model"].get("byte_fallback")):
-        vocabulary = from_sentencepiece(files["tokenizer.model"])
-    elif described:
-        vocabulary = from_tokenizer_json(described, for_gguf)
-    else:
-        raise InputError(
-            "The model has neither tokenizer.json nor tokenizer.model. If it has vocab.json and merges.txt, "
-            "load its tokenizer with transformers and save it again."
-        )
-    added = added_tokens(documents)
-    vocabulary.finish(added, vocab_size)
-    ids = _special_ids(vocabulary, documents)
+def _serialized(backend: Any, vocab_size: int) -> bytes:
+    """Without the tokens that have no embedding."""
+    if backend.get_vocab_size() <= vocab_size:
+        return backend.to_str().encode()
+    described = json.loads(backend.to_str())
+    described["added_tokens"] = [token for token in described["added_tokens"] if token["id"] < vocab_size]
+    return json.dumps(described).encode()
+
+
+def read_tokenizer(files: Files, vocab_size: int) -> SourceTokenizer:
+    config, generation = _document(files, "config.json"), _document(files, "generation_config.json")
+    if isinstance(config.get("text_config"), dict):
+        config |= {key: value for key, value in config["text_config"].items() if value is not None}
+    loaded = load_tokenizer(files)
+    loaded.chat_template = loaded.chat_template or _document(files, "chat_template.json").get("chat_template")
+    tokens, ids = _tokens(loaded, vocab_size), _special_ids(loaded, files, config, vocab_size)
+    stops = _valid_ids((generation or config).get("eos_token_id"), vocab_size)
 
     # Truncation and padding are settings for training, which some models were saved with.
-    untruncated = {**described, "truncation": None, "padding": None}
-    file = json.dumps(untruncated).encode() if described else files["tokenizer.model"]
-    control = {
-        text: i for i, text in enumerate(vocabulary.tokens) if vocabulary.types[i] == TokenType.CONTROL
-    }
-    plain = {token.text: token.id for token in added if token.text not in control}
-    encoding = EncoderSettings(
-        is_json=bool(described),
-        control_tokens={} if described else control,
-        added_tokens={} if described else plain,
+    backend = loaded.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    sample = backend.encode(loaded.eos_token or "a")
+    is_added = sample.special_tokens_mask or [False]
+    bos = sample.ids[0] if is_added[0] else None
+    return SourceTokenizer(
+        loaded=loaded,
+        encoder=Encoder(_serialized(backend, vocab_size), bos),
+        tokens=tokens,
+        special_ids=ids if bos is None else ids | {"bos": bos},
+        stop_ids=tuple(dict.fromkeys([ids["eos"], *stops])),
+        adds_eos=bool(is_added[-1]),
+        sentencepiece=files.get("tokenizer.model", b""),
     )
-    encoder = Encoder(file, encoding)
-    before, after = encoder.wrapping()
-    adds_bos = bool(before) or bool(settings.get("add_bos_token", not described))
-    if before:
-        ids["bos"] = before[0]
-    encoder.settings = encoding.model_copy(update={"bos": ids["bos"] if adds_bos else None})
-
-    metadata: Metadata = {
-        **vocabulary.settings,
-        "tokens": vocabulary.tokens,
-        "token_type": Typed(GGUFValueType.INT32, vocabulary.types),
-        **({"scores": Typed(GGUFValueType.FLOAT32, vocabulary.scores)} if vocabulary.scores else {}),
-        **{f"{_SPECIAL_KEYS[role]}_token_id": index for role, index in ids.items()},
-        "add_bos_token": adds_bos,
-        "add_eos_token": bool(after) or bool(settings.get("add_eos_token")),
-    }
-    stops = documents["generation_config.json"].get("eos_token_id")
-    stops = stops if isinstance(stops, list) else [stops]
-    others_that_stop = [i for i in stops if type(i) is int and 0 <= i < vocab_size and i != ids["eos"]]
-    if len(others_that_stop) == 1:  # Llama 3 has several, which llama.cpp knows by their text.
-        metadata["eot_token_id"] = others_that_stop[0]
-    metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
-    templates = read_chat_templates(files, settings)
-    for name, template in templates.items():
-        metadata["tokenizer.chat_template" + ("" if name == "default" else f".{name}")] = template
-    if others := sorted(templates.keys() - {"default"}):
-        metadata["tokenizer.chat_templates"] = others
-    texts = {f"{role}_token": vocabulary.tokens[index] for role, index in ids.items()}
-    flagged = ", ".join([token.text for token in added if token.has_matching_flags][:5])
-    warnings = [f"llama.cpp ignores lstrip, rstrip and single_word, so ids may differ beside {flagged}."]
-    chat = templates.get("default")
-    warnings = warnings if flagged and for_gguf else []
-    stop_ids = (ids["eos"], *others_that_stop)
-    return SourceTokenizer(encoder, file, vocabulary.tokens, texts, chat, metadata, warnings, stop_ids)
-
-
-def read_tokenizer(files: Mapping[str, bytes], vocab_size: int, for_gguf: bool = True) -> SourceTokenizer:
-    """`files` are the model's small files, by name."""
-    try:
-        return _read(files, vocab_size, for_gguf)
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"The tokenizer's files are damaged ({type(error).__name__}: {error}). Copy them again."
-        ) from None

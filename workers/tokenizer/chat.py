@@ -1,79 +1,34 @@
-"""Finds a model's chat templates, and renders them in a sandbox."""
+"""Renders chats through transformers, whose templates run in a sandbox."""
 
-import functools
 import json
-import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from pathlib import PurePosixPath
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from cluster.errors import InputError
-from workers.data.text import decode_text, parse_json_object
-
-TEMPLATES_FOLDER = "additional_chat_templates"
+Message = Mapping[str, Any]
 # Some templates print today's date, which would make every night's calibration a new one.
 _FIXED_DATE = datetime(2025, 1, 1)
+_PROBE = "Is this text kept?"
 
 
-def read_chat_templates(files: Mapping[str, bytes], tokenizer_config: dict[str, Any]) -> dict[str, str]:
-    """Templates by name. The usual one is called `default`."""
-    found = tokenizer_config.get("chat_template")
-    if "chat_template.jinja" in files:
-        found = decode_text(files["chat_template.jinja"], "chat_template.jinja")
-    elif not found and "chat_template.json" in files:
-        found = parse_json_object(files["chat_template.json"], "chat_template.json").get("chat_template")
-    named = (
-        {"default": found}
-        if isinstance(found, str)
-        else {item["name"]: item["template"] for item in found or []}
-    )
-    for path in sorted(path for path in files if path.startswith(f"{TEMPLATES_FOLDER}/")):
-        named[PurePosixPath(path).stem] = decode_text(files[path], path)
-    return {re.sub(r"\W", "_", name, flags=re.ASCII): str(template) for name, template in named.items()}
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-@functools.cache
-def _compile(template: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(raise_exception=_refuse, strftime_now=_FIXED_DATE.strftime)
-    # `generation` only marks the assistant's text for training, so any plain block can stand in for it.
-    return environment.from_string(
-        re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
-    )
-
-
-def _render(template: str, **variables: Any) -> str:
+def _apply(loaded: Any, messages: Sequence[Message], **variables: Any) -> str:
+    # transformers has no setting for the date, and passes no function on to a template.
+    clock = patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: _FIXED_DATE))
     try:
-        return _compile(template).render(**variables)
+        with clock:
+            return loaded.apply_chat_template(list(messages), tokenize=False, **variables)
     except Exception as error:  # A template is a program, and can raise anything.
         raise ValueError(f"{type(error).__name__}: {error}") from None
 
 
-def render_chat(
-    template: str, messages: Sequence[Mapping[str, Any]], special_texts: Mapping[str, Any]
-) -> str:
-    """The prompt after which the assistant speaks."""
-    try:
-        return _render(template, messages=messages, add_generation_prompt=True, **special_texts)
-    except ValueError as error:
-        raise InputError(
-            f"The model's chat template fails on a plain chat ({error}). "
-            "Correct it, or pass --calibration and --eval-text files."
-        ) from None
+def _with_parts(message: Message) -> Message:
+    text = message.get("content")
+    return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
-def _with_arguments_as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
+def _with_arguments_as_text(message: Message) -> Message:
     def as_text(function: dict[str, Any]) -> dict[str, Any]:
         return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 
@@ -81,12 +36,20 @@ def _with_arguments_as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**message, "tool_calls": calls} if calls else message
 
 
-def render_conversation(template: str, chat: Mapping[str, Any], special_texts: Mapping[str, str]) -> str:
-    """A finished chat, with its tools. Raises ValueError with what the template raised."""
-    render = functools.partial(
-        _render, template, tools=chat["tools"], add_generation_prompt=False, **special_texts
-    )
+def _keeps_text(loaded: Any, message: Message) -> bool:
     try:
-        return render(messages=chat["messages"])
+        return _PROBE in _apply(loaded, [message])
+    except ValueError:
+        return False
+
+
+def render(loaded: Any, messages: Sequence[Message], **variables: Any) -> str:
+    """Raises ValueError with what the template raised."""
+    # A processor's template may want content as a list of parts, and drop a string in silence.
+    probe = {"role": "user", "content": _PROBE}
+    if not _keeps_text(loaded, probe) and _keeps_text(loaded, _with_parts(probe)):
+        messages = [_with_parts(message) for message in messages]
+    try:
+        return _apply(loaded, messages, **variables)
     except ValueError:  # Some templates take a call's arguments only as a string.
-        return render(messages=[_with_arguments_as_text(message) for message in chat["messages"]])
+        return _apply(loaded, [_with_arguments_as_text(message) for message in messages], **variables)

@@ -4,7 +4,10 @@ Going by the rules, not by a fingerprint of the vocabulary, lets fine-tunes with
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
+
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from cluster.errors import InputError
 
@@ -32,15 +35,10 @@ _SPLITTERS = {
 
 
 def _flatten(step: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if not step:
-        return []
-    if step["type"] != "Sequence":
-        return [step]
-    return [
-        inner
-        for part in step.get("pretokenizers") or step.get("normalizers") or []
-        for inner in _flatten(part)
-    ]
+    if not step or step["type"] != "Sequence":
+        return [step] if step else []
+    parts = step.get("pretokenizers") or step.get("normalizers") or []
+    return [inner for part in parts for inner in _flatten(part)]
 
 
 def _rules(step: dict[str, Any]) -> list[str]:
@@ -51,6 +49,8 @@ def _rules(step: dict[str, Any]) -> list[str]:
             return ["digits"]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
             return [pattern]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
+            return [pattern]  # It keeps only the matches, and the known patterns match everything.
     return [json.dumps(step)]
 
 
@@ -58,7 +58,7 @@ def _unsupported(steps: list[dict[str, Any]]) -> InputError:
     return InputError(
         "The tokenizer prepares text in a way that has no known match in llama.cpp, so a GGUF would give "
         f"other token ids: {json.dumps(steps)[:400]}. Supported are SentencePiece BPE and the rules of "
-        f"{', '.join(_SPLITTERS.values())}."
+        f"{', '.join(_SPLITTERS.values())}. Make a safetensors variant."
     )
 
 
@@ -73,27 +73,24 @@ def llama_cpp_splitter(described: dict[str, Any]) -> str:
     return name
 
 
-def described_splitter(name: str) -> tuple[dict[str, Any], bool] | None:
-    """The inverse of `llama_cpp_splitter`: the pre-tokenizer, and whether merges are skipped."""
-    found = next((key for key, known in _SPLITTERS.items() if known == name), None)
-    if found is None:
-        return None
-    steps = []
-    for rule in found[0]:
-        if rule == "digits":
-            steps.append({"type": "Digits", "individual_digits": True})
-        elif rule == "bytes":
-            flags = {"add_prefix_space": False, "trim_offsets": False, "use_regex": "gpt2 words" in found[0]}
-            steps.append({"type": "ByteLevel", **flags})
-        elif rule != "gpt2 words":
-            steps.append(
-                {"type": "Split", "pattern": {"Regex": rule}, "behavior": "Isolated", "invert": False}
-            )
-    return {"type": "Sequence", "pretokenizers": steps}, found[1]
+def byte_level_tokenizer(fields: Mapping[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
+    """The inverse of `llama_cpp_splitter`. `fields` are the keys under `tokenizer.ggml.`."""
+    found = [key for key, name in _SPLITTERS.items() if name == fields.get("pre")]
+    if fields["model"] != "gpt2" or not found:
+        raise ValueError(f"no rules are known for {fields['model']}, {fields.get('pre')}")
+    (*rules, last, _), skips_merges = found[0]
+    merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
+    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=skips_merges))
+    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if "digits" in rules else []
+    if last != "gpt2 words":
+        steps.append(pre_tokenizers.Split(Regex(last), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=last == "gpt2 words"))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return backend
 
 
 def prepends_space(described: dict[str, Any]) -> bool:
-    """For a SentencePiece model saved as tokenizer.json: whether each text gets a leading space."""
+    """For SentencePiece BPE: whether each text gets a leading space."""
     steps = _flatten(described.get("normalizer")) + _flatten(described.get("pre_tokenizer"))
     prepends = False
     for step in steps:
@@ -104,6 +101,8 @@ def prepends_space(described: dict[str, Any]) -> bool:
                 prepends |= step.get("prepend_scheme", "always") != "never"
             case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
                 pass
+            case {"type": "Replace", "pattern": {"Regex": r"\A▁"}, "content": "▁▁"}:
+                pass  # A text that begins with a space gets another, as in llama.cpp.
             case _:
                 raise _unsupported(steps)
     return prepends

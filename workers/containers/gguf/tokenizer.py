@@ -1,0 +1,105 @@
+"""States a tokenizer in a GGUF header so that llama.cpp agrees with it, and rebuilds one from a header."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from unicodedata import normalize
+
+from gguf import TokenType
+from tokenizers import AddedToken, Tokenizer, models, normalizers
+
+from cluster.errors import InputError
+from workers.containers.gguf.header import Metadata
+from workers.containers.gguf.splitting import byte_level_tokenizer
+from workers.containers.gguf.vocabulary import vocabulary_fields
+from workers.tokenizer import SourceTokenizer, read_tokenizer
+from workers.tokenizer.encoder import Encoder
+
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_MATCHED_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+_STOPS_BY_TEXT = re.compile(r"<\|(endoftext|end_of_text|eom_id|eot_id|im_end)\|>|<end_of_turn>")
+
+
+def _stop_fields(tokenizer: SourceTokenizer) -> Metadata:
+    """Besides eos, llama.cpp stops at two ids from the header, and at some tokens that it knows by text."""
+    others = tokenizer.stop_ids[1:]
+    unknown = [index for index in others if not _STOPS_BY_TEXT.fullmatch(tokenizer.tokens[index])]
+    if len(unknown) > 2:
+        raise InputError(
+            f"The model stops at the ids {list(tokenizer.stop_ids)}, and a GGUF has room for three. "
+            "Shorten eos_token_id in generation_config.json, or make a safetensors variant."
+        )
+    stated = others if len(others) == 1 else unknown
+    return dict(zip(["eot_token_id", "eom_token_id"], stated, strict=False))
+
+
+def tokenizer_metadata(tokenizer: SourceTokenizer) -> Metadata:
+    """Raises InputError where llama.cpp would give other ids."""
+    fields = {
+        **vocabulary_fields(tokenizer),
+        **{f"{_ROLES[role]}_token_id": index for role, index in tokenizer.special_ids.items()},
+        "add_bos_token": tokenizer.encoder.bos is not None,
+        "add_eos_token": tokenizer.adds_eos,
+        **_stop_fields(tokenizer),
+    }
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    named = {re.sub(r"\W", "_", name, flags=re.ASCII): t for name, t in tokenizer.chat_templates.items()}
+    for name in sorted(named):
+        metadata["tokenizer.chat_template" + ("" if name == "default" else f".{name}")] = str(named[name])
+    if others := sorted(named.keys() - {"default"}):
+        metadata["tokenizer.chat_templates"] = others
+    return metadata
+
+
+def tokenizer_warnings(tokenizer: SourceTokenizer) -> list[str]:
+    added = tokenizer.loaded.added_tokens_decoder.values()
+    texts = [token.content for token in added if token.lstrip or token.rstrip or token.single_word][:5]
+    cause = "llama.cpp ignores lstrip, rstrip and single_word"
+    return [f"{cause}, so ids may differ beside {', '.join(texts)}."] if texts else []
+
+
+def tokenizer_probes(tokenizer: SourceTokenizer) -> tuple[str, ...]:
+    """Texts for the last added token and the last ordinary one, which a short vocabulary would lack."""
+    backend = tokenizer.encoder.backend
+    added = sorted(backend.get_added_tokens_decoder().keys() - {tokenizer.encoder.bos})
+    last = backend.decode([backend.get_vocab_size(with_added_tokens=False) - 1]).strip()
+    return (normalize("NFC", last), *(tokenizer.tokens[index] for index in added[-1:]))
+
+
+def _backend(fields: Mapping[str, Any]) -> Tokenizer:
+    from transformers.tokenization_utils_base import generate_merges
+
+    vocabulary = {text: index for index, text in enumerate(fields["tokens"])}
+    kinds = dict(zip(fields["tokens"], fields["token_type"], strict=True))
+    whole = {text: kind != TokenType.USER_DEFINED for text, kind in kinds.items() if kind in _MATCHED_WHOLE}
+    if fields["model"] == "llama":
+        scores = dict(zip(fields["tokens"], fields["scores"], strict=True))
+        merges = generate_merges(vocabulary, scores, skip_tokens=whole)
+        backend = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+        prefix = [normalizers.Prepend("▁")] if fields.get("add_space_prefix", True) else []
+        backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+    else:
+        backend = byte_level_tokenizer(fields, vocabulary)
+    backend.add_tokens([AddedToken(text, special=flag, normalized=False) for text, flag in whole.items()])
+    return backend
+
+
+def tokenizer_of_gguf(metadata: Mapping[str, Any]) -> SourceTokenizer:
+    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    ids = {key.removesuffix("_token_id"): value for key, value in fields.items() if key.endswith("_token_id")}
+    try:
+        tokens, files = fields["tokens"], {"tokenizer.json": _backend(fields).to_str().encode()}
+        settings = {f"{role}_token": tokens[ids[name]] for role, name in _ROLES.items() if name in ids}
+        adds_bos = fields["model"] == "llama" or fields.get("pre") in ("llama-bpe", "tekken")
+        bos = ids["bos"] if fields.get("add_bos_token", adds_bos) else None
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise InputError(
+            f"The GGUF's tokenizer is damaged or not supported ({type(error).__name__}: {error})."
+        ) from None
+    settings["chat_template"] = metadata.get("tokenizer.chat_template")
+    files["tokenizer_config.json"] = json.dumps(settings).encode()
+    files["config.json"] = json.dumps({"eos_token_id": [ids.get("eot"), ids.get("eom")]}).encode()
+    tokenizer = read_tokenizer(files, len(tokens))
+    return replace(tokenizer, tokens=tokens, encoder=Encoder(tokenizer.encoder.file, bos))
