@@ -207,7 +207,8 @@ class VariantEncoding:
         return self._draft.graph.add(output, self._tasks.task(spec))
 
     def _add_input_scale(self, block: int | None, kind: str) -> Ref:
-        assert isinstance(corpus := self._variant.statistics, Corpus)
+        corpus = self._variant.statistics
+        assert isinstance(corpus, Corpus)
         statistics = self._tasks.statistics[corpus]
         alike = (spec for spec in self._model.blocks[block] if kind_of(spec) == kind)
         foldings = {spec.module: self._consumes.get(spec.name) for spec in alike}

@@ -15,6 +15,8 @@ from tests.support.models import SMOLLM, add_mtp, edit_weights, make_model
 from tests.support.runs import manifest_of
 from tests.support.vllm import required_vllm
 from tests.support.vllm_names import expected_parameters
+from tests.workers.runtimes.checkpoints import kl_from, model_holding
+from jobs.policy.schemes import SCHEMES
 from workers.runtimes.vllm import check_loading
 
 TOKENS = list(range(40, 72))
@@ -101,6 +103,14 @@ def test_every_parameter_that_vllm_takes_equals_our_decode(tiny, case):
         )
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_vllm_predicts_as_transformers_does_with_our_decode(tiny, case):
+    folder, loaded = tiny[case]
+    assert loaded.no_logits_because is None
+    limit = 1 if SCHEMES[case.split()[1]].activations else 0.005  # The gate's.
+    assert kl_from(model_holding(folder, decoded(folder)), TOKENS, loaded.logits) < limit
+
+
 @pytest.mark.parametrize("name", DAMAGE)
 def test_the_loader_check_fails_on_damage(tiny, name):
     assert DAMAGE[name][2] in " ".join(tiny[name][1].problems)
@@ -131,7 +141,7 @@ def load(folder):
     )
 
 
-@pytest.mark.parametrize("name", [name for name, scheme in SCHEMES.items() if scheme.container != "modelopt"])
+@pytest.mark.parametrize("name", [name for name, scheme in SCHEMES.items() if scheme.container.name != "modelopt"])
 def test_transformers_loads_a_real_model_and_holds_our_decode(smollm, name):
     folder = folder_of(next(variant for variant in smollm.variants if variant.name == name))
     model, tokenizer = load(folder), transformers.AutoTokenizer.from_pretrained(folder)

@@ -73,7 +73,7 @@ class Description:
     @cached_property
     def _routers(self) -> set[str]:
         """The last matrix before a mixture that has a row for each expert, and gates that have one row."""
-        routers, multiplied = set(), defaultdict(list)
+        routers, multiplied = set(), defaultdict[int | None, list[str]](list)
         for name in self._rehearsal.inputs:
             block, expert = self.network.block_of(name), self.skeleton.expert_of(name)
             if expert:

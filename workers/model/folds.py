@@ -55,7 +55,7 @@ def _guesses(rehearsal: Rehearsal) -> Iterator[Fold]:
 
 def _changes_nothing(rehearsal: Rehearsal, folds: list[Fold]) -> bool:
     """Powers of two lose no bit, and are large enough here to run into any clamp."""
-    stand_ins, norms, rows, columns = rehearsal.stand_ins, {}, {}, {}
+    stand_ins, norms, rows, columns = rehearsal.stand_ins, {}, {}, dict[str, Tensor]()
     for fold in folds:
         weight, bias = (f"{fold.producer}.{kind}" for kind in ("weight", "bias"))
         produced = stand_ins.weights[weight]

@@ -138,12 +138,12 @@ class _Matching:
     def other(self, entry: TensorEntry, saved_blocks: set[str]) -> TensorSpec:
         """A tensor that the language model does not hold."""
         spec, config = spec_from_name(entry), self._description.config
-        part = spec.part if spec.part in (Part.TOWER, Part.PREDICTION) else Part.OUTSIDE
+        part: Part | None = spec.part if spec.part in (Part.TOWER, Part.PREDICTION) else Part.OUTSIDE
         part = Part.TOWER if entry.name in self.in_towers else part
         if (found := re.match(r"(.*?)\.(\d+)\.", entry.name)) and found[1] in saved_blocks:
             is_beyond = int(found[2]) >= self._description.network.block_count
             is_expected = library.is_left_out_on_loading(self._skeleton.model, entry.name)
-            if not (is_expected or (is_beyond and getattr(config, "num_nextn_predict_layers", 0))):
+            if not (is_expected or (is_beyond and getattr(config, "num_nextn_predict_layers", False))):
                 raise no_place_for([entry.name], self._model, config.model_type)
             part = Part.PREDICTION if is_beyond else Part.UNUSED
         return replace(spec, block=None, part=part)

@@ -94,10 +94,9 @@ class Runner:
             ends = (
                 [self.head_inputs(leaving)] if block == self.network.block_count - 1 else floats_in(leaving)
             )
-        ends, gradient = zip(
-            *(pair for pair in zip(ends, gradient, strict=True) if pair[0].requires_grad), strict=True
-        )
-        return torch.autograd.grad(ends, floats_in(entering), gradient, materialize_grads=True)
+        pairs = [pair for pair in zip(ends, gradient, strict=True) if pair[0].requires_grad]
+        outputs, at_outputs = zip(*pairs, strict=True)
+        return torch.autograd.grad(outputs, floats_in(entering), at_outputs, materialize_grads=True)
 
     def head_inputs(self, state: State) -> Tensor:
         return self._around_the_blocks(self._streamer.head_inputs, state)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
+from cluster.blobs import Blob
 from cluster.errors import InputError
 from cluster.outputs import Context, Output, Ref
 from workers.stages.passes import Hidden, Pass, running, store_tensors
@@ -67,7 +68,7 @@ class Collect(Pass):
     def _collect(
         self, runner: "Runner", context: Context, keeps_inputs: bool
     ) -> tuple[Collected, BlockInputs]:
-        totals, blocks, mixtures, states = _Totals(), {}, {}, self.begin(runner, context)
+        totals, blocks, mixtures, states = _Totals(), {}, dict[str, Blob](), self.begin(runner, context)
         routed: dict[str, list[tuple[Tensor, ...]]] = defaultdict(list)
         for block in runner.blocks(self.blocks):
             if keeps_inputs:

@@ -142,7 +142,7 @@ class EstimateVocabularyCosts(ModelOutput):
     def _gradients(self, runner: "Runner", context: Context) -> GradientsOf:
         import torch
 
-        lookups, predictions = [], []
+        lookups, predictions = list[Any](), list[Any]()
         for shard, ref in self.lookups:
             windows = torch.tensor(unpack_array(context.blobs.get(shard)), device=runner.device)
             lookups += zip(

@@ -42,7 +42,7 @@ def add_sums(shards: Sequence[dict[str, Sums]]) -> dict[str, Sums]:
     for module in sorted({module for shard in shards for module in shard}):
         squares, peaks, tokens = zip(*(shard[module] for shard in shards if module in shard), strict=True)
         totals[module] = Sums(
-            np.sum(squares, axis=0, dtype=np.float64).astype(np.float32),
+            np.array(np.sum(squares, axis=0, dtype=np.float64), np.float32),
             np.max(peaks, axis=0),
             np.array(np.sum(tokens, dtype=np.float64), np.float32),
         )

@@ -1,6 +1,7 @@
 """Tiny checkpoints whose quantized tensors are random codes, with the values that those stand for."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -26,7 +27,21 @@ _HYBRID = {
     "linear_num_value_heads": 8,
     "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
 }
+_LOCAL_EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
+_GRANITE = {
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.05,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 2.0,
+}
 _SETTINGS = {
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _LOCAL_EXPERTS,
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128},
+    "mixtral": _LOCAL_EXPERTS,
+    "olmo2": {},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0},
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 4},
     "qwen2": {},
@@ -36,7 +51,15 @@ _SETTINGS = {
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 128},
 }
 _TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
-_KEPT = ("lm_head", "mlp.gate", "shared_expert_gate")
+_SIGLIP = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+_TOWERS = {
+    "qwen3_5": ("qwen3_5_text", _TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _TOWER),
+    "idefics3": ("llama", _SIGLIP),
+}
+_KEPT = re.compile(r"(lm_head|mlp\.gate|shared_expert_gate)$|visual|vision_model|connector")
+# From transformers' names in memory to those in its files.
+_MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 _FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -44,14 +67,15 @@ _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4,
 
 
 def random_model(kind):
-    """`kind` is a model_type. Those of Qwen3.5 that do not end in _text have a vision tower."""
+    """`kind` is a model_type. Those in _TOWERS have a vision tower."""
     torch.manual_seed(0)
     if kind in _SETTINGS:
         config = transformers.AutoConfig.for_model(kind, **_SIZES | _SETTINGS[kind])
         model = transformers.AutoModelForCausalLM.from_config(config)
     else:
-        text = _SIZES | _SETTINGS[f"{kind}_text"]
-        config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=_TOWER)
+        text_kind, tower = _TOWERS[kind]
+        text = _SIZES | _SETTINGS[text_kind] | {"model_type": text_kind, "tie_word_embeddings": False}
+        config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=dict(tower))
         model = transformers.AutoModelForImageTextToText.from_config(config)
     config.architectures = [type(model).__name__]
     for name, parameter in model.requires_grad_(False).named_parameters():
@@ -59,9 +83,9 @@ def random_model(kind):
     return model.eval()
 
 
-def _matrices(model):
-    """Views of the model's parameters, with a module for each projection of each expert."""
-    for name, parameter in model.named_parameters():
+def _matrices(parameters):
+    """Views of these named parameters, with a module for each projection of each expert."""
+    for name, parameter in parameters:
         stem, _, leaf = name.rpartition(".")
         if not stem.endswith(".experts"):
             yield name, parameter
@@ -127,18 +151,18 @@ def _quantization_config(scheme, group, ignore, also):
     }
 
 
-def write_checkpoint(folder, kind, scheme=None, group=64, also=()):
+def write_checkpoint(folder, kind, scheme=None, group=64, also=(), kept=()):
     """Return transformers' model with the decoded weights, and those weights by checkpoint name.
 
-    `also` names modules to quantize besides the usual ones.
+    `also` names modules to quantize besides the usual ones, and `kept` the endings of ones to leave alone.
     """
     model = random_model(kind)
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    ignore = [name for name in linears if name.endswith(_KEPT) or "visual" in name]
+    ignore = [name for name in linears if _KEPT.search(name) or name.endswith(kept)]
     ignore += [name for name, _ in model.named_modules() if name.endswith("mlp.gate")]
     linears, ignore = [*linears, *also], [name for name in ignore if name not in also]
     tensors, decoded = {}, {}
-    for name, parameter in _matrices(model):
+    for name, parameter in _matrices(model.named_parameters()):
         module = name.removesuffix(".weight")
         if scheme and (module in linears or ".experts." in name) and module not in ignore:
             parts, values = _random_codes(scheme, *parameter.shape, group)
@@ -147,6 +171,8 @@ def write_checkpoint(folder, kind, scheme=None, group=64, also=()):
         else:
             tensors[name] = parameter
         decoded[name] = parameter.numpy()
+    if kind == "mixtral":
+        tensors = {".".join(_MIXTRAL_NAMES.get(p, p) for p in n.split(".")): t for n, t in tensors.items()}
     config = model.config.to_dict()
     if scheme:
         config["quantization_config"] = _quantization_config(scheme, group, ignore, also)
@@ -156,3 +182,20 @@ def write_checkpoint(folder, kind, scheme=None, group=64, also=()):
         {name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors"
     )
     return model, decoded
+
+
+def model_holding(folder, decoded):
+    """transformers' model for the folder's config, with these weights by checkpoint name."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    has_tower = hasattr(config, "vision_config")
+    auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, dtype=torch.float32).requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        for part_name, part in [(name, parameter)] if name in decoded else _matrices([(name, parameter)]):
+            part.copy_(torch.tensor(decoded[part_name]))
+    return model.eval()
+
+
+def kl_from(model, tokens, logits):
+    expected = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    return (expected.exp() * (expected - torch.tensor(logits).log_softmax(-1))).sum(-1).mean().item()

@@ -11,7 +11,7 @@ from cluster.errors import InputError, QuantfleetError
 from tests.support.models import edit_json, edit_weights
 from tests.support.vllm import plugin_wheel, required_vllm, vllm_at
 from tests.support.vllm_names import expected_parameters
-from tests.workers.runtimes.checkpoints import write_checkpoint
+from tests.workers.runtimes.checkpoints import kl_from, write_checkpoint
 from workers.runtimes.runtime import Runtime
 from workers.runtimes.vllm import check_loading, find_vllm
 from workers.runtimes.vllm_loader import SUITED_VERSION
@@ -27,16 +27,20 @@ DENSE = [
     ("qwen3", "NVFP4", 16),
     ("qwen3", "FP8_DYNAMIC", None),
 ]
-NEVER_RUN = [
+ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+EXPERTS_AND_DELTA_NET = [
     ("qwen3_moe", None, None),
     ("qwen3_moe", "W4A16", 64),
-    ("qwen3_moe", "FP8_DYNAMIC", None),
+    # Only the experts, so that no other layer's rounding of activations can pass for theirs.
+    ("qwen3_moe", "FP8_DYNAMIC", None, (), ATTENTION),
+    ("qwen3_moe", "NVFP4", 16, (), ATTENTION),
     ("qwen3_5_text", "NVFP4A16", 16),
     ("qwen3_5_moe_text", "W4A16_ASYM", 64),
     ("qwen3_5_moe_text", "NVFP4A16", 16),
     ("qwen3_5", "W4A16_ASYM", 64),
     ("qwen3_5_moe", "W4A16_NVFP4", 16),
 ]
+FAMILIES = [(kind, "W4A16") for kind in ("granite", "granitemoe", "idefics3", "mixtral", "olmo2", "smollm3")]
 LAYER = "model.layers.0"
 
 
@@ -56,6 +60,14 @@ def narrow(name):
     return lambda tensors: tensors.update({f"{LAYER}.{name}": tensors[f"{LAYER}.{name}"][:, :1].clone()})
 
 
+def swap_experts(tensors):
+    for name in [name for name in tensors if name.startswith(f"{LAYER}.mlp.experts.0.")]:
+        other = name.replace("experts.0.", "experts.1.")
+        tensors[name], tensors[other] = tensors[other], tensors[name]
+
+
+# These load soundly, so only the logits can show them.
+FAULTS = {"swapped experts": swap_experts, "wrong scale": halve("mlp.experts.1.down_proj.weight_scale")}
 DAMAGE = {
     "zero point": (
         "W4A16_ASYM",
@@ -106,19 +118,22 @@ def checked(tmp_path_factory):
     # The damaged ones come first, to show that a failure spoils nothing after it.
     for case, (scheme, change, _) in DAMAGE.items():
         edit_weights(add(case, "qwen3_moe" if "expert" in case else "qwen3", scheme), change)
+    for case, change in FAULTS.items():
+        edit_weights(add(case, "qwen3_moe", "W4A16"), change)
+    add("convolution", "lfm2")
     for case in ("Unheard", "Plugged"):
         edit_json(add(case, "qwen3") / "config.json", architectures=[f"{case}ForCausalLM"])
         edit_weights(folders[case], rename("model.", "odd."))
     edit_json(add("awq", "qwen3") / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
     edit_weights(add("nested", "qwen3_5_text", "W4A16"), rename("model.", "model.language_model."))
-    for case in DENSE + NEVER_RUN:
+    for case in DENSE + EXPERTS_AND_DELTA_NET + FAMILIES:
         add(case, *case)
     plugin = {"plugins": ["tiny"], "wheels": [plugin_wheel(root, PLUGIN)]}
     found = check_loading(runtime, list(folders.values()), TOKENS, want_parameters=True, **plugin)
     return {case: (loaded, *written[case]) for case, loaded in zip(folders, found, strict=True)}
 
 
-@pytest.mark.parametrize("case", [*DENSE, *NEVER_RUN, "nested", "Plugged"], ids=str)
+@pytest.mark.parametrize("case", [*DENSE, *EXPERTS_AND_DELTA_NET, "nested", "Plugged"], ids=str)
 def test_vllm_holds_the_decoded_weights(checked, case):
     loaded, _, decoded = checked[case]
     assert (loaded.problems, loaded.unsupported) == ([], None)
@@ -128,9 +143,10 @@ def test_vllm_holds_the_decoded_weights(checked, case):
         np.testing.assert_allclose(loaded.parameters[name], values, rtol=1e-6, err_msg=name, strict=True)
 
 
-@pytest.mark.parametrize("case", DENSE, ids=str)
+@pytest.mark.parametrize("case", [*DENSE, *EXPERTS_AND_DELTA_NET, *FAMILIES], ids=str)
 def test_logits_are_those_of_the_decoded_weights(checked, case):
     loaded, model, _ = checked[case]
+    assert (loaded.problems, loaded.no_logits_because) == ([], None)
     expected = model(torch.tensor([TOKENS])).logits[0].numpy()
     assert (loaded.logits.shape, loaded.logits.dtype) == (expected.shape, np.float32)
     # The reference does not round activations, so vLLM must differ from it where the scheme does.
@@ -138,11 +154,17 @@ def test_logits_are_those_of_the_decoded_weights(checked, case):
     assert least <= np.linalg.norm(loaded.logits - expected) / np.linalg.norm(expected) < most
 
 
-@pytest.mark.parametrize("case", NEVER_RUN, ids=str)
-def test_absent_logits_are_explained(checked, case):
-    loaded = checked[case][0]
-    assert loaded.logits is None
-    assert "need a GPU" in loaded.no_logits_because
+@pytest.mark.parametrize("case", FAULTS)
+def test_a_fault_among_the_experts_shows_in_the_logits(checked, case):
+    loaded, model, _ = checked[case]
+    assert loaded.problems == []
+    assert kl_from(model, TOKENS, loaded.logits) > 0.005
+
+
+def test_a_layer_with_no_stand_in_gives_no_logits_rather_than_wrong_ones(checked):
+    loaded = checked["convolution"][0]
+    assert (loaded.problems, loaded.logits) == ([], None)
+    assert "no kernel for ShortConv" in loaded.no_logits_because
 
 
 @pytest.mark.parametrize("case", DAMAGE)

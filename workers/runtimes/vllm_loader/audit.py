@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from .weights import is_cache_scales
+from .weights import has_weight_only_nvfp4, is_cache_scales, is_nvfp4
 
 # Floats are marked with NaN. Any integer is a valid code, so only a whole row of these counts.
 _INTEGER_MARKS = {torch.uint8: 0x9E, torch.int8: -0x62}
@@ -24,19 +24,12 @@ _FUSED_PARTS = {
 }
 
 
-def _has_weight_only_nvfp4(layer: nn.Module) -> bool:
-    method = getattr(layer, "quant_method", None)
-    if hasattr(method, "spec"):  # ModelOpt's linear layers.
-        return getattr(method, "akey", None) is None
-    return getattr(method, "use_a16", False)
-
-
 def _required(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     """Each parameter that the checkpoint must fill: its layer's path, the layer, its name, its data."""
     seen = set()
     for path, layer in model.named_modules():
         for name, parameter in layer.named_parameters(recurse=False):
-            unused = name.endswith(("input_scale", "input_global_scale")) and _has_weight_only_nvfp4(layer)
+            unused = name.endswith(("input_scale", "input_global_scale")) and has_weight_only_nvfp4(layer)
             if not (unused or is_cache_scales(layer) or id(parameter) in seen or parameter.numel() == 0):
                 seen.add(id(parameter))
                 yield path, layer, name, parameter.data
@@ -84,7 +77,7 @@ def audit(model: nn.Module) -> list[str]:
         elif marked.any():
             place = _place(path, layer, name, marked)
             problems.append(f"{path}.{name} is only partly filled: nothing came for {place}{or_nan}.")
-        elif name.removeprefix("w13_") in _SHARED_SCALES and _is_nvfp4(layer):
+        elif name.removeprefix("w13_") in _SHARED_SCALES and is_nvfp4(layer):
             groups = data.reshape(-1, data.shape[-1])
             if unequal := (groups != groups[:, :1]).any(-1).nonzero().flatten().tolist():
                 expert = f" of expert {unequal[0]}" if name.startswith("w13_") else ""
@@ -94,8 +87,3 @@ def audit(model: nn.Module) -> list[str]:
                     "but vLLM applies one value to them all."
                 )
     return problems
-
-
-def _is_nvfp4(layer: nn.Module) -> bool:
-    names = (name for name, _ in layer.named_parameters(recurse=False))
-    return any(name.endswith(("weight_global_scale", "weight_scale_2")) for name in names)

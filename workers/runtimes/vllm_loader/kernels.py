@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention, softplus
+from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_fn, torch_chunk_gated_delta_rule
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.kernels import linear as choices
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.attention import Attention
@@ -17,14 +19,17 @@ from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.quantization import modelopt
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_embedding import (
     CompressedTensorsEmbeddingWNA16Int,
 )
 from vllm.platforms import PlatformEnum
+from vllm.utils.torch_utils import LayerName
 
 from .weights import decode_integers, decode_nvfp4
 
+REPLACED_ATTENTION = (Attention, QwenGatedDeltaNetAttention)
 _LAYERS = "vllm.model_executor.layers"
 _EXPERTS = f"{_LAYERS}.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
@@ -70,11 +75,15 @@ class DynamicFp8Kernel(_RunsAnywhere, choices.FP8ScaledMMLinearKernel):
         return not config.activation_quant_key.scale.static, "the loader check has no static FP8 kernel"
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        step = x.abs().amax(-1, keepdim=True).clamp(min=1 / 512) / _FP8_MAX
-        rounded = (x / step).to(torch.float8_e4m3fn).float() * step
-        return linear(rounded, layer.weight.data.float().T * layer.weight_scale.data.reshape(-1, 1), bias)
+        weight = layer.weight.data.float().T * layer.weight_scale.data.reshape(-1, 1)
+        return linear(round_to_fp8(x), weight, bias)
 
     apply_scaled_mm = None  # Abstract, but called only by the method that is replaced above.
+
+
+def round_to_fp8(x: Tensor) -> Tensor:
+    step = x.abs().amax(-1, keepdim=True).clamp(min=1 / 512) / _FP8_MAX
+    return (x / step).to(torch.float8_e4m3fn).float() * step
 
 
 def _attend(self: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -89,6 +98,20 @@ def _attend(self: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__:
     )
     mixed = scaled_dot_product_attention(q, k, v, visible, scale=self.impl.scale, enable_gqa=True)
     return mixed.transpose(0, 1).reshape(count, -1)
+
+
+def _delta_rule(
+    mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: LayerName
+) -> None:
+    """What Gated DeltaNet does between its projections, for one sequence with no cache."""
+    layer = get_forward_context().no_compile_layers[layer_name.value]
+    mixed = causal_conv1d_fn(mixed_qkv.T[None], layer.conv1d.weight[:, 0], activation=layer.activation).mT
+    q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
+    q, k = (x.unflatten(-1, (layer.num_k_heads, -1)) for x in (q, k))
+    v = v.unflatten(-1, (layer.num_v_heads, -1))
+    decay = -layer.A_log.exp() * softplus(a[None] + layer.dt_bias)
+    read, _ = torch_chunk_gated_delta_rule(q, k, v, decay, b[None].sigmoid(), use_qk_l2norm_in_kernel=True)
+    core_attn_out.copy_(read[0])
 
 
 def _look_up(self: Any, layer: Any, ids: Tensor) -> Tensor:
@@ -116,11 +139,12 @@ def install() -> None:
     _replace(choices.__name__, "MarlinNvFp4LinearKernel", WeightOnlyNvfp4Kernel)
     _replace(layer_utils.__name__, "dispatch_cpu_unquantized_gemm", _use_plain_matmul)
     Attention.forward = _attend
+    _replace(f"{_LAYERS}.mamba.ops.cpu.gdn_attention", "cpu_gdn_attention_core", _delta_rule)
     CompressedTensorsEmbeddingWNA16Int.embedding = _look_up
     # It is ModelOpt's GPU kernels that want 16 bits, not its loader.
     modelopt.ModelOptNvFp4Config.get_supported_act_dtypes = lambda _: [torch.float32]
 
-    # Experts are loaded and never run, so they need a backend's name and no kernel.
+    # Loading needs only a backend's name. PlainExperts takes over before its kernel would be built.
     for module, family, backend in (
         (f"{_LAYERS}.fused_moe.unquantized_fused_moe_method", "unquantized", UnquantizedMoeBackend.TRITON),
         (f"{_EXPERTS}_wna16", "wna16", WNA16MoEBackend.TRITON),

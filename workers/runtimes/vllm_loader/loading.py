@@ -14,7 +14,8 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models import registry
@@ -22,6 +23,7 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from . import audit, kernels
+from .experts import PlainExperts
 from .findings import LOGITS, Findings
 from .weights import parameters_of
 
@@ -98,10 +100,7 @@ def _check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
         if problems := audit.audit(model):
             return Findings(problems=problems)
         findings = Findings(arrays=parameters_of(model) if want_parameters else {})
-        findings.no_logits_because = _why_it_cannot_predict(model, config)
-        if findings.no_logits_because is None:
-            process_weights_after_loading(model, config.model_config, torch.device("cpu"))
-            _predict(model, config, tokens, findings)
+        _predict(model, config, tokens, findings)
     return findings
 
 
@@ -126,18 +125,21 @@ def _load(loader: Any, model: nn.Module, config: Any) -> None:
         raise
 
 
-def _why_it_cannot_predict(model: nn.Module, config: Any) -> str | None:
-    if config.model_config.is_hybrid:
-        return "vLLM's kernels for linear attention need a GPU."
-    if any(isinstance(getattr(layer, "quant_method", None), FusedMoEMethodBase) for layer in model.modules()):
-        return "vLLM's kernels for experts need a GPU."
-    return None
-
-
 def _predict(model: Any, config: Any, tokens: list[int], findings: Findings) -> None:
+    for layer in model.modules():
+        if isinstance(layer, RoutedExperts):
+            vars(layer)["quant_method"] = PlainExperts(layer)  # torch would want a module for a module.
+        # With no cache, such a layer would skip its work and raise nothing.
+        elif isinstance(layer, AttentionLayerBase) and not isinstance(layer, kernels.REPLACED_ATTENTION):
+            findings.no_logits_because = f"The loader check has no kernel for {type(layer).__name__}."
+            return
+    process_weights_after_loading(model, config.model_config, torch.device("cpu"))
+    positions = torch.arange(len(tokens))
+    if config.model_config.uses_mrope:  # Text has the same position in time, height and width.
+        positions = positions.repeat(3, 1)
     try:
         with set_forward_context(None, config, num_tokens=len(tokens)):
-            hidden = model(input_ids=torch.tensor(tokens), positions=torch.arange(len(tokens)))
+            hidden = model(input_ids=torch.tensor(tokens), positions=positions)
             logits = model.compute_logits(hidden).float().numpy()
     except Exception as error:  # The weights are in place, so what is lacking is some kernel.
         traceback.print_exc()

@@ -9,8 +9,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import unpack_qua
 from vllm.scalar_type import scalar_types
 
 _CODES = ("weight_packed", "weight")
-_SIDE_TENSORS = ("weight_scale", "weight_zero_point", "weight_shape", "weight_global_scale", "weight_scale_2")
-_ACTIVATION_SCALES = ("input_scale", "input_global_scale")
+_SCALES = ("weight_scale", "weight_global_scale", "weight_scale_2", "input_scale", "input_global_scale")
+_SIDE_TENSORS = (*_SCALES, "weight_zero_point", "weight_shape")
 
 
 def decode_integers(packed: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -30,7 +30,10 @@ def decode_nvfp4(packed: Tensor, block_scale: Tensor, multiplier: Tensor) -> Ten
     return dequantize_to_dtype(packed, block_scale, multiplier, torch.float32, swizzle=False)
 
 
-def _decode(codes: Tensor, side: dict[str, Tensor]) -> Tensor:
+def take_decoded(values: dict[str, Tensor], matrix: str) -> Tensor:
+    """Remove from `values` the tensors of the matrix with this prefix, and return it as floats."""
+    side = {name: values.pop(matrix + name) for name in _SIDE_TENSORS if matrix + name in values}
+    codes = next(values.pop(matrix + name) for name in _CODES if matrix + name in values)
     if codes.dtype == torch.int32:
         return decode_integers(codes, side["weight_scale"], side.get("weight_zero_point"))
     if codes.dtype == torch.uint8:
@@ -38,7 +41,7 @@ def _decode(codes: Tensor, side: dict[str, Tensor]) -> Tensor:
         # The audit has shown that the parts of a fused layer agree.
         first = multipliers.reshape(*codes.shape[:-2], -1)[..., 0]
         return decode_nvfp4(codes, side["weight_scale"], first)
-    return codes.float() * side["weight_scale"]
+    return codes.float() * side.get("weight_scale", 1)
 
 
 def parameters_of(model: nn.Module) -> dict[str, np.ndarray]:
@@ -53,11 +56,7 @@ def parameters_of(model: nn.Module) -> dict[str, np.ndarray]:
         values = {name: value.data for name, value in own.items()}
         for matrix in ("", "w13_", "w2_"):
             if f"{matrix}weight_scale" in values:
-                side = {name: values.pop(matrix + name) for name in _SIDE_TENSORS if matrix + name in values}
-                codes = next(values.pop(matrix + name) for name in _CODES if matrix + name in values)
-                values[f"{matrix}weight"] = _decode(codes, side)
-                for name in _ACTIVATION_SCALES:
-                    values.pop(matrix + name, None)
+                values[f"{matrix}weight"] = take_decoded(values, matrix)
         if hasattr(layer, "org_vocab_size") and "weight" in values:
             values["weight"] = values["weight"][: layer.org_vocab_size]  # vLLM pads the vocabulary.
         for name, value in values.items():
@@ -68,3 +67,15 @@ def parameters_of(model: nn.Module) -> dict[str, np.ndarray]:
 def is_cache_scales(layer: nn.Module) -> bool:
     """Attention layers hold only the KV cache's scales, for which vLLM has defaults."""
     return isinstance(getattr(layer, "quant_method", None), BaseKVCacheMethod)
+
+
+def is_nvfp4(layer: nn.Module) -> bool:
+    names = (name for name, _ in layer.named_parameters(recurse=False))
+    return any(name.endswith(("weight_global_scale", "weight_scale_2")) for name in names)
+
+
+def has_weight_only_nvfp4(layer: nn.Module) -> bool:
+    method = getattr(layer, "quant_method", None)
+    if hasattr(method, "spec"):  # ModelOpt's linear layers.
+        return getattr(method, "akey", None) is None
+    return getattr(method, "use_a16", False)
