@@ -18,11 +18,11 @@ from quantfleet_kernels.feedback import Factor, InputMoments, encode_with_feedba
 from quantfleet_kernels.formats import ALL_FORMATS, FP16, TABLE_POINTS, Format, Grid, tensor_scale
 from quantfleet_kernels.ggml_layout import LAYOUTS
 from quantfleet_kernels.symbols import symbol_map
-from quantfleet_kernels.weighting import weigh_columns
+from quantfleet_kernels.weighting import normalize_importance
 
 Floats = NDArray[np.float32]
 
-QUANTIZED = [name for name, fmt in ALL_FORMATS.items() if fmt.scheme]
+QUANTIZED = [name for name, fmt in ALL_FORMATS.items() if fmt.grids]
 _WIDEST_BLOCK = max(fmt.block_size for fmt in ALL_FORMATS.values())
 _SUBSPACE = 48
 
@@ -77,22 +77,22 @@ def _points(patterns: NDArray[np.int32], grid: Grid) -> NDArray[np.float64]:
 
 def decode(packed: NDArray[np.uint8], fmt: Format) -> NDArray[np.float64]:
     """Return the weights [rows, columns] that ggml's rows stand for, before any tensor scale."""
-    assert fmt.scheme is not None
-    scheme, at = fmt.scheme, symbol_map(fmt)
+    assert fmt.grids is not None
+    grids, at = fmt.grids, symbol_map(fmt)
     stored = packed.reshape(-1, fmt.block_bytes).T.astype(np.int32)
     symbols = np.zeros((at.total, stored.shape[1]), np.int32)
     for byte, runs in zip(stored, LAYOUTS[fmt.name](at), strict=True):
         for run in runs:
             symbols[run.symbol] |= (byte & ((1 << run.width) - 1)) << run.first
             byte = byte >> run.width
-    steps = _points(symbols[at.scales : at.offsets], scheme.scales)
-    offsets = _points(symbols[at.offsets : at.scale_unit], scheme.offsets or Grid(0.0, 0.0))
-    if scheme.has_block_units:
+    steps = _points(symbols[at.scales : at.offsets], grids.scales)
+    offsets = _points(symbols[at.offsets : at.scale_unit], grids.offsets or Grid(0.0, 0.0))
+    if grids.has_block_units:
         steps *= _points(symbols[at.scale_unit], FP16)
         offsets *= -_points(symbols[at.offset_unit], FP16)
-    if scheme.has_zero_points:
+    if grids.has_zero_points:
         offsets *= -steps
-    codes = _points(symbols[at.codes : at.scales], scheme.codes).reshape(len(steps), scheme.group_size, -1)
+    codes = _points(symbols[at.codes : at.scales], grids.codes).reshape(len(steps), grids.group_size, -1)
     return (codes * steps[:, None] + offsets[:, None]).transpose(2, 0, 1).reshape(len(packed), -1)
 
 
@@ -121,13 +121,12 @@ def _compare(
 
 
 def search_row(fmt: Format, sample: Sample, device: torch.device, cpu_rows: int, repeats: int) -> str:
-    from quantfleet_kernels.cuda.encode import encode_on_device
     from quantfleet_kernels.cuda.nearest import solve
 
     weight, importance = torch.from_numpy(sample.weight).to(device), sample.importance
-    scale, weighting = tensor_scale(fmt, np.abs(sample.weight).max()), weigh_columns(importance, fmt)
+    scale, weighting = tensor_scale(fmt, np.abs(sample.weight).max()), normalize_importance(importance, fmt)
     comparison = _compare(
-        lambda: encode_on_device(weight, fmt, importance, scale),
+        lambda: encode(sample.weight, fmt, importance, scale, gpu=str(device)),
         lambda: encode(sample.weight[:cpu_rows], fmt, importance, scale),
         lambda packed: sample.weighted_errors(decode(packed, fmt) * scale).sum(),
         weight.shape[1],
@@ -153,7 +152,7 @@ def feedback_row(
 
 
 def report(formats: list[Format], sample: Sample, device: torch.device, cpu_rows: int, repeats: int) -> None:
-    print("Speed: million weights per second; the GPU's includes the copy back, and packing on one core")
+    print("Speed: million weights per second; the GPU's includes copies, and packing on one core")
     print("Error: squared, the GPU's over the CPU's, on the rows that both encode")
     heading = "| Type   |    GPU | 1 core | Speed-up |  Error |"
     rule = "|--------|-------:|-------:|---------:|-------:|"

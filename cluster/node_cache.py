@@ -1,6 +1,7 @@
 """A bounded folder of blobs on each node, so that weights cross the network once."""
 
 import os
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -41,7 +42,8 @@ class NodeCache:
         self._added_since_trim = 0
         self._files.clear_unfinished_writes(time.time() - _ABANDONED_SECONDS, dry_run=False)
         kept = 0
-        for entry in sorted(self._files.entries(), key=lambda entry: -entry.modified):
+        ours = [e for e in self._files.entries(recursive=False) if re.fullmatch("[0-9a-f]{64}", e.key)]
+        for entry in sorted(ours, key=lambda entry: -entry.modified):
             kept += entry.size
             if kept > self._limit:
                 self._files.delete(entry.key)

@@ -33,7 +33,7 @@ def dry_run(
     recipe: Recipe, *, kind: Kind = "quantize", gguf: str | None = None, store: StoreLocation = None
 ) -> DryRun:
     """Plan a job from headers alone. It downloads no weights, starts no Ray, and writes nothing."""
-    cache = Cache(connect_store(store_uri(store), create=False))
+    cache = Cache(connect_store(store_uri(store), create=False, for_jobs=True))
     plan = _plan(recipe, kind, gguf)
     return (
         describe_repack(plan, plan.repack)

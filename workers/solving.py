@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cluster.parallel import map_in_order
-from quantfleet_kernels.encode import encode
-from quantfleet_kernels.fields import decode_int4
-from quantfleet_kernels.formats import VLLM_FORMATS, Format
-from workers.tensors import decode
+from quantfleet_kernels.encode import codec_for, encode
+from quantfleet_kernels.formats import Format
 
 if TYPE_CHECKING:
     import torch
@@ -19,7 +17,8 @@ if TYPE_CHECKING:
 
 
 def decode_rows(codes: np.ndarray, fmt: Format, columns: int) -> np.ndarray:
-    return decode_int4(codes, fmt) if fmt.name in VLLM_FORMATS else decode(codes.tobytes(), fmt.name, columns)
+    """For solvers, which compare their own results. Exported files are read by other decoders."""
+    return codec_for(fmt, columns).decode(codes)
 
 
 @dataclass(frozen=True)
@@ -35,12 +34,8 @@ class Solver:
     def _search(
         self, rows: np.ndarray, fmt: Format, importance: np.ndarray | None, scale: float
     ) -> np.ndarray:
-        if self.is_on_gpu and fmt.scheme:
-            import torch
-
-            from quantfleet_kernels.cuda.encode import encode_on_device
-
-            return encode_on_device(torch.tensor(rows, device=self.device), fmt, importance, scale)
+        if self.is_on_gpu and codec_for(fmt, rows.shape[1]).has_gpu_kernels:
+            return encode(rows, fmt, importance, scale, gpu=str(self.device))
         # Rows are independent, so the number of threads cannot change the bytes.
         shares = np.array_split(rows, min(self.threads, len(rows)))
         search = partial(encode, fmt=fmt, importance=importance, tensor_scale=scale)

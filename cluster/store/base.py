@@ -84,8 +84,8 @@ class Store(ABC):
         """The sorted names of the folders directly inside. Some may be empty."""
 
     @abstractmethod
-    def clear_unfinished_writes(self, before: float, *, dry_run: bool) -> int:
-        """Drop what killed writers left before a Unix time, and count it."""
+    def clear_unfinished_writes(self, before: float, *, dry_run: bool, keys: str = ".*") -> int:
+        """Drop and count what killed writers left before a Unix time. Uploads must match `keys`."""
 
     def locate(self, key: str) -> str:
         return f"{self.uri.rstrip('/')}/{key}"

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 import uuid
 from collections.abc import Iterator
@@ -132,8 +133,9 @@ class FolderStore(Store):
     def folders(self, folder: str) -> list[str]:
         return sorted(child.name for child in self._children(folder) if child.is_dir())
 
-    def clear_unfinished_writes(self, before: float, *, dry_run: bool) -> int:
-        stale = [entry for entry in self.entries(_SCRATCH) if entry.modified < before]
+    def clear_unfinished_writes(self, before: float, *, dry_run: bool, keys: str = ".*") -> int:
+        ours = [e for e in self.entries(_SCRATCH) if re.fullmatch(rf"{_SCRATCH}/[0-9a-f]{{32}}", e.key)]
+        stale = [entry for entry in ours if entry.modified < before]
         for entry in [] if dry_run else stale:
             self.delete(entry.key)
         return len(stale)

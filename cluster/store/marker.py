@@ -1,12 +1,16 @@
 """The file that says a folder or prefix is a store, and which layout it has."""
 
 import os
+import re
+from collections.abc import Iterator
 
 from cluster.documents import Document
 from cluster.errors import InputError, StoreError, Unavailable
 from cluster.store import Store, open_store
 
 MARKER_KEY = "quantfleet-store.json"
+# What file systems, file managers and `doctor` leave in a folder that a person would call empty.
+_LITTER = re.compile(r"(.*/)?(\..*|lost\+found|Thumbs\.db|desktop\.ini)|doctor/[0-9a-f]{16}")
 
 
 class StoreMarker(Document):
@@ -17,12 +21,30 @@ def store_uri(given: str | os.PathLike[str] | None) -> str:
     return os.fspath(given or os.environ.get("QUANTFLEET_STORE") or "quantfleet-store")
 
 
-def connect_store(uri: str, *, create: bool) -> Store:
-    """Open a store and prove that it answers and has a layout that we know."""
+def _files(store: Store, folder: str = "") -> Iterator[str]:
+    """A folder at a time, since the first file settles the matter and a bucket may hold millions."""
+    yield from (e.key for e in store.entries(folder, recursive=False) if not _LITTER.fullmatch(e.key))
+    for name in store.folders(folder):
+        if not _LITTER.fullmatch(name):
+            yield from _files(store, f"{folder}/{name}" if folder else name)
+
+
+def connect_store(uri: str, *, create: bool, for_jobs: bool = False) -> Store:
+    """Open a store and prove that it answers and has a layout that we know.
+
+    `for_jobs` refuses a place that `create` would refuse, but writes nothing.
+    """
     try:
         store = open_store(uri)
-        if store.load(MARKER_KEY, StoreMarker) is None and create:
-            store.create(MARKER_KEY, StoreMarker())
+        if store.load(MARKER_KEY, StoreMarker) is None and (create or for_jobs):
+            # The file may be of a job that has made the store meanwhile. Its marker came first.
+            if (other := next(_files(store), None)) and store.stat(MARKER_KEY) is None:
+                raise InputError(
+                    f"{store.uri} is not a quantfleet store, and holds other things, such as {other}. "
+                    f"Give an empty or new place, as in --store {store.locate('quantfleet-store')}."
+                )
+            if create:
+                store.create(MARKER_KEY, StoreMarker())
     except (StoreError, Unavailable) as error:
         raise InputError(f"The store cannot be used. {error}") from None
     return store

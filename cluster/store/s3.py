@@ -235,15 +235,17 @@ class S3Store(Store):
             item["Prefix"].split("/")[-2] for page in pages for item in page.get("CommonPrefixes", [])
         )
 
-    def clear_unfinished_writes(self, before: float, *, dry_run: bool) -> int:
-        uploads = [
-            item for page in self._pages("list_multipart_uploads", "") for item in page.get("Uploads", [])
+    def clear_unfinished_writes(self, before: float, *, dry_run: bool, keys: str = ".*") -> int:
+        pages = self._pages("list_multipart_uploads", "")
+        stale = [
+            (key, item["UploadId"])
+            for page in pages
+            for item in page.get("Uploads", [])
+            if re.fullmatch(keys, key := item["Key"][len(self.prefix) :])
+            # An upload whose age the server does not give may still be running.
+            if "Initiated" in item and item["Initiated"].timestamp() < before
         ]
-        # An upload whose age the server does not give may still be running.
-        stale = [item for item in uploads if "Initiated" in item and item["Initiated"].timestamp() < before]
-        for item in [] if dry_run else stale:
+        for key, upload in [] if dry_run else stale:
             with suppress(MissingKey):
-                self._call(
-                    "abort_multipart_upload", item["Key"][len(self.prefix) :], UploadId=item["UploadId"]
-                )
+                self._call("abort_multipart_upload", key, UploadId=upload)
         return len(stale)

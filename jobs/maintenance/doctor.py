@@ -54,7 +54,7 @@ def _store_checks(store: str | None) -> list[Check]:
     key = f"doctor/{secrets.token_hex(8)}"
 
     def opened() -> Store:
-        return connect_store(store_uri(store), create=False)
+        return connect_store(store_uri(store), create=False, for_jobs=True)
 
     access = _check("store", lambda: _probe_access(opened(), key))
     if access.status == "failed":

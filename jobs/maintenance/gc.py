@@ -4,6 +4,7 @@ It trusts leases, which it reads again as it goes. If it still takes a blob from
 begun, the job makes that blob again.
 """
 
+import re
 import time
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -15,15 +16,22 @@ from cluster.documents import DamagedDocument, Document, Value, now
 from cluster.errors import InputError, MissingKey
 from cluster.store import Entry, Store
 from cluster.store.marker import MARKER_KEY
+from jobs.planner.target import TYPE_FILE
 from jobs.releases.catalog import load_release
 from jobs.releases.latest import latest_release
-from jobs.releases.layout import RELEASES, deletion_key, draft_key, release_folder, status_key
-from jobs.releases.manifest import MANIFEST_NAME
+from jobs.releases.layout import GENERATED, RELEASES, deletion_key, draft_key, release_folder, status_key
+from jobs.releases.manifest import MANIFEST_NAME, Manifest
 from jobs.releases.status import load_status
 from jobs.tracking.records import JOBS, Lease, job_ids, job_key, list_records
+from workers.sources.resolve import LICENCE, SIDE_FILES
 
 _BATCH = 500
 _CLOCK_SKEW_SECONDS = 60
+# A store may hold other people's files, so only keys of these forms are ever deleted.
+_ID, _SHA256 = "[0-9a-f]{16}", "[0-9a-f]{64}"
+_CACHE_KEY = rf"{RESULTS}/[a-z-]+/{_SHA256}\.json|{BLOBS}/(?P<start>..)/(?=(?P=start)){_SHA256}"
+_JOB_KEY = rf"{JOBS}/[^/]+/((record|lease|submission|cancel|summary)\.json|summary\.md|log/\d{{6}}\.txt)"
+_UPLOAD_KEY = rf"{_CACHE_KEY}|({RELEASES}|imatrices)/[^/]+/{_ID}/.+\.(gguf|safetensors|json|dat)"
 
 
 class Removed(Value):
@@ -79,12 +87,10 @@ class _InUse:
 
 def _surplus_releases(store: Store, name: str, keep: int) -> list[str]:
     """Ids of old releases, and of folders that a failed job left without a manifest."""
-    ids = store.folders(f"{RELEASES}/{name}")
-    kept = {latest_release(store, name)}
+    ids = [release for release in store.folders(f"{RELEASES}/{name}") if re.fullmatch(_ID, release)]
+    kept = {latest_release(store, name)} if ids else set()
     good: list[tuple[datetime, str]] = []
-    flawed: list[
-        tuple[datetime, str]
-    ] = []  # Counted apart, so that a run of bad nights costs no good release.
+    flawed: list[tuple[datetime, str]] = []  # Counted apart, so that bad nights cost no good release.
     for release in ids:
         try:
             load_status(store, release_folder(name, release))  # It may be damaged, and have no manifest.
@@ -98,11 +104,26 @@ def _surplus_releases(store: Store, name: str, keep: int) -> list[str]:
     return [release for release in ids if release not in kept]
 
 
-def _release_entries(store: Store, folder: str) -> list[Entry]:
+def _release_files(store: Store, name: str, folder: str) -> list[Entry]:
+    """Those that the manifest lists. Without one, those named as ours are, if our weights are among them."""
+    found = {entry.key.removeprefix(f"{folder}/"): entry for entry in store.entries(folder)}
+    if manifest := store.load(f"{folder}/{MANIFEST_NAME}", Manifest):
+        ours = [*GENERATED, *(file.path for file in manifest.all_files)]
+    else:
+        stem = rf"(model|{re.escape(name)}-\1)(-\d{{5}}-of-\d{{5}})?"
+        form = rf"([^/]+)/{stem}\.(gguf|safetensors)|repacked/[^/]+\.safetensors"
+        weights = [path for path in found if re.fullmatch(form, path)]
+        beside = [f"{path.split('/')[0]}/{side}" for path in weights for side in (*SIDE_FILES, TYPE_FILE)]
+        licences = [path for path in found if LICENCE.fullmatch(path.split("/", 1)[-1])]
+        ours = [*GENERATED, *beside, *licences, *weights] if weights else []
+    return [found[path] for path in dict.fromkeys(ours) if path in found]
+
+
+def _release_entries(store: Store, name: str, folder: str) -> list[Entry]:
     """In the order of deletion. The manifest goes first, so that what remains is never a release."""
     # A deprecation stays: the same inputs would make the same release again.
     keys = [draft_key(folder), *([] if load_status(store, folder).deprecated else [status_key(folder)])]
-    entries = [*filter(None, map(store.stat, keys)), *store.entries(folder)]
+    entries = [*filter(None, map(store.stat, keys)), *_release_files(store, name, folder)]
     return sorted(entries, key=lambda entry: entry.key != f"{folder}/{MANIFEST_NAME}")
 
 
@@ -110,13 +131,13 @@ def _remove_release(store: Store, name: str, release: str, in_use: _InUse, dry_r
     """A job leases a folder, then looks for this marker. So one of the two always sees the other."""
     folder = release_folder(name, release)
     if dry_run:
-        return [] if folder in in_use.folders else _release_entries(store, folder)
+        return [] if folder in in_use.folders else _release_entries(store, name, folder)
     store.save(deletion_key(folder), Document())
     try:
         in_use.refresh()
         if folder in in_use.folders or latest_release(store, name) == release:
             return []
-        entries = _release_entries(store, folder)
+        entries = _release_entries(store, name, folder)
         for entry in entries:
             store.delete(entry.key)
         return entries
@@ -124,8 +145,12 @@ def _remove_release(store: Store, name: str, release: str, in_use: _InUse, dry_r
         store.delete(deletion_key(folder))
 
 
+def _own_entries(store: Store, folder: str, form: str) -> list[Entry]:
+    return [entry for entry in store.entries(folder) if re.fullmatch(form, entry.key)]
+
+
 def _remove_cache(store: Store, folder: str, in_use: _InUse, dry_run: bool) -> list[Entry]:
-    candidates = [entry for entry in store.entries(folder) if in_use.is_garbage(entry)]
+    candidates = [entry for entry in _own_entries(store, folder, _CACHE_KEY) if in_use.is_garbage(entry)]
     if dry_run:
         return candidates
     removed = []
@@ -139,13 +164,11 @@ def _remove_cache(store: Store, folder: str, in_use: _InUse, dry_run: bool) -> l
 
 def _remove_jobs(store: Store, in_use: _InUse, dry_run: bool) -> list[list[Entry]]:
     known = set(job_ids(store))
-    by_job = [
-        (job, list(entries)) for job, entries in groupby(store.entries(JOBS), lambda e: e.key.split("/")[1])
-    ]
+    entries = _own_entries(store, JOBS, _JOB_KEY)
+    by_job = [(job, list(files)) for job, files in groupby(entries, lambda entry: entry.key.split("/")[1])]
     in_use.refresh()
-    old = [
-        files for job, files in by_job if job in known - in_use.jobs and all(map(in_use.is_garbage, files))
-    ]
+    unused = known - in_use.jobs
+    old = [files for job, files in by_job if job in unused and all(map(in_use.is_garbage, files))]
     if not dry_run:
         store.each(store.delete, [entry.key for files in old for entry in files])
     return old
@@ -175,7 +198,6 @@ def collect_garbage(store: Store, *, keep_releases: int, keep_days: float, dry_r
     }
     # A job that begins now has no lease on what it is writing.
     before = min(in_use.before, time.time() - 3600)
-    removed["unfinished writes"] = Removed(
-        count=store.clear_unfinished_writes(before, dry_run=dry_run), size=0
-    )
+    unfinished = store.clear_unfinished_writes(before, dry_run=dry_run, keys=_UPLOAD_KEY)
+    removed["unfinished writes"] = Removed(count=unfinished, size=0)
     return GcReport(dry_run=dry_run, removed=removed, releases=[store.locate(folder) for folder in releases])

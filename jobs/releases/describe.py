@@ -18,11 +18,11 @@ from jobs.releases.manifest import (
     VariantRecord,
 )
 from jobs.releases.records import (
-    content_id,
     data_record,
     file_record,
     manifest_without_id,
     measurement,
+    release_id,
     source_record,
 )
 from jobs.releases.runtime_gates import judge_runtime
@@ -112,16 +112,7 @@ def describe_release(built: JobGraph, job: str) -> Manifest:
     variants = [_variant_record(built, export) for export in built.exports.values()]
     evaluation = data_record(built, built.evaluation) if built.evaluation else None
     manifest = manifest_without_id(built.draft.plan, job, built.draft.device, source, variants, evaluation)
-    files = [file for variant in variants for file in [*variant.files, *variant.side_files]]
-    data = [evaluation, *(variant.calibration for variant in variants)]
-    # A release never changes, so other verdicts or other words on its card make another release.
-    verdicts = [
-        [(check.name, check.status, check.required) for check in variant.checks] for variant in variants
-    ]
-    words = [manifest.description, source.license, manifest.recipe.get("vllm")]
-    return manifest.model_copy(
-        update={"id": content_id(manifest.name, source, files, data, built.draft.device, verdicts, words)}
-    )
+    return manifest.model_copy(update={"id": release_id(manifest)})
 
 
 def with_regressions(

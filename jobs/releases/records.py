@@ -119,6 +119,18 @@ def content_id(
     return fingerprint([name, source.id, source.revision, everything, tokens, device, *claims])[:16]
 
 
+def release_id(manifest: Manifest) -> str:
+    """A regression depends on what `latest` names today, so it does not count."""
+    variants = manifest.variants
+    files = [file for variant in variants for file in [*variant.files, *variant.side_files]]
+    data = [manifest.evaluation, *(variant.calibration for variant in variants)]
+    # A release never changes, so other verdicts or other words on its card make another release.
+    judged = [[check for check in each.checks if check.name != "regression"] for each in variants]
+    verdicts = [[(c.name, c.status, c.required) for c in checks] for checks in judged]
+    words = [manifest.description, manifest.source.license, manifest.recipe.get("vllm")]
+    return content_id(manifest.name, manifest.source, files, data, manifest.device, verdicts, words)
+
+
 def portable_recipe(request: Request) -> dict[str, Any]:
     """It rebuilds the release from a folder that holds its inputs, and names no place of the user's."""
     source, names = request.source, dict[str, str]()

@@ -38,7 +38,7 @@ def reach(store: str | os.PathLike[str] | None, address: str | None) -> Destinat
     cluster = RayJobs(address) if address else None
     if cluster:
         cluster.check_access()
-    return Destination(connect_store(store_uri(store), create=False), cluster)
+    return Destination(connect_store(store_uri(store), create=False, for_jobs=True), cluster)
 
 
 def _start_driver(to: Destination, job: str) -> None:

@@ -9,11 +9,12 @@ from torch import Tensor
 from quantfleet_kernels.moments import InputMoments
 from quantfleet_kernels.panels import Panel, decompose, noise_gain, split_hessian, sweep_order
 
-# Held-out windows resemble the others more than real use does, so they would settle for too little damping.
-# The grid therefore starts well above zero, and the ridge is not theirs to choose.
+# Held-out windows resemble the others more than real use does, so they favour too little damping.
+# Hence the shrinkages that they choose from start well above zero, and the ridge is set by a formula.
 _SHRINKAGES = (0.1, 0.4, 1.6)
 _DEFAULT_SHRINKAGE = 0.4  # The least that is tried without held-out tokens.
-# The ridge is in median energies: columns that are quiet in calibration may not be so in use.
+# The ridge is added to every column's diagonal, since one that is quiet in calibration may not be so in use.
+# Its unit is the median energy, and a column's energy is the sum of its squared inputs.
 _LEAST_RIDGE, _MOST_RIDGE = 0.2, 1.5
 _LOOKUP_RIDGE = 1.0  # Added for an embedding, whose plain error reaches the model too.
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from quantfleet_kernels.formats import Format
+from quantfleet_kernels.codec import Codec
 from quantfleet_kernels.jit import kernel, read_only
 
 _INFINITY = 0x7F800000
@@ -14,17 +14,23 @@ _F16_NAN = 0x7E00
 _BF16_NAN = 0x7FC0
 
 
-def encode_floats(weight: NDArray[np.float32], fmt: Format) -> NDArray[np.uint8]:
-    """Return weight [rows, columns] as new bytes [rows, row_bytes]. NaN stays NaN."""
-    if fmt.name == "F32":
-        return np.array(weight, order="C").view(np.uint8)
-    values = read_only(weight).reshape(-1)
-    halves = np.empty(weight.shape, np.uint16)
-    if fmt.name == "F16":
-        narrow_to_f16(values, values.view(np.uint32), halves.reshape(-1))
-    else:
-        narrow_to_bf16(values.view(np.uint32), halves.reshape(-1))
-    return halves.view(np.uint8)
+class FloatCodec(Codec):
+    def encode(self, weight: NDArray[np.float32], importance: NDArray[np.float32]) -> NDArray[np.uint8]:
+        """NaN stays NaN."""
+        if self.fmt.name == "F32":
+            return np.array(weight, order="C").view(np.uint8)
+        values = read_only(weight).reshape(-1)
+        halves = np.empty(weight.shape, np.uint16)
+        if self.fmt.name == "F16":
+            narrow_to_f16(values, values.view(np.uint32), halves.reshape(-1))
+        else:
+            narrow_to_bf16(values.view(np.uint32), halves.reshape(-1))
+        return halves.view(np.uint8)
+
+    def decode(self, packed: NDArray[np.uint8]) -> NDArray[np.float32]:
+        if self.fmt.name == "BF16":
+            return np.left_shift(packed.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+        return packed.view(f"<f{self.fmt.block_bytes}").astype(np.float32)
 
 
 @kernel

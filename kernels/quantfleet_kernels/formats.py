@@ -8,7 +8,7 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
-KERNEL_REVISION = 3  # Raise this when the same arguments would give other bytes.
+KERNEL_REVISION = 3  # Raise this when the same arguments would give other bytes. A test checks.
 
 
 class Grid(NamedTuple):
@@ -34,20 +34,21 @@ E4M3 = Grid(-448.0, 448.0, 2.0**-9, 2.0**-3, sign_bit=2.0**7)
 E2M1 = Grid(-6.0, 6.0, 2.0**-1, 2.0**-1, sign_bit=2.0**3)
 UE4M3 = Grid(0.0, 448.0, 2.0**-9, 2.0**-3)
 UE4M3_SMALLEST_NORMAL = 2.0**-6
-E8M0 = Grid(2.0**-30, 2.0**40, 2.0**-30, 1.0, bias=96.0)  # The part of it whose squares float32 can sum.
+E8M0 = Grid(2.0**-30, 2.0**40, 2.0**-30, 1.0, bias=96.0)  # Cut short, so float32 can sum squared errors.
 TABLE_POINTS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 TABLE = Grid(float(TABLE_POINTS[0]), float(TABLE_POINTS[-1]), is_table=True)
 
 
 @dataclass(frozen=True)
-class Scheme:
-    """How a quantized format spells `step * code + offset`."""
+class Grids:
+    """The grids on which a format stores the code, step and offset of `step * code + offset`."""
 
     group_size: int
     codes: Grid
     scales: Grid
     offsets: Grid | None = None
-    # With block units, step = d * scale and offset = -dmin * stored offset; d and dmin are fp16.
+    # Block units are two fp16 multipliers that a block's groups share, ggml's d and dmin.
+    # With them, step = d * scale and offset = -dmin * stored offset.
     has_block_units: bool = False
     has_zero_points: bool = False  # The offset is -step * stored offset.
 
@@ -59,14 +60,18 @@ class Format:
     name: str
     block_size: int
     block_bytes: int
-    scheme: Scheme | None = None
-    uses_importance: bool = False
+    grids: Grids | None = None
+    codec: str = "scalar"  # A key of `encode.CODECS`.
     has_tensor_scale: bool = False
     has_row_scale: bool = False  # Two bytes that end each row.
 
     @property
     def is_float(self) -> bool:
-        return self.scheme is None and not self.has_row_scale
+        return self.codec == "float"
+
+    @property
+    def uses_importance(self) -> bool:
+        return not (self.is_float or self.has_row_scale)
 
     @property
     def bits(self) -> float:
@@ -88,60 +93,24 @@ _SIGNED_SIX_BITS = integers(-32, 31, bias=32)
 FORMATS: dict[str, Format] = {
     fmt.name: fmt
     for fmt in (
-        Format("F32", 1, 4),
-        Format("F16", 1, 2),
-        Format("BF16", 1, 2),
+        Format("F32", 1, 4, codec="float"),
+        Format("F16", 1, 2, codec="float"),
+        Format("BF16", 1, 2, codec="float"),
         # -128 is left out: ggml's x86 dot products negate codes.
-        Format("Q8_0", 32, 34, Scheme(32, integers(-127, 127), FP16), uses_importance=True),
-        Format("Q4_0", 32, 18, Scheme(32, integers(-8, 7, bias=8), FP16), uses_importance=True),
-        Format("Q4_1", 32, 20, Scheme(32, _FOUR_BITS, FP16, FP16), uses_importance=True),
-        Format("Q5_0", 32, 22, Scheme(32, integers(-16, 15, bias=16), FP16), uses_importance=True),
-        Format("Q5_1", 32, 24, Scheme(32, integers(0, 31), FP16, FP16), uses_importance=True),
-        Format(
-            "Q2_K",
-            256,
-            84,
-            Scheme(16, integers(0, 3), _FOUR_BITS, _FOUR_BITS, has_block_units=True),
-            uses_importance=True,
-        ),
-        Format(
-            "Q3_K",
-            256,
-            110,
-            Scheme(16, integers(-4, 3, bias=4), _SIGNED_SIX_BITS, has_block_units=True),
-            uses_importance=True,
-        ),
-        Format(
-            "Q4_K",
-            256,
-            144,
-            Scheme(32, _FOUR_BITS, _SIX_BITS, _SIX_BITS, has_block_units=True),
-            uses_importance=True,
-        ),
-        Format(
-            "Q5_K",
-            256,
-            176,
-            Scheme(32, integers(0, 31), _SIX_BITS, _SIX_BITS, has_block_units=True),
-            uses_importance=True,
-        ),
-        Format(
-            "Q6_K",
-            256,
-            210,
-            Scheme(16, _SIGNED_SIX_BITS, integers(-128, 127), has_block_units=True),
-            uses_importance=True,
-        ),
-        Format("IQ4_NL", 32, 18, Scheme(32, TABLE, FP16), uses_importance=True),
-        Format(
-            "IQ4_XS",
-            256,
-            136,
-            Scheme(32, TABLE, _SIGNED_SIX_BITS, has_block_units=True),
-            uses_importance=True,
-        ),
-        Format("MXFP4", 32, 17, Scheme(32, E2M1, E8M0), uses_importance=True),
-        Format("NVFP4", 64, 36, Scheme(16, E2M1, UE4M3), uses_importance=True, has_tensor_scale=True),
+        Format("Q8_0", 32, 34, Grids(32, integers(-127, 127), FP16)),
+        Format("Q4_0", 32, 18, Grids(32, integers(-8, 7, bias=8), FP16)),
+        Format("Q4_1", 32, 20, Grids(32, _FOUR_BITS, FP16, FP16)),
+        Format("Q5_0", 32, 22, Grids(32, integers(-16, 15, bias=16), FP16)),
+        Format("Q5_1", 32, 24, Grids(32, integers(0, 31), FP16, FP16)),
+        Format("Q2_K", 256, 84, Grids(16, integers(0, 3), _FOUR_BITS, _FOUR_BITS, has_block_units=True)),
+        Format("Q3_K", 256, 110, Grids(16, integers(-4, 3, bias=4), _SIGNED_SIX_BITS, has_block_units=True)),
+        Format("Q4_K", 256, 144, Grids(32, _FOUR_BITS, _SIX_BITS, _SIX_BITS, has_block_units=True)),
+        Format("Q5_K", 256, 176, Grids(32, integers(0, 31), _SIX_BITS, _SIX_BITS, has_block_units=True)),
+        Format("Q6_K", 256, 210, Grids(16, _SIGNED_SIX_BITS, integers(-128, 127), has_block_units=True)),
+        Format("IQ4_NL", 32, 18, Grids(32, TABLE, FP16)),
+        Format("IQ4_XS", 256, 136, Grids(32, TABLE, _SIGNED_SIX_BITS, has_block_units=True)),
+        Format("MXFP4", 32, 17, Grids(32, E2M1, E8M0)),
+        Format("NVFP4", 64, 36, Grids(16, E2M1, UE4M3), has_tensor_scale=True),
     )
 }
 
@@ -149,11 +118,11 @@ GROUP_SIZES = (32, 64, 128)
 
 
 def _int4(size: int) -> list[Format]:
-    symmetric = Scheme(size, integers(-8, 7, bias=8), EITHER_HALF)
-    asymmetric = Scheme(size, _FOUR_BITS, EITHER_HALF, _FOUR_BITS, has_zero_points=True)
+    symmetric = Grids(size, integers(-8, 7, bias=8), EITHER_HALF)
+    asymmetric = Grids(size, _FOUR_BITS, EITHER_HALF, _FOUR_BITS, has_zero_points=True)
     return [
-        Format(f"INT4_G{size}", size, size // 2 + 2, symmetric, uses_importance=True),
-        Format(f"INT4_ASYM_G{size}", size, size // 2 + 3, asymmetric, uses_importance=True),
+        Format(f"INT4_G{size}", size, size // 2 + 2, symmetric),
+        Format(f"INT4_ASYM_G{size}", size, size // 2 + 3, asymmetric),
     ]
 
 
@@ -162,7 +131,7 @@ VLLM_FORMATS: dict[str, Format] = {
     fmt.name: fmt
     for fmt in (
         *(fmt for size in GROUP_SIZES for fmt in _int4(size)),
-        Format("FP8", 1, 1, has_row_scale=True),
+        Format("FP8", 1, 1, codec="fp8", has_row_scale=True),
     )
 }
 ALL_FORMATS = FORMATS | VLLM_FORMATS

@@ -1,4 +1,4 @@
-"""Where ggml keeps each bit of a block, as data, and the one kernel that puts it there."""
+"""Where ggml keeps each bit of a block, as data, and how to put it there and take it back."""
 
 from collections.abc import Callable
 from functools import cache
@@ -130,6 +130,17 @@ def pack(symbols: NDArray[np.uint16], fmt: Format) -> NDArray[np.uint8]:
     return packed
 
 
+def unpack(packed: NDArray[np.uint8], fmt: Format) -> NDArray[np.uint16]:
+    """Return the symbols of ggml's rows, as uint16 [rows * blocks, SymbolMap.total]."""
+    at, stored = symbol_map(fmt), packed.reshape(-1, fmt.block_bytes).T.astype(np.uint16, order="C")
+    symbols = np.zeros((at.total, stored.shape[1]), np.uint16)
+    for byte, runs in zip(stored, LAYOUTS[fmt.name](at), strict=True):
+        for bits in runs:
+            symbols[bits.symbol] |= (byte & ((1 << bits.width) - 1)) << bits.first
+            byte >>= bits.width
+    return symbols.T
+
+
 @kernel
 def pack_tiles(
     symbols: NDArray[np.uint16],
@@ -151,5 +162,5 @@ def pack_tiles(
                 store(tile_bytes, block * len(ends) + index, byte)
                 start = ends[index]
         for column in range(0, row_bytes, LANES):
-            left = min(column, row_bytes - LANES)  # The last square overlaps; any block is wider than one.
+            left = min(column, row_bytes - LANES)  # The last step overlaps. No row is under LANES bytes.
             transpose(tile_bytes, (left, 0), packed, (tile * LANES, left))

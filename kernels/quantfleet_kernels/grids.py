@@ -1,4 +1,4 @@
-"""Rounding vectors onto a grid, and spelling grid points as bits. Codes and scales both use these."""
+"""Rounding vectors onto a grid, and turning grid points into bits. Codes and scales both use these."""
 
 import numpy as np
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 _STRIP = 256  # Rows of the Hessian in one product.
 _SKETCH_ROWS = 256
-_LARGEST_NORM = 32.0  # Of a token, over its window's median. Far beyond it, float32 would lose the others.
+_LARGEST_NORM = 32.0  # Times a window's median norm. A larger token would drown the others in float32.
 _ORDINARY_NORM = 2.0
-_FIRST_TOKEN_SHARE = 1 / 2  # Of its window. Every later token attends to it, and so inherits its error.
+_FIRST_TOKEN_SHARE = 1 / 2  # Of its window's weight: later tokens attend to it, and inherit its error.
 
 
 class InputMoments:

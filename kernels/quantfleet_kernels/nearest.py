@@ -16,20 +16,21 @@ from quantfleet_kernels.scales import (
 )
 from quantfleet_kernels.search import Search, plan_search
 from quantfleet_kernels.simd import LANES, Vector, load, maximum, splat, store, transpose
-from quantfleet_kernels.symbols import SymbolMap, symbol_map
 from quantfleet_kernels.weighting import Weighting
 
 
 def solve(weight: Floats, fmt: Format, weighting: Weighting, tensor_scale: float) -> NDArray[np.uint16]:
-    """Return the symbols of weight [rows, columns]. Spare lanes encode zeros."""
+    """Return the symbols of weight [rows, columns]. The last tile is padded with rows of zeros."""
+    if not np.isfinite(weight).all():
+        raise ValueError(f"weight holds NaN or infinity, which {fmt.name} cannot store.")
     if spare := -len(weight) % LANES:
         weight = np.pad(weight, ((0, spare), (0, 0)))
-    search, places = plan_search(fmt, tensor_scale), symbol_map(fmt)
+    search = plan_search(fmt, tensor_scale)
     rows, columns = weight.shape
-    symbols = np.empty((rows // LANES, columns // fmt.block_size, places.total, LANES), np.uint16)
+    symbols = np.empty((rows // LANES, columns // fmt.block_size, search.places.total, LANES), np.uint16)
     values = aligned_floats(fmt.block_size, LANES)
     fits = aligned_floats(4, fmt.block_size // search.group_size, LANES)
-    solve_tiles(read_only(weight), weighting, 1 / tensor_scale, search, places, values, fits, symbols)
+    solve_tiles(read_only(weight), weighting, 1 / tensor_scale, search, values, fits, symbols)
     return symbols
 
 
@@ -47,7 +48,6 @@ def solve_tiles(
     weighting: Weighting,
     multiplier: float,
     search: Search,
-    places: SymbolMap,
     values: Floats,
     fits: Floats,
     symbols: NDArray[np.uint16],
@@ -62,18 +62,12 @@ def solve_tiles(
                 value = load(values, column) * multiplier
                 store(values, column, clamp(value, -search.largest_value, search.largest_value))
             weights, shares = weighting.columns[block], weighting.groups[block]
-            _solve_block(values, weights, shares, search, places, fits, symbols[tile, block])
+            _solve_block(values, weights, shares, search, fits, symbols[tile, block])
 
 
 @helper
 def fit_block(
-    values: Floats,
-    weights: Floats,
-    shares: Floats,
-    search: Search,
-    places: SymbolMap,
-    fits: Floats,
-    symbols: NDArray[np.uint16],
+    values: Floats, weights: Floats, shares: Floats, search: Search, fits: Floats, symbols: NDArray[np.uint16]
 ) -> tuple[Vector, Vector]:
     """Fit every group into fits, then store the block's units. Return what multiplies scales and offsets."""
     # depths are the negated offsets, which formats with block units store.
@@ -95,33 +89,26 @@ def fit_block(
                 store(depths, group, maximum(0 - offset_for(step, fit), 0))
             dmin = choose_unit(depths, shares, search.offsets)
         offset_unit = 0 - dmin
-        store(symbols, places.scale_unit, bit_pattern(scale_unit, FP16))
-        store(symbols, places.offset_unit, bit_pattern(dmin, FP16))
+        store(symbols, search.places.scale_unit, bit_pattern(scale_unit, FP16))
+        store(symbols, search.places.offset_unit, bit_pattern(dmin, FP16))
     return scale_unit, offset_unit
 
 
 @helper
 def _solve_block(
-    values: Floats,
-    weights: Floats,
-    shares: Floats,
-    search: Search,
-    places: SymbolMap,
-    fits: Floats,
-    symbols: NDArray[np.uint16],
+    values: Floats, weights: Floats, shares: Floats, search: Search, fits: Floats, symbols: NDArray[np.uint16]
 ) -> None:
-    scale_unit, offset_unit = fit_block(values, weights, shares, search, places, fits, symbols)
+    scale_unit, offset_unit = fit_block(values, weights, shares, search, fits, symbols)
     steps, offsets, mean_codes = fits[0], fits[1], fits[2]
     for group in range(len(steps)):
         start, stop = group * search.group_size, (group + 1) * search.group_size
         fit = load(steps, group), load(offsets, group), load(mean_codes, group)
-        scale, offset = choose_stored(
-            values[start:stop], weights[start:stop], search, fit, scale_unit, offset_unit
-        )
-        store(symbols, places.scales + group, bit_pattern(scale, search.scales))
-        store(symbols, places.offsets + group, bit_pattern(offset, search.offsets))
+        own, own_weights = values[start:stop], weights[start:stop]
+        scale, offset = choose_stored(own, own_weights, search, fit, scale_unit, offset_unit)
+        store(symbols, search.places.scales + group, bit_pattern(scale, search.scales))
+        store(symbols, search.places.offsets + group, bit_pattern(offset, search.offsets))
         step = scale * scale_unit
         inverse, origin = 1 / step, offset * unit_of_offsets(step, offset_unit, search)
         for column in range(start, stop):
             code = snap_code((load(values, column) - origin) * inverse, search.codes)
-            store(symbols, places.codes + column, code_pattern(code, search.codes))
+            store(symbols, search.places.codes + column, code_pattern(code, search.codes))

@@ -2,7 +2,7 @@
 
 values: float32 [group_size, LANES]. weights: float32 [group_size], positive and summing to one.
 A step is never zero, so dividing by it needs no guard and no group is erased. The exception is a table,
-which has no code for zero: there a stored scale of zero is the only way to spell a group of zeros.
+which has no code for zero: there a stored scale of zero is the only way to store a group of zeros.
 """
 
 import numpy as np
@@ -16,11 +16,11 @@ from quantfleet_kernels.simd import Vector, load, magnitude, maximum, minimum, m
 
 Floats = NDArray[np.float32]
 
-_SMALLEST_STEP = 2.0**-30  # Under anything storable, yet its square is a normal float32.
+_SMALLEST_STEP = 2.0**-30  # Smaller than any stored step, yet its square is a normal float32.
 _SMALLEST_VARIANCE = 1e-6
 _TABLE_SPACING = 16
 _UNIT_TRIALS = 6
-_UNIT_STRIDE = 0.6  # Each trial moves the block's largest group this far down its grid.
+_UNIT_STRIDE = 0.6  # Each trial enlarges the unit, so that the largest stored scale falls by this much.
 
 
 @helper
@@ -53,7 +53,7 @@ def extremes(tile: Floats) -> tuple[Vector, Vector]:
 
 @helper
 def _anchors(tile: Floats, grid: Grid) -> tuple[Vector, float]:
-    """Return the extreme of each lane and the end of the grid that it should land on."""
+    """Return each row's value of largest magnitude, and the end of the grid that should stand for it."""
     lowest, highest = extremes(tile)
     if -grid.low > grid.high:  # A negative step lets either sign use the longer side.
         return where(highest + lowest > 0, 0 - highest, 0 - lowest), -grid.low

@@ -7,17 +7,18 @@ from numpy.typing import NDArray
 
 from quantfleet_kernels.formats import FP16, GROUP_SIZES, TABLE, UE4M3_SMALLEST_NORMAL, Format, Grid
 from quantfleet_kernels.jit import read_only
+from quantfleet_kernels.symbols import SymbolMap, symbol_map
 
 
 class Effort(NamedTuple):
-    # Each trial puts a group's extremes so many codes beyond the (near, far) ends of the grid: positive
-    # clips them and negative leaves codes unused. Without offsets only the far end counts, and one that
-    # goes back past zero mirrors the grid.
+    # One (near, far) pair for each trial: by how many codes a group's smallest and largest values overshoot
+    # the two ends of the grid. Positive clips them, and negative leaves codes unused. A format without
+    # offsets uses only `far`, and a `far` below minus the grid's length makes the step negative.
     overshoots: tuple[tuple[float, float], ...]
-    # Then come stored_trials consecutive storable scales, from stored_below spacings under the best fit.
-    stored_trials: int = 1
-    stored_below: float = 0.0
-    stored_stride: float = 0.0  # Spacings count as at least this share of the scale.
+    # The best fit is seldom a scale that can be stored, so its neighbours that can are compared.
+    stored_trials: int = 1  # How many.
+    stored_below: float = 0.0  # How many strides under the fit the first one lies.
+    stored_stride: float = 0.0  # A stride is the scale grid's spacing, or this share of the scale if larger.
 
 
 def _far_end(first: float, last: float, count: int) -> tuple[tuple[float, float], ...]:
@@ -25,7 +26,7 @@ def _far_end(first: float, last: float, count: int) -> tuple[tuple[float, float]
 
 
 def _mirrored(grid: Grid, first: float, last: float, count: int) -> tuple[tuple[float, float], ...]:
-    """Overshoots of the grid's shorter side."""
+    """Trials with a negative step, which put a group's extreme on the grid's shorter side."""
     return tuple((near, grid.low - grid.high - far) for near, far in _far_end(first, last, count))
 
 
@@ -67,9 +68,10 @@ FEEDBACK_EFFORTS: dict[str, Effort] = {
 
 
 class Search(NamedTuple):
-    """A format's scheme and effort, in one type, so that one compiled kernel serves every format."""
+    """A format's grids and effort, in one type, so that one compiled kernel serves every format."""
 
     group_size: int
+    places: SymbolMap
     codes: Grid
     scales: Grid
     offsets: Grid
@@ -85,23 +87,24 @@ class Search(NamedTuple):
 
 
 def plan_search(fmt: Format, tensor_scale: float, *, with_feedback: bool = False) -> Search:
-    assert fmt.scheme is not None
-    scheme, effort = fmt.scheme, (FEEDBACK_EFFORTS if with_feedback else EFFORTS)[fmt.name]
-    largest_unit = FP16.high if scheme.has_block_units else 1.0
-    largest_multiple = scheme.scales.high * scheme.codes.high
-    if scheme.offsets:
-        largest_multiple = scheme.scales.high if scheme.has_zero_points else scheme.offsets.high
+    assert fmt.grids is not None
+    grids, effort = fmt.grids, (FEEDBACK_EFFORTS if with_feedback else EFFORTS)[fmt.name]
+    largest_unit = FP16.high if grids.has_block_units else 1.0
+    largest_multiple = grids.scales.high * grids.codes.high
+    if grids.offsets:
+        largest_multiple = grids.scales.high if grids.has_zero_points else grids.offsets.high
     return Search(
-        group_size=scheme.group_size,
-        codes=scheme.codes,
-        scales=scheme.scales,
-        offsets=scheme.offsets or Grid(0.0, 0.0),
-        has_offsets=scheme.offsets is not None,
-        has_block_units=scheme.has_block_units,
-        has_zero_points=scheme.has_zero_points,
+        group_size=grids.group_size,
+        places=symbol_map(fmt),
+        codes=grids.codes,
+        scales=grids.scales,
+        offsets=grids.offsets or Grid(0.0, 0.0),
+        has_offsets=grids.offsets is not None,
+        has_block_units=grids.has_block_units,
+        has_zero_points=grids.has_zero_points,
         largest_value=largest_unit * largest_multiple,
         # vLLM's Marlin reads subnormal scales as zero, but an unscaled tensor cannot do without them.
-        smallest_scale=scheme.scales.finest_spacing if tensor_scale == 1 else UE4M3_SMALLEST_NORMAL,
+        smallest_scale=grids.scales.finest_spacing if tensor_scale == 1 else UE4M3_SMALLEST_NORMAL,
         overshoots=read_only(np.array(effort.overshoots, np.float32).reshape(-1, 2)),
         stored_trials=effort.stored_trials,
         stored_below=effort.stored_below,

@@ -10,24 +10,21 @@ from quantfleet_kernels.nearest import aligned_floats, fit_block
 from quantfleet_kernels.scales import Floats, choose_stored, fit_group, unit_of_offsets
 from quantfleet_kernels.search import Search, plan_search
 from quantfleet_kernels.simd import LANES, Vector, load, multiply_add, splat, store, transpose
-from quantfleet_kernels.symbols import SymbolMap, symbol_map
-from quantfleet_kernels.weighting import Weighting, weigh_columns
+from quantfleet_kernels.weighting import Weighting, normalize_importance
 
 
 def sweep(
     values: Floats, carry: Floats, importance: Floats, fmt: Format, tensor_scale: float
 ) -> tuple[NDArray[np.uint16], Floats]:
-    """Return the symbols of values [tiles * LANES, width], and what they decode to. See sweep_panel."""
-    search, places = plan_search(fmt, tensor_scale, with_feedback=True), symbol_map(fmt)
+    """Return the symbols of values [tiles * LANES, width], and what they decode to. See FeedbackCodec."""
+    search = plan_search(fmt, tensor_scale, with_feedback=True)
     rows, width = values.shape
-    symbols = np.zeros((rows // LANES, width // fmt.block_size, places.total, LANES), np.uint16)
+    symbols = np.zeros((rows // LANES, width // fmt.block_size, search.places.total, LANES), np.uint16)
     decoded = np.empty((rows, width), np.float32)
     scratch = aligned_floats(width, LANES), aligned_floats(search.group_size, LANES)
     fits = aligned_floats(4, fmt.block_size // search.group_size, LANES)
-    weighting = weigh_columns(importance, fmt)
-    sweep_tiles(
-        read_only(values), read_only(carry), weighting, search, places, *scratch, fits, symbols, decoded
-    )
+    weighting = normalize_importance(importance, fmt)
+    sweep_tiles(read_only(values), read_only(carry), weighting, search, *scratch, fits, symbols, decoded)
     return symbols, decoded
 
 
@@ -37,14 +34,13 @@ def sweep_tiles(
     carry: Floats,
     weighting: Weighting,
     search: Search,
-    places: SymbolMap,
     values: Floats,
     errors: Floats,
     fits: Floats,
     symbols: NDArray[np.uint16],
     decoded: Floats,
 ) -> None:
-    """values holds one tile: decoded weights behind the sweep, and updated weights ahead of it."""
+    """values holds LANES rows: decoded weights in the columns already rounded, updated ones in the rest."""
     width, block_size, size = len(values), weighting.columns.shape[1], search.group_size
     for tile in range(symbols.shape[0]):
         for column in range(0, width, LANES):
@@ -55,16 +51,16 @@ def sweep_tiles(
             if search.has_block_units:
                 ahead = values[left : left + block_size]
                 _saturate(ahead, search)
-                units = fit_block(ahead, weights, weighting.groups[block], search, places, fits, fields)
+                units = fit_block(ahead, weights, weighting.groups[block], search, fits, fields)
             for group in range(block_size // size):
                 start = left + group * size
                 own, own_weights = values[start : start + size], weights[group * size : (group + 1) * size]
                 _saturate(own, search)
                 fit = fit_group(own, own_weights, search)
                 scale, offset = choose_stored(own, own_weights, search, fit, units[0], units[1])
-                store(fields, places.scales + group, bit_pattern(scale, search.scales))
-                store(fields, places.offsets + group, bit_pattern(offset, search.offsets))
-                codes = fields[places.codes + group * size :]
+                store(fields, search.places.scales + group, bit_pattern(scale, search.scales))
+                store(fields, search.places.offsets + group, bit_pattern(offset, search.offsets))
+                codes = fields[search.places.codes + group * size :]
                 step = scale * units[0]
                 origin = offset * unit_of_offsets(step, units[1], search)
                 _round_group(values, carry, start, search, step, origin, errors, codes)

@@ -1,6 +1,6 @@
-"""What a solver hands to a container: every stored field as an integer, not yet packed.
+"""Symbols: the codes, scales, offsets and units of the scalar codec, each an integer, not yet packed.
 
-Symbols are uint16 [tiles, blocks, SymbolMap.total, LANES]; row r is lane r % LANES of tile r // LANES.
+They are uint16 [tiles, blocks, SymbolMap.total, LANES]. A tile is LANES rows, which are solved side by side.
 """
 
 from typing import NamedTuple
@@ -23,8 +23,8 @@ class SymbolMap(NamedTuple):
 
 
 def symbol_map(fmt: Format) -> SymbolMap:
-    assert fmt.scheme is not None
-    groups = fmt.block_size // fmt.scheme.group_size
+    assert fmt.grids is not None
+    groups = fmt.block_size // fmt.grids.group_size
     units = fmt.block_size + 2 * groups
     return SymbolMap(0, fmt.block_size, fmt.block_size + groups, units, units + 1, units + 2)
 
@@ -34,8 +34,8 @@ def symbol_places(fmt: Format, order: NDArray[np.int64]) -> NDArray[np.int64]:
 
     order: [columns], a permutation that splits no group or block.
     """
-    assert fmt.scheme is not None
-    at, group_size = symbol_map(fmt), fmt.scheme.group_size
+    assert fmt.grids is not None
+    at, group_size = symbol_map(fmt), fmt.grids.group_size
     block, column = np.divmod(np.argsort(order).reshape(-1, fmt.block_size), fmt.block_size)
     group = column[:, ::group_size] // group_size
     units = np.broadcast_to([at.scale_unit, at.offset_unit], (len(block), 2))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from quantfleet_kernels.formats import Format
 from quantfleet_kernels.jit import read_only
 
-_LEAST_SHARE = 1e-6  # Of the largest. Columns that calibration never woke still count a little.
+_LEAST_SHARE = 1e-6  # Of the largest, so that a column with no input in calibration still counts a little.
 
 
 class Weighting(NamedTuple):
@@ -16,10 +16,10 @@ class Weighting(NamedTuple):
     groups: NDArray[np.float32]  # [blocks, groups per block]: positive, and summing to one in each block.
 
 
-def weigh_columns(importance: NDArray[np.float32], fmt: Format) -> Weighting:
-    """Normalise importance [columns], which is not negative. Where all of it is zero, weights are even."""
-    assert fmt.scheme is not None
-    group_size = fmt.scheme.group_size
+def normalize_importance(importance: NDArray[np.float32], fmt: Format) -> Weighting:
+    """Normalize importance [columns], which is not negative. Where all of it is zero, weights are even."""
+    assert fmt.grids is not None
+    group_size = fmt.grids.group_size
     grouped = importance.astype(np.float64).reshape(-1, fmt.block_size // group_size, group_size)
     return Weighting(_shares(grouped).reshape(-1, fmt.block_size), _shares(grouped.sum(axis=-1)))
 

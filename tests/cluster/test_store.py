@@ -108,11 +108,12 @@ def test_the_node_cache_serves_reads_and_is_not_trusted(s3_uri, tmp_path, monkey
     assert blobs.get(blob) == b"weights"
 
 
-def test_the_node_cache_is_bounded(tmp_path):
+def test_the_node_cache_is_bounded_and_evicts_only_blobs(tmp_path):
+    (tmp_path / "photo.jpg").write_bytes(bytes(7))
     cache = NodeCache(tmp_path, limit=1000)
     for number in range(30):
-        cache.put(f"blob{number}", bytes(100))
-    assert sum(path.stat().st_size for path in tmp_path.glob("blob*")) == 1000
+        cache.put(f"{number:064}", bytes(100))
+    assert sum(path.stat().st_size for path in tmp_path.iterdir() if path.is_file()) == 1000 + 7
 
 
 def test_newer_and_damaged_documents_are_refused(store):

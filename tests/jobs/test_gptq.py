@@ -5,7 +5,7 @@ import pytest
 from benchmarks import llama_cpp as judge
 from cluster.errors import InputError
 from jobs.policy.mixes import MIXES
-from tests.support.models import make_model
+from tests.support.models import edit_weights, make_model
 from tests.support.runs import cli_json, manifest_of, release_digests
 
 
@@ -37,13 +37,23 @@ def test_bytes_do_not_depend_on_what_else_is_built_or_was_built_before(model, qu
     assert cli_json("status", together.job, "--store", tmp_path / "store")["stages"]["export"]["cached"] == 1
 
 
-def test_one_repeated_token_gives_a_sound_file_and_each_fallback_is_listed(model, quantize, tmp_path):
+def test_one_repeated_token_gives_a_sound_file(model, quantize, tmp_path):
     (tmp_path / "same.txt").write_text(" the" * 2000)
-    variant = manifest_of(quantize(model, "Q5_K_M", calibration=str(tmp_path / "same.txt")).release).variants[
-        0
-    ]
-    assert variant.quality.kl_mean < 0.5
-    assert all(tensor.fallbacks for tensor in variant.tensors if tensor.method == "imatrix")
+    result = quantize(model, "Q5_K_M", calibration=str(tmp_path / "same.txt"))
+    assert result.variants[0].kl_mean < 0.5
+
+
+def test_each_fallback_is_listed_with_its_reason(model, quantize):
+    def starve(weights):
+        weights["model.layers.0.input_layernorm.weight"][1:] = 0  # Feedback gains nothing with one column.
+        weights["model.layers.1.post_attention_layernorm.weight"][:] = 0
+
+    edit_weights(model, starve)
+    (variant,) = manifest_of(quantize(model, "Q5_K_M", eval_tokens=0).release).variants
+    reasons = {t.name: " ".join(t.fallbacks) for t in variant.tensors if t.method == "imatrix"}
+    for part in ("gate", "up", "down"):
+        assert "Hessian could not be factored" in reasons.pop(f"blk.1.ffn_{part}.weight")
+    assert reasons and all("imatrix did better than error feedback" in why for why in reasons.values())
 
 
 def test_an_imatrix_file_cannot_serve_it(model, quantize):

@@ -28,9 +28,9 @@ print("torch" in sys.modules)
 
 NARROW_AND_COUNT = """
 import numpy as np
-from quantfleet_kernels import floats, formats
+from quantfleet_kernels import encode, floats, formats
 
-floats.encode_floats(np.ones((1, 1), np.float32), formats.FORMATS["BF16"])
+encode.encode(np.ones((1, 1), np.float32), formats.FORMATS["BF16"])
 print(floats.narrow_to_bf16.stats.cache_misses.total())
 """
 

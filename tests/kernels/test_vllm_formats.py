@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from quantfleet_kernels.activations import round_to_fp8, round_to_nvfp4
-from quantfleet_kernels.encode import encode
-from quantfleet_kernels.fields import decode_int4, split_rows
+from quantfleet_kernels.encode import codec_for, encode
+from quantfleet_kernels.fields import split_rows
 from quantfleet_kernels.formats import VLLM_FORMATS
 
-INT4 = [fmt for fmt in VLLM_FORMATS.values() if fmt.scheme]
+INT4 = [fmt for fmt in VLLM_FORMATS.values() if fmt.grids]
 
 
 def sample(seed=0):
@@ -18,10 +18,18 @@ def sample(seed=0):
 
 
 def decode(packed, fmt):
-    if fmt.scheme:
-        return decode_int4(packed, fmt)
-    codes, scales, _ = split_rows(packed, fmt)
-    return torch.tensor(codes).view(torch.float8_e4m3fn).float().numpy() * scales
+    codes, scales, zero_points = split_rows(packed, fmt)
+    if not fmt.grids:
+        return torch.tensor(codes).view(torch.float8_e4m3fn).float().numpy() * scales
+    values = np.stack([codes & 15, codes >> 4], axis=2).reshape(*scales.shape, -1).astype(np.float32)
+    values -= 8 if zero_points is None else zero_points[:, :, None]
+    return (values * scales[:, :, None]).reshape(len(packed), -1)
+
+
+@pytest.mark.parametrize("fmt", VLLM_FORMATS.values(), ids=lambda fmt: fmt.name)
+def test_the_codec_decodes_what_is_exported(fmt):
+    packed = encode(sample(), fmt)
+    np.testing.assert_array_equal(codec_for(fmt, 256).decode(packed), decode(packed, fmt))
 
 
 @pytest.mark.parametrize("fmt", VLLM_FORMATS.values(), ids=lambda fmt: fmt.name)
@@ -46,11 +54,11 @@ def test_any_finite_row_stays_finite_with_scales_that_both_half_types_hold(fmt):
 def test_int4_beats_rounding_between_each_groups_extremes(fmt, seed):
     groups = (weight := sample(seed)).reshape(37, -1, fmt.block_size)
     low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
-    step = (high - low) / 15 if fmt.scheme.has_zero_points else np.maximum(high, -low) / 7.5
-    zero = np.round(-low / step) if fmt.scheme.has_zero_points else 8
+    step = (high - low) / 15 if fmt.grids.has_zero_points else np.maximum(high, -low) / 7.5
+    zero = np.round(-low / step) if fmt.grids.has_zero_points else 8
     plain = ((np.round(groups / step + zero).clip(0, 15) - zero) * step).reshape(weight.shape)
     errors = [np.square(each - weight).sum(axis=1) for each in (decode(encode(weight, fmt), fmt), plain)]
-    assert np.mean(errors[0] / errors[1]) < (0.96 if fmt.scheme.has_zero_points else 0.92)
+    assert np.mean(errors[0] / errors[1]) < (0.96 if fmt.grids.has_zero_points else 0.92)
 
 
 def test_fp8_rounds_as_torch_does():

@@ -17,7 +17,7 @@ from quantfleet_kernels.sensitivity import logit_gradient
 from workers.model.network import Network
 from workers.model.skeleton import Skeleton
 from workers.model.states import State, floats_in, with_gradients
-from workers.model.streaming import Done, Streamer
+from workers.model.streaming import Streamer
 from workers.weights import WeightReader
 
 
@@ -30,6 +30,10 @@ def skeleton_on(network: Network, device: torch.device) -> Skeleton:
 @lru_cache(maxsize=2)
 def _shared_streamer(network: Network, device: torch.device) -> Streamer:
     return Streamer(skeleton_on(network, device), network)
+
+
+class _SeenEnough(Exception):
+    pass
 
 
 class Runner:
@@ -145,9 +149,9 @@ class Runner:
         def keep(name: str, arguments: tuple[Tensor, ...]) -> None:
             seen[name] = arguments[0].flatten(0, -2)
             if len(seen) == len(modules):
-                raise Done
+                raise _SeenEnough
 
-        with self.watching(modules, keep), suppress(Done):
+        with self.watching(modules, keep), suppress(_SeenEnough):
             run()
         return seen
 

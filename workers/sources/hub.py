@@ -75,7 +75,8 @@ class HubRepository:
     def describe(self, name: str) -> RemoteFile:
         with _explain_errors(self.repo):
             if path := _cached_path(self.repo, self.commit, name):
-                size, etag = path.stat().st_size, path.resolve().name  # The cache names files by ETag.
+                # Only the first link names the ETag: Xet adds a second, to a file named by its own hash.
+                size, etag = path.stat().st_size, path.readlink().name if path.is_symlink() else ""
             else:
                 url = hub.hf_hub_url(**_address(self.repo), filename=name, revision=self.commit)
                 metadata = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)

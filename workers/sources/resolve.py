@@ -22,7 +22,7 @@ from workers.tokenizer.loading import TOKENIZER_FILE
 MAX_SIDE_FILE_BYTES = 128 * 2**20
 LICENCE = re.compile(r"(licen[cs]e|notice|copying)([-_.]\w+)?", re.IGNORECASE)
 _OWN_CODE = re.compile(r"\w[\w.-]*\.(py|model|tiktoken)")
-_SIDE_FILES = {
+SIDE_FILES = {
     INDEX,
     "config.json",
     "generation_config.json",
@@ -111,7 +111,7 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
     wanted = [
         name
         for name in place.names
-        if name in _SIDE_FILES or LICENCE.fullmatch(name) or TOKENIZER_FILE.fullmatch(name)
+        if name in SIDE_FILES or LICENCE.fullmatch(name) or TOKENIZER_FILE.fullmatch(name)
     ]
     with ThreadPoolExecutor(8) as pool:
         card = pool.submit(lambda: read_side_file("README.md") if "README.md" in place.names else b"")

@@ -1,4 +1,4 @@
-"""Rounding tensors onto a grid, and spelling grid points as bits.
+"""Rounding tensors onto a grid, and turning grid points into bits.
 
 Nothing here divides, because a GPU's `/` is approximate. Every product is exact, so fusing it into a
 multiply-add changes nothing, and no step needs subnormal numbers.

@@ -24,7 +24,9 @@ TILE_WARPS = 16  # Leaves each thread 8 weights, which stay in registers through
 
 
 def solve(weight: Tensor, fmt: Format, weighting: Weighting, tensor_scale: float) -> Tensor:
-    """Return the symbols of weight [rows, columns], on its device. Spare lanes encode zeros."""
+    """Return the symbols of weight [rows, columns], on its device. The last tile is padded with zeros."""
+    if not torch.stack(weight.aminmax()).isfinite().all():
+        raise ValueError(f"weight holds NaN or infinity, which {fmt.name} cannot store.")
     rows, columns = weight.shape
     search, overshoots = search_on(weight.device, fmt, tensor_scale)
     symbols = empty_symbols(weight, fmt)

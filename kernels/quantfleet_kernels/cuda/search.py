@@ -1,47 +1,27 @@
 """A format's search in the shape that Triton takes: constants to compile for, and a table on the device."""
 
-from dataclasses import dataclass
+from dataclasses import make_dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantfleet_kernels.formats import FP16, Format, Grid
-from quantfleet_kernels.search import plan_search
-from quantfleet_kernels.symbols import SymbolMap, symbol_map
+from quantfleet_kernels.formats import FP16, Format
+from quantfleet_kernels.search import Search, plan_search
 
-
-@dataclass(frozen=True)
-class Constants:
-    """All that a kernel knows of a format. Triton keys its cache on this object's repr."""
-
-    block_size: int
-    group_size: int
-    codes: Grid
-    scales: Grid
-    offsets: Grid
-    units: Grid
-    has_offsets: bool
-    has_block_units: bool
-    has_zero_points: bool
-    largest_value: float
-    smallest_scale: float
-    fit_trials: int
-    stored_trials: int
-    stored_below: float
-    stored_stride: float
-    places: SymbolMap
+# All that a kernel knows of a format. Triton keys its cache on this object's repr.
+_FIELDS = ["block_size", "units", "fit_trials", *(name for name in Search._fields if name != "overshoots")]
+Constants = make_dataclass("Constants", _FIELDS, frozen=True)
 
 
 def search_on(
     device: torch.device, fmt: Format, tensor_scale: float, *, with_feedback: bool = False
-) -> tuple[Constants, Tensor]:
-    """Return the constants, and the overshoots as float32 [fit_trials + 1, 2]."""
+) -> tuple[Any, Tensor]:
+    """Return the Constants, and the overshoots as float32 [fit_trials + 1, 2]."""
     fields = plan_search(fmt, tensor_scale, with_feedback=with_feedback)._asdict()
     overshoots = fields.pop("overshoots")
-    constants = Constants(
-        fmt.block_size, units=FP16, fit_trials=len(overshoots), places=symbol_map(fmt), **fields
-    )
+    constants = Constants(block_size=fmt.block_size, units=FP16, fit_trials=len(overshoots), **fields)
     # The last trial starts from the best of the others, and ignores the row that it loads.
     return constants, _upload(device, (*overshoots.ravel().tolist(), 0.0, 0.0))
 

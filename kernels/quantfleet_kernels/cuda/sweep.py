@@ -39,7 +39,7 @@ _WEIGHTS_PER_WARP = 128  # Four to a thread: one vector load, and little to do b
 def sweep(
     values: Tensor, carry: Tensor, importance: Tensor, fmt: Format, tensor_scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Do what feedback.sweep_panel describes, on the device of values and without waiting for it."""
+    """Do what FeedbackCodec.round describes, on the device of values and without waiting for it."""
     search, overshoots = search_on(values.device, fmt, tensor_scale, with_feedback=True)
     symbols, panel = empty_symbols(values, fmt), values.clone(memory_format=torch.contiguous_format)
     carry, importance = carry.contiguous(), importance.contiguous()
@@ -60,7 +60,7 @@ def sweep(
 
 @triton.jit
 def _shares(amounts: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    """Normalise as weigh_columns does, which cannot be called without bringing importance to the host."""
+    """Do as normalize_importance does, which cannot be called without copying importance to the host."""
     largest = tl.max(amounts, axis, keep_dims=True)
     relative = tl.maximum(amounts / tl.where(largest > 0, largest, 1.0), _LEAST_SHARE)
     return tl.div_rn(relative, tl.sum(relative, axis, keep_dims=True))
@@ -101,7 +101,7 @@ def sweep_groups(
     stop_group: tl.tensor,
     search: tl.constexpr,
 ) -> None:
-    """panel holds decoded weights behind the sweep, and updated weights ahead of it.
+    """panel holds decoded weights in the columns that are rounded already, and updated weights in the rest.
 
     With block units, the groups are those of one block whose units are already stored.
     """

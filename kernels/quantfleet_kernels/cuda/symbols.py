@@ -1,10 +1,8 @@
 """Symbols on the device, in the CPU's layout, so that its packer takes them as they are."""
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 from torch import Tensor
 
 from quantfleet_kernels import simd
@@ -20,10 +18,6 @@ def empty_symbols(weight: Tensor, fmt: Format) -> Tensor:
     rows, columns = weight.shape
     shape = (triton.cdiv(rows, simd.LANES), columns // fmt.block_size, symbol_map(fmt).total, simd.LANES)
     return torch.empty(shape, dtype=torch.int16, device=weight.device)
-
-
-def to_host(symbols: Tensor) -> NDArray[np.uint16]:
-    return symbols.cpu().numpy().view(np.uint16)
 
 
 @triton.jit

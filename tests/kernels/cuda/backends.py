@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 import torch
 
-from quantfleet_kernels import feedback
+from quantfleet_kernels import feedback, scalar
+from quantfleet_kernels.encode import encode
 from quantfleet_kernels.formats import FORMATS
 
 
@@ -37,20 +38,16 @@ def triton_process(**environment):
 
 
 def search(device, weight, *arguments):
-    from quantfleet_kernels.cuda.encode import encode_on_device
-
-    tensor = torch.tensor(weight, device=device)
-    with np.errstate(over="ignore"):  # The interpreter is numpy, and huge weights overflow to saturate.
-        packed = encode_on_device(tensor, *arguments)
-    np.testing.assert_array_equal(tensor.cpu(), weight)
-    return packed
+    # The interpreter is numpy, and huge weights overflow to saturate. Falling back to the CPU must fail.
+    with np.errstate(over="ignore"), mock.patch.object(scalar, "solve", None):
+        return encode(weight, *arguments, gpu=device)
 
 
 def sweep(device, sample, fmt, scale):
     weight, factor = torch.tensor(sample.weight, device=device), sample.factor(torch.device(device))
     # The interpreter's tensors pose as a GPU's. Either way, falling back to the CPU's sweep must fail.
     posing = nullcontext() if weight.is_cuda else mock.patch.object(torch.Tensor, "is_cuda", True)
-    with posing, mock.patch.object(feedback, "sweep", None):
+    with posing, mock.patch.object(scalar, "sweep", None):
         return feedback.encode_with_feedback(weight, fmt, factor, scale)
 
 
@@ -61,7 +58,7 @@ def compile_launches(capability, fmt):
 
     from quantfleet_kernels.cuda.nearest import solve
     from quantfleet_kernels.cuda.sweep import sweep
-    from quantfleet_kernels.weighting import weigh_columns
+    from quantfleet_kernels.weighting import normalize_importance
 
     driver = mock.Mock(["get_current_device", "get_current_stream", "get_current_target"])
     driver.get_current_device.return_value = capability  # Triton keeps one target for each device.
@@ -75,11 +72,11 @@ def compile_launches(capability, fmt):
 
     weight, importance = torch.zeros(16, 256), torch.ones(256)
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        solve(weight, fmt, weigh_columns(importance.numpy(), fmt), 1.0)
+        solve(weight, fmt, normalize_importance(importance.numpy(), fmt), 1.0)
         if fmt.takes_feedback:
             sweep(weight, torch.eye(256), importance, fmt, 1.0)
     return compiled
 
 
 # INT4's other group sizes take no branch that these do not.
-TESTED = [*(name for name, fmt in FORMATS.items() if fmt.scheme), "INT4_G64", "INT4_ASYM_G128"]
+TESTED = [*(name for name, fmt in FORMATS.items() if fmt.grids), "INT4_G64", "INT4_ASYM_G128"]

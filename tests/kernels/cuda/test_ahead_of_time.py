@@ -55,7 +55,7 @@ def test_every_kernel_compiles(name, capability, compiler):
     needed = {
         "solve_tiles": True,
         "sweep_groups": fmt.takes_feedback,
-        "fit_units": fmt.scheme.has_block_units,
+        "fit_units": fmt.grids.has_block_units,
     }
     assert set(kernels) == {kernel for kernel, is_needed in needed.items() if is_needed}
     for ptx, cubin in kernels.values():
