@@ -25,20 +25,20 @@ from cluster.runner import CANDIDATES
 from cluster.store import open_store
 from cluster.store.base import REMOTE_STREAMS
 from jobs import load_recipe
-from jobs.graphs.job import JobDraft
-from jobs.graphs.needs import parameters
+from jobs.graphs.draft import Draft
+from jobs.graphs.job import JobGraph, draft_job
 from jobs.planner.plan import make_plan
 from jobs.planner.request import DataFile, Inputs, Request
-from workers.architectures import read_architecture
+from workers.model.description import describe
+from workers.model.specs import parameters
 from workers.sources.source import Source, WeightFile
 from workers.stages.evaluate import Score
-from workers.stages.export_gguf import ExportGguf
+from workers.stages.export import Export
 from workers.stages.ingest import Ingest
 from workers.stages.passes import Pass
 from workers.stages.quantize import Encode
 from workers.stages.structure import CheckStructure
 from workers.tensors import TensorEntry, stored_bytes
-from workers.weights import GgufWeights
 
 GB = 10**9
 STREAM_RATE = 0.1 * GB  # One S3 connection.
@@ -65,7 +65,7 @@ SHAPES = {
 }
 
 
-def draft_for(shape: Shape, empty_store: str) -> JobDraft:
+def draft_for(shape: Shape, empty_store: str) -> JobGraph:
     config = {
         "model_type": "llama",
         "hidden_size": shape.width,
@@ -77,7 +77,7 @@ def draft_for(shape: Shape, empty_store: str) -> JobDraft:
         "eos_token_id": 0,
     }
     files: list[list[TensorEntry]] = [[]]
-    for spec in read_architecture(config, "").tensors():
+    for spec in describe(config, "").specs.values():
         if (offset := sum(entry.size for entry in files[-1])) > 4 * GB:
             files, offset = [*files, []], 0
         size = stored_bytes("BF16", spec.shape)
@@ -110,7 +110,7 @@ def draft_for(shape: Shape, empty_store: str) -> JobDraft:
         pinned_at=now(),
     )
     contents = {Blob.of(data): data for data in [*small.values(), *texts.values()]}
-    return JobDraft(make_plan(Inputs(request, contents)), Cache(open_store(empty_store)), "cuda")
+    return draft_job(make_plan(Inputs(request, contents)), Cache(open_store(empty_store)), "cuda")
 
 
 @dataclass
@@ -121,10 +121,10 @@ class Work:
     gpu_seconds: float = 0
 
 
-def work_of(batch: list[Output], draft: JobDraft, shape: Shape) -> Work:
-    work, architecture, variant = Work({}), draft.model.architecture, draft.plan.variants[0]
+def work_of(batch: list[Output], draft: Draft, shape: Shape) -> Work:
+    work, model, variant = Work({}), draft.model, draft.plan.variants[0]
     tokens = draft.recipe.shard_windows * draft.recipe.window_tokens
-    sizes = {tensor.name: stored_bytes(tensor.type, tensor.spec.shape) for tensor in variant.tensors}
+    sizes = {tensor.spec.name: stored_bytes(tensor.type, tensor.spec.shape) for tensor in variant.tensors}
     for output in batch:
         blobs = draft.graph.nodes[output.key].blobs
         work.reads |= {blob.sha256: blob.size for blob in blobs}
@@ -134,30 +134,29 @@ def work_of(batch: list[Output], draft: JobDraft, shape: Shape) -> Work:
         elif isinstance(output, Encode):
             work.other_bytes += stored_bytes(output.format, output.shape)
             work.cpu_seconds += math.prod(output.shape) / ENCODE_RATE
-        elif isinstance(output, ExportGguf):  # Read and written, and then again to publish it.
-            work.other_bytes += 4 * sum(sizes.get(name, 0) for name in output.tensors)
+        elif isinstance(output, Export):  # Read and written, and then again to publish it.
+            work.other_bytes += 4 * output.size
         elif isinstance(output, CheckStructure):
             work.other_bytes += sum(stored_bytes(*tensor[1:]) for tensor in output.expected)
             work.cpu_seconds += sum(math.prod(tensor[2]) for tensor in output.expected) / DECODE_RATE
         elif isinstance(output, Pass | Score):
             is_pass = isinstance(output, Pass)
             blocks = output.blocks if isinstance(output, Pass) else ()
-            specs = [spec for block in blocks for spec in architecture.tensors_of_block(block)] or [
-                architecture.head
-            ]
+            specs = [spec for block in blocks for spec in model.blocks[block]] or model.around_head
             work.gpu_seconds += 2 * tokens * parameters(specs) * (shape.active if is_pass else 1) / GPU_FLOPS
             work.other_bytes += 2 * 4 * tokens * shape.width
-            if not isinstance(output, Pass) or isinstance(output.weights, GgufWeights):
-                work.reads |= {spec.gguf: sizes[spec.gguf] for spec in specs}
+            if not isinstance(output, Pass) or output.weights.files:
+                work.reads |= {spec.name: sizes[spec.name] for spec in specs}
                 work.cpu_seconds += parameters(specs) / DECODE_RATE
     return work
 
 
 class Job:
     def __init__(self, shape: Shape, empty_store: str) -> None:
-        draft = draft_for(shape, empty_store)
+        built = draft_for(shape, empty_store)
+        draft = built.draft
         self.graph = draft.graph
-        self.batches = batches = draft.graph.missing([*draft.waiting, *draft.targets], draft.cache)
+        self.batches = batches = draft.graph.missing([*draft.waiting, *built.targets], draft.cache)
         self.work = {task: work_of(batch, draft, shape) for task, batch in batches.items()}
         makers = {output.key: task for task, batch in batches.items() for output in batch}
         self.first = {makers[ref.key] for ref in draft.waiting}  # The driver waits for these before the rest.

@@ -248,3 +248,14 @@ def load_model(folder: Path) -> PreTrainedModel:
     if report["missing_keys"]:
         raise ValueError(f"{folder} lacks {sorted(report['missing_keys'])}")
     return model.eval()
+
+
+def transformers_perplexity(folder: Path, windows: list[list[int]]) -> float:
+    """Of the whole model in float32, at llama-perplexity's positions."""
+    model, tokens = load_model(folder), torch.as_tensor(windows).long()
+    half = tokens.shape[1] // 2
+    with torch.no_grad():
+        logits = torch.cat(
+            [model(input_ids=window[None], use_cache=False).logits[0, half:-1] for window in tokens]
+        )
+    return torch.nn.functional.cross_entropy(logits, tokens[:, half + 1 :].flatten()).exp().item()

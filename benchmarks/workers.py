@@ -23,7 +23,7 @@ from cluster.outputs import Context, Output, Ref
 from cluster.runner import Runner
 from cluster.store import open_store
 from jobs import load_recipe
-from jobs.graphs.job import JobDraft
+from jobs.graphs.job import draft_job
 from jobs.planner.plan import Plan, make_plan
 from jobs.planner.request import pin
 
@@ -47,7 +47,7 @@ def _time_stages(plan: Plan) -> dict[str, tuple[float, float]]:
     """For each stage, the seconds that passed and the seconds that its tasks took in all."""
     seconds, watch = dict[str, tuple[float, float]](), _Quiet()
     with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), watch) as runner:
-        while (draft := JobDraft(plan, runner.cache, "cpu")).waiting:
+        while (draft := draft_job(plan, runner.cache, "cpu").draft).waiting:
             runner.run(draft.graph, draft.waiting)
         for stage in ("collect", "quantize"):
             targets = [Ref(key=key) for key, node in draft.graph.nodes.items() if node.task.stage == stage]

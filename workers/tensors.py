@@ -1,7 +1,7 @@
 """Tensors as the store holds them: runs of whole rows, each small enough to work on alone."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
@@ -24,6 +24,7 @@ ELEMENT_BYTES = {
 }
 _INTEGERS = {"I32": "<i4", "I64": "<i8"}
 
+ReadRange = Callable[[int, int], bytes]  # From a start and a length.
 TensorInfo = tuple[str, str, tuple[int, ...]]  # Name, type and shape.
 
 
@@ -97,6 +98,22 @@ def can_decode(type_name: str) -> bool:
     except (NotImplementedError, KeyError):
         return False
     return True
+
+
+def into_parts(
+    groups: Iterable[Sequence[TensorInfo]], size_of: Callable[[TensorInfo], int], limit: int
+) -> list[list[TensorInfo]]:
+    """Groups are never cut, so one that is larger than `limit` gets a part to itself."""
+    parts: list[list[TensorInfo]] = [[]]
+    filled = 0
+    for group in groups:
+        size = sum(map(size_of, group))
+        if parts[-1] and filled + size > limit:
+            parts.append([])
+            filled = 0
+        parts[-1] += group
+        filled += size
+    return parts
 
 
 def join_pieces(pieces: Iterator[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

@@ -93,7 +93,7 @@ def add_imatrix_files(tasks: QuantizeTasks) -> list[Ref]:
     if draft.inputs.request.kind != "imatrix":
         return []
     ((corpus, statistics),) = tasks.statistics.items()
-    for name, stack in Placement(gguf_slots(model)).stacks.items():
+    for name, stack in Placement(model, gguf_slots(model)).stacks.items():
         first = stack[0].spec
         if first == model.head or (first.role == Role.MATRIX and first.is_reached):
             modules = tuple(model.input_module(slot.spec) for slot in stack)

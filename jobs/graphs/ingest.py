@@ -70,7 +70,8 @@ def _add_dequantized(draft: Draft) -> None:
 def add_source(draft: Draft) -> list[IngestedFile]:
     model, checkpoint, files = draft.model, draft.model.checkpoint, []
     packed = (entry for parts in model.packed.values() for entry in parts.values())
-    wanted = {entry.name for entry in [*checkpoint.entries.values(), *packed, checkpoint.tied_copy] if entry}
+    needed = [*checkpoint.entries.values(), *checkpoint.tied_copies.values(), *packed]
+    wanted = {entry.name for entry in needed}
     for file in model.source.weights:
         entries = with_cuts({entry.name: entry for entry in file.tensors}, checkpoint.cuts).values()
         files.append(add_file(draft, file, (entry for entry in entries if entry.name in wanted))[1])
@@ -79,12 +80,12 @@ def add_source(draft: Draft) -> list[IngestedFile]:
     draft.next_phase()
     _add_dequantized(draft)
     draft.next_phase()
-    copy = checkpoint.tied_copy
-    if draft.is_exact and copy and model.head and draft.tensors[copy.name] != draft.stored(model.head):
-        raise InputError(
-            f"config.json of {model.source.id} ties the head to the embeddings, but {copy.name} "
-            "differs from them. Set tie_word_embeddings to false, or remove that tensor."
-        )
+    for name, copy in checkpoint.tied_copies.items():
+        if draft.is_exact and draft.tensors[copy.name] != draft.tensors[name]:
+            raise InputError(
+                f"config.json of {model.source.id} ties two tensors, but {copy.name} differs from {name}. "
+                "Set tie_word_embeddings to false, or remove that tensor."
+            )
     return files
 
 

@@ -23,7 +23,7 @@ from jobs.releases.layout import GENERATED, RELEASES, deletion_key, draft_key, r
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
 from jobs.releases.status import load_status
 from jobs.tracking.records import JOBS, Lease, job_ids, job_key, list_records
-from workers.sources.resolve import LICENCE, SIDE_FILES
+from workers.sources.resolve import LICENCE, is_side_file
 
 _BATCH = 500
 _CLOCK_SKEW_SECONDS = 60
@@ -113,9 +113,16 @@ def _release_files(store: Store, name: str, folder: str) -> list[Entry]:
         stem = rf"(model|{re.escape(name)}-\1)(-\d{{5}}-of-\d{{5}})?"
         form = rf"([^/]+)/{stem}\.(gguf|safetensors)|repacked/[^/]+\.safetensors"
         weights = [path for path in found if re.fullmatch(form, path)]
-        beside = [f"{path.split('/')[0]}/{side}" for path in weights for side in (*SIDE_FILES, TYPE_FILE)]
-        licences = [path for path in found if LICENCE.fullmatch(path.split("/", 1)[-1])]
-        ours = [*GENERATED, *beside, *licences, *weights] if weights else []
+        folders, within = (
+            {path.split("/")[0] for path in weights},
+            {path: path.split("/", 1)[-1] for path in found},
+        )
+        beside = [
+            p
+            for p, side in within.items()
+            if p.split("/")[0] in folders and (is_side_file(side) or side == TYPE_FILE)
+        ]
+        ours = [*GENERATED, *beside, *filter(LICENCE.fullmatch, found), *weights] if weights else []
     return [found[path] for path in dict.fromkeys(ours) if path in found]
 
 

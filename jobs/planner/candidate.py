@@ -17,11 +17,11 @@ def check_candidate(request: Request, model: Model) -> None:
     mismatch = f"{name} was not made from {model.source.id}"
     advice = "Give the model that it was made from as --model."
     entries = {entry.name: entry for file in request.candidate for entry in file.tensors}
-    placement = Placement(gguf_slots(model))
+    placement = Placement(model, gguf_slots(model))
     shapes = {name: placement.shape(name) for name in placement.stacks}
     if missing := sorted({placement.slots[name].name for name in model.description.specs} - entries.keys()):
         raise InputError(f"{mismatch}, or parts of it are missing: it lacks {missing[0]}. {advice}")
-    shapes["output.weight"] = model.description.shapes[model.network.head_weight]
+    shapes["output.weight"] = model.description.specs[model.network.head_weight].shape
     for weight, shape in list(shapes.items()):
         shapes |= dict.fromkeys(scale_names(weight), shape[:-2] or (1,))
     shapes |= {tensor: (len(values),) for tensor, values in computed_tensors(model).items()}

@@ -56,9 +56,13 @@ def _settled(recipe: Recipe, model: Model, variant: Variant) -> tuple[Variant, l
     """A default method gives way to what the model allows. One that was asked for does not."""
     settled = recipe.settled(variant)
     is_default = not (variant.method or recipe.method)
-    # A model that transformers knows and we cannot stream is refused, not quietly made without data.
-    has_no_data = not (settled.calibration or settled.imatrix or isinstance(model.runnable, Unstreamable))
-    if is_default and has_no_data and not model.can_run and variant.type in SCHEMES:
+    if isinstance(model.runnable, Unstreamable) and settled.uses_data and not settled.imatrix:
+        raise InputError(f"{model.runnable} Without data, --method rtn can still make a weight-only variant.")
+    if (
+        is_default
+        and not (model.can_run or settled.calibration or settled.imatrix)
+        and variant.type in SCHEMES
+    ):
         return settled.model_copy(update={"method": RTN.name}), []
     if not (model.can_run and settled.solver.folds) or model.folds:
         return settled, []

@@ -71,8 +71,8 @@ class VariantPlanner:
         """`choices` are by Slot.name."""
         request, container = self.inputs.request, self.variant.container
         tensors = [self.tensor(slot, choices[slot.name]) for slot in self.placement.slots.values()]
-        naming = Naming(request.name, self.variant.label, file_type)
-        layout = container.lay_out(self.model, self.placement, choices, naming, request.recipe.split_size)
+        naming = Naming(request.name, self.variant.label, request.recipe.split_size, file_type)
+        layout = container.lay_out(self.placement, choices, naming)
         measured = {tensor.spec.module for tensor in tensors if tensor.uses_importance}
         folds = self.model.folds if self.variant.solver.folds and measured else []
         folds = [fold for fold in folds if not measured.isdisjoint(fold.consumers)]

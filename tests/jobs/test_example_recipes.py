@@ -9,12 +9,8 @@ import pytest
 
 import jobs
 from tests.support.checkpoints import config_of, folder_of, raw, tensors_in
-from tests.support.models import CALIBRATION_TEXT, add_mtp, make_model, write_tokenizer
+from tests.support.models import CALIBRATION_TEXT, add_mtp, hollow_model, make_model
 from tests.support.runs import gguf_types, manifest_of, release_digests
-from workers.architectures import read_architecture
-from workers.containers.safetensors.header import pack_safetensors_header
-from workers.tensors import stored_bytes
-from workers.weights import checkpoint_name
 
 SMALL = {"calibration_tokens": 128, "eval_tokens": 64, "window_tokens": 64}
 
@@ -73,15 +69,7 @@ def test_the_gguf_recipe_on_the_shapes_of_qwen35_9b(recipes, tmp_path):
     heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "vocab_size": 248320}
     config = {"model_type": "qwen3_5", "text_config": sizes | heads | {"tie_word_embeddings": False}}
-    (model := tmp_path / "model").mkdir()
-    (model / "config.json").write_text(json.dumps(config))
-    write_tokenizer(model, "qwen35")
-    specs = read_architecture(config, "").tensors()
-    table = [(checkpoint_name(spec, "model.language_model."), "BF16", spec.source_shape) for spec in specs]
-    with (model / "model.safetensors").open("wb") as file:  # Sparse: only its header is read.
-        file.truncate(
-            file.write(pack_safetensors_header(table)) + sum(stored_bytes(*line[1:]) for line in table)
-        )
+    model = hollow_model(tmp_path / "model", config, "qwen35")
 
     plan = jobs.dry_run(
         jobs.load_recipe(recipes / "nvfp4-gguf.yaml", model=str(model)), store=tmp_path / "store"

@@ -11,11 +11,11 @@ import jobs
 from cluster.blobs import Blob, Blobs
 from cluster.outputs import Result
 from cluster.store import open_store
-from jobs.planner import gguf_files
 from jobs.releases.latest import latest_release
 from tests.support.models import edit_json, edit_weights
 from tests.support.releases import recipe_in
 from tests.support.runs import cli, cli_json, manifest_of, release_digests
+from workers.containers.gguf import container as gguf_container
 
 QUICK = {"method": "rtn", "shard_windows": 4}
 
@@ -44,11 +44,11 @@ def with_llama_cpp(llama_cpp, monkeypatch):
 @pytest.fixture
 def header(monkeypatch):
     """Makes the planner write other metadata. None removes a key."""
-    sound = gguf_files.model_metadata
+    sound = gguf_container.model_metadata
 
     def change(changes):
         monkeypatch.setattr(
-            gguf_files,
+            gguf_container,
             "model_metadata",
             lambda *model: {k: v for k, v in (sound(*model) | changes).items() if v is not None},
         )
@@ -98,15 +98,13 @@ def test_damaged_weights(model, quantize, refusal, tmp_path, change, causes):
 
 
 def test_a_lost_tensor(model, refusal, monkeypatch):
-    pack = gguf_files.pack_header
-    monkeypatch.setattr(gguf_files, "pack_header", lambda fields, table: pack(fields, table[:-1]))
+    pack = gguf_container.pack_header
+    monkeypatch.setattr(gguf_container, "pack_header", lambda fields, table: pack(fields, table[:-1]))
     assert "output.weight is missing" in refusal(model, "Q8_0", eval_tokens=0)
 
 
 def test_an_undeclared_scale(model, refusal, monkeypatch):
-    monkeypatch.setattr(
-        "workers.architectures.llama.Llama.computed_tensors", lambda _: {"token_embd.scale": (1.0,)}
-    )
+    monkeypatch.setattr(gguf_container, "computed_tensors", lambda _: {"token_embd.scale": (1.0,)})
     assert "token_embd.scale is a scale for a tensor that takes none" in refusal(model, "Q8_0", eval_tokens=0)
 
 

@@ -16,7 +16,6 @@ from tests.support.runs import manifest_of
 from tests.support.vllm import required_vllm
 from tests.support.vllm_names import expected_parameters
 from tests.workers.runtimes.checkpoints import kl_from, model_holding
-from jobs.policy.schemes import SCHEMES
 from workers.runtimes.vllm import check_loading
 
 TOKENS = list(range(40, 72))
@@ -25,6 +24,7 @@ MODELS = {
         {"shard_size": "1MB"},
         [{"type": "W4A16", "tensor_types": "lm_head=INT4"}, "NVFP4A16", "W4A16_ASYM"],
     ),
+    "granitemoe": ({"tie_word_embeddings": True}, ["W4A16"]),
     "mistral": ({}, ["W4A16_NVFP4"]),
     "qwen2": ({}, [{"type": "W4A16_ASYM", "group_size": 32}]),
     "qwen3": ({"tie_word_embeddings": True}, ["NVFP4A4"]),
@@ -141,7 +141,9 @@ def load(folder):
     )
 
 
-@pytest.mark.parametrize("name", [name for name, scheme in SCHEMES.items() if scheme.container.name != "modelopt"])
+@pytest.mark.parametrize(
+    "name", [name for name, scheme in SCHEMES.items() if scheme.container.name != "modelopt"]
+)
 def test_transformers_loads_a_real_model_and_holds_our_decode(smollm, name):
     folder = folder_of(next(variant for variant in smollm.variants if variant.name == name))
     model, tokenizer = load(folder), transformers.AutoTokenizer.from_pretrained(folder)
@@ -156,7 +158,9 @@ def test_a_release_that_vllm_cannot_load_is_refused(model, quantize, monkeypatch
     monkeypatch.setenv("QUANTFLEET_VLLM", str(required_vllm().program))
     # As on a GPU: an environment that cannot serve must still give its loader's verdict.
     monkeypatch.setenv("QUANTFLEET_VLLM_SERVES_ON_CPU", "1")
-    monkeypatch.setattr("jobs.planner.safetensors_files._ignored", lambda *_: ["re:.*down_proj"])
+    monkeypatch.setattr(
+        "workers.containers.safetensors.declarations._unquantized", lambda _: {"re:.*down_proj": None}
+    )
     monkeypatch.setattr("cluster.cache.Cache.doubt", lambda *_: None)  # Spares the second try.
     with pytest.raises(jobs.JobFailed, match=r"runtime failed: .*down_proj") as refused:
         quantize(model, "FP8_DYNAMIC", eval_tokens=0)

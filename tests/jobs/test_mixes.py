@@ -45,9 +45,8 @@ def test_types_are_llama_quantizes(name, llama_cpp, tmp_path):
         file.write(full.variants[0].files[0].header)
         file.truncate(full.variants[0].size)
     sums = {
-        spec.gguf: np.ones((len(stack), spec.shape[-1]), np.float32)
-        for stack in full.model.stacks.values()
-        for spec in stack
+        name: np.ones((len(stack), stack[0].shape[-1]), np.float32)
+        for name, stack in full.variants[0].placement.stacks.items()
     }
     imatrix = tmp_path / "imatrix.gguf"
     imatrix.write_bytes(Imatrix(sums, {name: rows[:, 0] for name, rows in sums.items()}, 1, 1).to_gguf())
@@ -62,5 +61,5 @@ def test_types_are_llama_quantizes(name, llama_cpp, tmp_path):
                 "llama-quantize", "--dry-run", *options, tmp_path / "full.gguf", variant.name
             ).stderr
             theirs = {name: kind.upper() for name, kind in re.findall(r"\] (\S+) +- .* MiB \((\w+)\)", log)}
-            ours = {tensor.spec.gguf: tensor.type for tensor in variant.tensors if tensor.type != "F32"}
+            ours = {tensor.slot.name: tensor.type for tensor in variant.tensors if tensor.type != "F32"}
             assert ours == theirs, (variant.name, keys)

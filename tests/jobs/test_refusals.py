@@ -49,14 +49,16 @@ def index(file):
 
 DAMAGE = {
     "damaged or incomplete": lambda model: truncate(model / "model.safetensors"),
-    "calls for layers.1.mlp.up_proj.weight": weights(lambda w: w.pop("model.layers.1.mlp.up_proj.weight")),
+    "calls for model.layers.1.mlp.up_proj.weight": weights(
+        lambda w: w.pop("model.layers.1.mlp.up_proj.weight")
+    ),
     "no place for: mtp.fc.weight": weights(lambda w: w.update({"mtp.fc.weight": torch.ones(2)})),
     "is I8": weights(lambda w: w.update({"lm_head.weight": w["lm_head.weight"].to(torch.int8)})),
     "has shape [512, 256], but its config calls for [768, 256]": config(intermediate_size=768),
-    "'mamba', is not supported": config(model_type="mamba"),
+    "'novel', is not supported": config(model_type="novel"),
     "already quantized": config(quantization_config={"quant_method": "awq"}),
-    "rope_parameters.rope_type": config(rope_parameters={"rope_type": "yarn"}),
-    "num_hidden_layers: Input should be less than or equal to 1024": config(num_hidden_layers=10**9),
+    "transformers cannot run a model with its settings": config(rope_parameters={"rope_type": "novel"}),
+    "num_hidden_layers as 1,000,000,000, over the limit of 1,024": config(num_hidden_layers=10**9),
     "config.json of tiny is not valid JSON": lambda model: truncate(model / "config.json"),
     "has no config.json": lambda model: (model / "config.json").unlink(),
     "Give a tokenizer.json": lambda model: (model / "tokenizer.json").unlink(),

@@ -9,9 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from cluster.blobs import Blob
 from workers.containers.safetensors.header import read_safetensors_header
-from workers.containers.safetensors.packed import INPUT_PARTS, WEIGHT_PARTS, unpack
+from workers.containers.safetensors.packed import INPUT_PARTS, WEIGHT_PARTS, packed_parts, unpack
 from workers.tensors import StoredTensor
-from workers.weights import packed_parts
 
 
 def folder_of(variant):
@@ -56,7 +55,7 @@ def decoded(folder, prefix=""):
         if (parts := packed_parts(tensors, name))
         else tensors[name].read(context)
         for name in names
-        if name.startswith(prefix) and name.rpartition(".")[2] not in (*WEIGHT_PARTS[1:], *INPUT_PARTS)
+        if name.startswith(prefix) and not name.endswith((*WEIGHT_PARTS[1:], *INPUT_PARTS))
     }
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from workers.containers.gguf.splitting import LLAMA3_PATTERN, QWEN2_PATTERN, QWEN35_PATTERN, TEKKEN_PATTERN
+from workers.containers.safetensors.header import pack_safetensors_header
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 640
@@ -127,9 +128,22 @@ DELTA_NET = {
     "linear_value_head_dim": 32,
     "rope_parameters": {"rope_theta": 1e4, "mrope_section": [3, 3, 2], "mrope_interleaved": True},
 }
+MULTIPLIERS = {
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.05,
+    "logits_scaling": 1.5,
+}
 SETTINGS = {
     "gpt2": {},
+    "granite": DENSE | MULTIPLIERS,
+    "granitemoe": DENSE
+    | MULTIPLIERS
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 256},
     "llama": DENSE,
+    "olmo2": DENSE,
+    "olmo3": DENSE | {"num_hidden_layers": 4, "sliding_window": 16},
+    "smollm3": DENSE | {"num_hidden_layers": 4, "pad_token_id": None},
     "mistral": DENSE,
     "qwen2": DENSE,
     "qwen3": DENSE | {"head_dim": 32},
@@ -222,11 +236,17 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def transformers_perplexity(folder, windows):
-    """Scored at llama-perplexity's positions."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tokens = torch.as_tensor(windows).long()
-    half = tokens.shape[1] // 2
-    with torch.no_grad():
-        logits = torch.cat([model(window[None]).logits[0, half:-1] for window in tokens])
-    return torch.nn.functional.cross_entropy(logits, tokens[:, half + 1 :].flatten()).exp().item()
+def hollow_model(folder, config, tokenizer="smollm"):
+    """A model of any size, for planning. Its weights file is sparse, and only the header says anything."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder, tokenizer)
+    with torch.device("meta"):
+        settings = transformers.AutoConfig.for_model(**config)
+        kind = "AutoModelForImageTextToText" if "text_config" in config else "AutoModelForCausalLM"
+        model = getattr(transformers, kind).from_config(settings)
+    held = {name: tensor for name, tensor in model.state_dict().items() if ".visual." not in name}
+    table = [(name, "BF16", tuple(tensor.shape)) for name, tensor in held.items()]
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(pack_safetensors_header(table)) + sum(2 * t.numel() for t in held.values()))
+    return folder

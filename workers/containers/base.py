@@ -1,10 +1,10 @@
 """What every container does: name a model's tensors, lay them out in files to the byte, and read them back."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, Literal, NamedTuple, TypeVar
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,10 @@ from cluster.outputs import Context
 from workers.containers.gguf.transforms import Transform
 from workers.model.model import Model
 from workers.model.specs import TensorSpec, parameters
-from workers.tensors import StoredTensor, TensorEntry, TensorInfo
+from workers.tensors import ReadRange, StoredTensor, TensorEntry, TensorInfo
 
-T = TypeVar("T")
 Activations = Literal["fp8", "nvfp4"]
 Field = Literal["rows", "codes", "scales", "zero points", "multiplier", "divisor", "input divisor"]
-ReadRange = Callable[[int, int], bytes]  # From a start and a length.
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Placement:
+    model: Model
     slots: dict[str, Slot]  # By TensorSpec.name.
     dropped: dict[str, str] = field(default_factory=dict)  # Tensors that it has no place for, and why.
     warnings: list[str] = field(default_factory=list)
@@ -95,9 +94,12 @@ class Layout:
 
 
 class Naming(NamedTuple):
+    """What files are called, and where they are split."""
+
     release: str
     variant: str
-    file_type: int = 0  # llama.cpp's number for the mix.
+    split_size: int
+    file_type: int  # llama.cpp's number for the mix.
 
 
 class Container(Value):
@@ -113,14 +115,7 @@ class Container(Value):
         """Refuses a model that the runtime could not load, or would run wrongly."""
 
     @abstractmethod
-    def lay_out(
-        self,
-        model: Model,
-        placement: Placement,
-        types: Mapping[str, TensorType],
-        naming: Naming,
-        split_size: int,
-    ) -> Layout:
+    def lay_out(self, placement: Placement, types: Mapping[str, TensorType], naming: Naming) -> Layout:
         """`types` are by Slot.name."""
 
     @abstractmethod
@@ -142,17 +137,3 @@ class Container(Value):
     def problems(self, added: Iterable[str], tensors: Mapping[str, StoredTensor]) -> Iterable[str]:
         """Why the runtime would refuse the entries that we added beside the source's tensors."""
         return ()
-
-
-def into_parts(groups: Iterable[Sequence[T]], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
-    """Groups are never cut, so one that is larger than `limit` gets a part to itself."""
-    parts: list[list[T]] = [[]]
-    filled = 0
-    for group in groups:
-        size = sum(map(size_of, group))
-        if parts[-1] and filled + size > limit:
-            parts.append([])
-            filled = 0
-        parts[-1] += group
-        filled += size
-    return parts

@@ -1,6 +1,6 @@
 """Every tensor of a source, accounted for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from cluster.errors import InputError
@@ -15,9 +15,9 @@ class Checkpoint:
     others: list[TensorSpec] = field(default_factory=list)  # Towers and the like, known by their names.
     # The rest is by the names in the files.
     cuts: dict[str, list[TensorEntry]] = field(default_factory=dict)  # What a tensor is read as instead.
-    respelled: dict[str, str] = field(default_factory=dict)  # Names whose prefix does not suit the config.
+    spellings: dict[str, str] = field(default_factory=dict)  # With the prefix that suits the config.
     dropped: dict[str, str] = field(default_factory=dict)  # And why.
-    tied_copy: TensorEntry | None = None  # A saved head that the config says equals the embeddings.
+    tied_copies: dict[str, TensorEntry] = field(default_factory=dict)  # What the config says equals it.
 
 
 def some(names: list[str]) -> str:
@@ -39,12 +39,10 @@ def check_complete(missing: list[str], model: str) -> None:
         )
 
 
-def check_shapes(
-    shapes: Mapping[str, tuple[int, ...]], entries: Mapping[str, TensorEntry], model: str
-) -> None:
-    for name, entry in entries.items():
-        if entry.shape != shapes.get(name, entry.shape):
+def check_shapes(shapes: Iterable[tuple[str, tuple[int, ...], tuple[int, ...]]], model: str) -> None:
+    for name, found, wanted in shapes:
+        if found != wanted:
             raise InputError(
-                f"{entry.name} of {model} has shape {list(entry.shape)}, but its config "
-                f"calls for {list(shapes[name])}. The config and the weights must come from the same model."
+                f"{name} of {model} has shape {list(found)}, but its config calls for {list(wanted)}. "
+                "The config and the weights must come from the same model."
             )

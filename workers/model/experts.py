@@ -1,12 +1,24 @@
 """A mixture's experts as plain layers. transformers keeps them in 3-D parameters, which hooks cannot see."""
 
+import re
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+from workers.model.library import Destination
+from workers.model.network import Unstreamable
+from workers.model.stacks import cut_apart, expert_name, is_stack, unstack
+from workers.tensors import TensorEntry
+
+_KNOWN_OPERATIONS = {"MergeModulelist", "Concatenate", "Transpose", "Interleave"}
+_FUSED_IN_VLLM = {
+    "gate_up_proj.weight": "w13_weight",
+    "gate_up_proj.bias": "w13_bias",
+    "down_proj.weight": "w2_weight",
+    "down_proj.bias": "w2_bias",
+}
 
 
 def is_mixture(module: nn.Module) -> bool:
@@ -20,16 +32,42 @@ def holds_transposed(mixture: nn.Module) -> bool:
 
 
 def holds_interleaved(mixture: nn.Module) -> bool:
+    """gpt-oss alternates gate and up rows. They stay one matrix, as vLLM wants them."""
     return not getattr(mixture, "is_concatenated", True)
 
 
 def expert_shapes(mixture: nn.Module, parameter: str) -> dict[str, tuple[int, ...]]:
     """What one expert has of a stacked parameter, by names such as `up_proj.weight`. Empty for any other."""
-    projections = PROJECTIONS.get(parameter.removesuffix("_bias"), ())
-    _, *shape = mixture.get_parameter(parameter).shape if projections else (0, 0)
+    if (stack := parameter.removesuffix("_bias")) not in ("gate_up_proj", "up_proj", "down_proj"):
+        return {}
+    projections = (
+        ("gate_proj", "up_proj") if stack == "gate_up_proj" and not holds_interleaved(mixture) else (stack,)
+    )
+    _, *shape = mixture.get_parameter(parameter).shape
     rows, *columns = reversed(shape) if holds_transposed(mixture) else shape
     kind = "weight" if columns else "bias"
     return {f"{name}.{kind}": (rows // len(projections), *columns) for name in projections}
+
+
+def saved_experts(mixture: nn.Module, entry: TensorEntry, to: Destination) -> dict[str, TensorEntry]:
+    """The experts' tensors that a saved one holds, by names such as `3.up_proj.weight`."""
+    last, is_apart = to.name.rpartition(".")[2], "MergeModulelist" in to.operations
+    if not to.operations.keys() <= _KNOWN_OPERATIONS or not (is_apart or is_stack(entry)):
+        raise Unstreamable(f"{entry.name} holds experts in a form that is not supported.")
+    parts = list(expert_shapes(mixture, last))
+    parts = [parts[to.sources.index(str(to.pattern))]] if "Concatenate" in to.operations else parts
+    is_transposed = holds_transposed(mixture) and not last.endswith("bias")
+    if turn := to.operations.get("Transpose"):  # Some turn only what does not fit as it is.
+        is_transposed ^= not turn.check_dims or entry.shape != mixture.get_parameter(last).shape
+    layout = {"is_transposed": is_transposed, "is_interleaved": "Interleave" in to.operations}
+    if is_apart:
+        own = re.findall(r"\.(\d+)\.", entry.name)[-1]
+        return {f"{own}.{parts[0]}": cut_apart(entry, [entry.name], **layout)[0]}
+    written, experts = [_FUSED_IN_VLLM[part] for part in parts] if holds_interleaved(mixture) else parts, {}
+    for number, run in enumerate(unstack(entry)):
+        pieces = cut_apart(run, [expert_name(entry.name, number, part) for part in written], **layout)
+        experts |= {f"{number}.{part}": piece for part, piece in zip(parts, pieces, strict=True)}
+    return experts
 
 
 class ExpertLoop(nn.Module):
@@ -39,15 +77,16 @@ class ExpertLoop(nn.Module):
         super().__init__()
         self._mixture = [mixture]  # In a list, or it would become a child of its own child.
 
-    def _expert(self, expert: Any, tokens: Tensor) -> Tensor:
-        (mixture,), up = self._mixture, expert.up_proj(tokens)
+    def _activated(self, expert: Any, tokens: Tensor) -> Tensor:
+        (mixture,) = self._mixture
+        if hasattr(expert, "gate_up_proj"):
+            return mixture._apply_gate(expert.gate_up_proj(tokens))
         if not hasattr(expert, "gate_proj"):
-            return expert.down_proj(mixture.act_fn(up))
-        gate = expert.gate_proj(tokens)
-        if not hasattr(mixture, "_apply_gate"):
-            return expert.down_proj(mixture.act_fn(gate) * up)
-        both = torch.stack([gate, up], dim=-1 if holds_interleaved(mixture) else -2)
-        return expert.down_proj(mixture._apply_gate(both.flatten(-2)))
+            return mixture.act_fn(expert.up_proj(tokens))
+        gate, up = expert.gate_proj(tokens), expert.up_proj(tokens)
+        if hasattr(mixture, "_apply_gate"):
+            return mixture._apply_gate(torch.cat([gate, up], dim=-1))
+        return mixture.act_fn(gate) * up
 
     def forward(self, tokens: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """tokens: [tokens, width]. chosen, shares: [tokens, experts for each]."""
@@ -57,7 +96,7 @@ class ExpertLoop(nn.Module):
             if expert is None or expert.down_proj.weight.is_meta:
                 continue
             routed, rank = (chosen == number).nonzero(as_tuple=True)
-            result = self._expert(expert, tokens[routed])
+            result = expert.down_proj(self._activated(expert, tokens[routed]))
             if getattr(mixture, "has_post_expert_norm", False):
                 result = mixture._apply_post_expert_norm(result, chosen[routed, rank])
             total.index_add_(0, routed, result * shares[routed, rank, None].to(total))

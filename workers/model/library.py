@@ -12,31 +12,24 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
-)
+from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 MAX_COMPUTED_ELEMENTS = 2**28
+VERSION = transformers.__version__
 LINEAR_LAYERS = (nn.Linear, Conv1D)
+_CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+_MULTIMODAL = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
 
 def causal_class(model_type: str) -> str | None:
-    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    return _CAUSAL.get(model_type)
 
 
 def is_known(model_type: str) -> bool:
-    return (
-        model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
-    )
+    return model_type in _CAUSAL or model_type in _MULTIMODAL
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -44,21 +37,29 @@ def is_transposed(module: nn.Module) -> bool:
     return isinstance(module, Conv1D)
 
 
-def empty_model(config_json: str, rope_divisors: Sequence[float] = ()) -> Any:
-    """The model with its weights on the meta device, and the buffers that it computes for itself filled."""
+def empty_model(config_json: str, rope_divisors: Sequence[float], device: torch.device) -> tuple[Any, Any]:
+    """The model, with the buffers that it computes for itself on `device`, and all that a checkpoint fills."""
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         Path(folder, "config.json").write_text(config_json)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if config.is_encoder_decoder:
+            raise ValueError("it has an encoder, and is no causal language model")
         text = config.get_text_config()
-        has_towers = text is not config and config.model_type in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+        has_towers = text is not config and config.model_type in _MULTIMODAL
         kind = transformers.AutoModelForMultimodalLM if has_towers else transformers.AutoModelForCausalLM
         # PyTorch's fused attention would leave a soft cap out.
         attention = {"attn_implementation": "eager"} if getattr(text, "attn_logit_softcapping", None) else {}
         with torch.device("meta"):
             model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False, **attention)
         _fill_buffers(model, rope_divisors)
-    return model.eval().requires_grad_(False)
+    saved = model.state_dict(keep_vars=True)
+    for part in (each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)):
+        # A model takes its device to be that of its first parameter, which would be the meta device.
+        anchor = nn.Parameter(torch.empty(0, dtype=torch.int8), requires_grad=False)
+        part._parameters = {"device_anchor": anchor, **part._parameters}
+    model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+    return model.eval().requires_grad_(False), saved
 
 
 def _fill_buffers(model: Any, rope_divisors: Sequence[float]) -> None:
@@ -99,16 +100,18 @@ class Destination(NamedTuple):
 class Loading:
     """transformers' rules between the names in checkpoints and those in the model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, held: dict[str, Tensor]) -> None:
         rules = get_model_conversion_mapping(model)
-        self._model, self._held = model, model.state_dict()
-        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._model, self._held = model, held
+        self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         self._by_pattern = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
 
     def destination(self, saved: str) -> Destination | None:
         for rules in ((self._renamings, self._converters), ([], [])):
-            name, pattern = rename_source_key(saved, *rules, self._model.base_model_prefix, self._held)
+            name, pattern = loading.rename_source_key(
+                saved, *rules, self._model.base_model_prefix, self._held
+            )
             if name in self._held:
                 rule = self._by_pattern.get(pattern)
                 operations = {type(each).__name__: each for each in rule.operations} if rule else {}
@@ -118,7 +121,7 @@ class Loading:
     def convert(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Join, split or reorder tensors as loading does. Returns them by the model's names."""
         rules: dict[str, Any] = {}
-        for name in sorted(saved, key=dot_natural_key):
+        for name in sorted(saved, key=loading.dot_natural_key):
             to = self.destination(name)
             assert to is not None
             rule = rules.setdefault(to.name, copy.deepcopy(self._by_pattern[to.pattern]))

@@ -19,7 +19,7 @@ class Network(Value):
     block_count: int
     result_length: int | None  # Of the tuple that a block returns. None if it returns one tensor.
     tables: tuple[str, ...]  # The modules that look each token up, the input embeddings first.
-    rereads_tables: bool  # Blocks after the first use what was looked up.
+    rereads_tables: bool = False  # Blocks after the first use what was looked up.
     head: str  # The module that makes the logits.
     head_weight: str  # Its matrix, which is the embeddings' if they are tied.
 

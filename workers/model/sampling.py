@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from cluster.errors import InputError
 from workers.model.library import generate
 from workers.model.network import Network
-from workers.model.runner import skeleton_on
+from workers.model.skeleton import Skeleton
 from workers.weights import WeightReader
 
 _TOP_TOKENS = 64  # Beyond these, small models drift into noise.
@@ -58,7 +58,7 @@ def continue_prompts(
     seed: int,
 ) -> np.ndarray:
     """Return [prompts, width] tokens. Blocks are dealt out to the devices in order; all else is on the first."""
-    first, skeleton = devices[0], skeleton_on(network, devices[0])
+    first, skeleton = devices[0], Skeleton(network.config, network.rope_divisors, devices[0])
     dtype = torch.float32 if first.type == "cpu" else torch.bfloat16  # bfloat16 is slow on CPUs.
     homes = {n: devices[n * len(devices) // network.block_count] for n in range(network.block_count)}
     for number, block in enumerate(skeleton.module(network.blocks) if devices[1:] else ()):

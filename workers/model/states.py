@@ -18,6 +18,10 @@ class State(TypedDict):
     shared: dict[str, dict[Any, Any]]  # What blocks wrote into their arguments, as Gemma 4 does its K and V.
 
 
+def first_state(tokens: Tensor, rows: dict[str, Tensor]) -> State:
+    return State(tokens=tokens[None], rows=rows, result=None, shared={})
+
+
 def floats_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 

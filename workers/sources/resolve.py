@@ -22,7 +22,7 @@ from workers.tokenizer.loading import TOKENIZER_FILE
 MAX_SIDE_FILE_BYTES = 128 * 2**20
 LICENCE = re.compile(r"(licen[cs]e|notice|copying)([-_.]\w+)?", re.IGNORECASE)
 _OWN_CODE = re.compile(r"\w[\w.-]*\.(py|model|tiktoken)")
-SIDE_FILES = {
+_SIDE_FILES = {
     INDEX,
     "config.json",
     "generation_config.json",
@@ -31,6 +31,10 @@ SIDE_FILES = {
     "processor_config.json",
     "video_preprocessor_config.json",
 }
+
+
+def is_side_file(name: str) -> bool:
+    return bool(name in _SIDE_FILES or LICENCE.fullmatch(name) or TOKENIZER_FILE.fullmatch(name))
 
 
 class _Folder:
@@ -108,11 +112,7 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
             raise InputError(f"{name} of {model} is over the limit of {format_size(MAX_SIDE_FILE_BYTES)}.")
         return read_whole(file)
 
-    wanted = [
-        name
-        for name in place.names
-        if name in SIDE_FILES or LICENCE.fullmatch(name) or TOKENIZER_FILE.fullmatch(name)
-    ]
+    wanted = list(filter(is_side_file, place.names))
     with ThreadPoolExecutor(8) as pool:
         card = pool.submit(lambda: read_side_file("README.md") if "README.md" in place.names else b"")
         side_files = dict(zip(wanted, pool.map(read_side_file, wanted), strict=True))

@@ -9,7 +9,7 @@ import numpy as np
 from cluster.blobs import Blob
 from cluster.errors import InputError
 from cluster.outputs import Context, Output, Ref
-from workers.stages.passes import Hidden, Pass, running, store_tensors
+from workers.stages.passes import Hidden, Pass, running
 from workers.statistics.replay import BlockInputs, loop_of
 from workers.statistics.sums import StoredSums, Sums, add_sums, load_sums, store_sums
 
@@ -72,21 +72,21 @@ class Collect(Pass):
         routed: dict[str, list[tuple[Tensor, ...]]] = defaultdict(list)
         for block in runner.blocks(self.blocks):
             if keeps_inputs:
-                blocks[block] = store_tensors(states, context)
+                blocks[block] = runner.store(states)
             measured = {
                 each.module for each in self.weights.tensors.values() if each.measured and each.block == block
             }
-            loops = [loop_of(mixture) for mixture in runner.mixtures(block) if keeps_inputs]
+            loops = [loop_of(n) for n in runner.skeleton.mixtures if self.network.block_of(n) == block]
             with (
                 runner.watching(measured, totals.add),
-                runner.watching(loops, lambda loop, seen: routed[loop].append(seen)),
+                runner.watching(loops if keeps_inputs else (), lambda loop, seen: routed[loop].append(seen)),
             ):
                 states = [runner.step(block, state) for state in states]
-            mixtures |= {name: store_tensors(routed.pop(name), context) for name in list(routed)}
+            mixtures |= {name: runner.store(routed.pop(name)) for name in list(routed)}
         head_inputs = [runner.head_inputs(state) for state in states] if self.is_last else []
         for inputs in head_inputs:
             totals.add(self.network.head, (inputs,))
-        windows = store_tensors(head_inputs or states, context)
+        windows = runner.store(head_inputs or states)
         return (
             Collected(sums=store_sums(dict(totals.sums()), context), windows=windows),
             BlockInputs(

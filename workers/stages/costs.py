@@ -14,7 +14,7 @@ from cluster.outputs import Context, Ref
 from workers.containers.gguf.transforms import column_order
 from workers.data.windows import unpack_array
 from workers.stages.gradients import SENSITIVITY_STAGE, Gradients, Sampled
-from workers.stages.passes import ModelOutput, load_tensors, running
+from workers.stages.passes import ModelOutput, running
 from workers.stages.quantize import EncodedTensor, Values
 from workers.statistics.replay import BlockInputs
 
@@ -116,9 +116,7 @@ class EstimateBlockCosts(ModelOutput):
                         context.load(inputs, BlockInputs).blocks,
                         context.load(gradients, Gradients).blocks,
                     )
-                    for window in zip(
-                        *(load_tensors(each[block], context, runner) for each in blobs), strict=True
-                    ):
+                    for window in zip(*(runner.load(each[block]) for each in blobs), strict=True):
                         runner.step_back(block, *window)
         return seen
 
@@ -145,11 +143,9 @@ class EstimateVocabularyCosts(ModelOutput):
         lookups, predictions = list[Any](), list[Any]()
         for shard, ref in self.lookups:
             windows = torch.tensor(unpack_array(context.blobs.get(shard)), device=runner.device)
-            lookups += zip(
-                windows, load_tensors(context.load(ref, Gradients).windows, context, runner), strict=True
-            )
+            lookups += zip(windows, runner.load(context.load(ref, Gradients).windows), strict=True)
         for ref in self.predictions:
-            predictions += load_tensors(context.load(ref, Sampled).predictions, context, runner)
+            predictions += runner.load(context.load(ref, Sampled).predictions)
 
         def gradients_of(rows: "Tensor", start: int) -> "Tensor":
             total = rows.new_zeros(len(rows), max(len(lookups), len(predictions)), rows.shape[1])

@@ -8,9 +8,8 @@ import numpy as np
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
-from cluster.parallel import read_ahead
 from workers.data.windows import pack_array, scored_positions, unpack_array
-from workers.stages.passes import Hidden, ModelOutput, Pass, load_tensors, running, store_tensors
+from workers.stages.passes import Hidden, ModelOutput, Pass, running
 from workers.weights import Weights
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ class Predict(Pass):
                     slice(None) if output.every_position else scored_positions(states[0]["tokens"].shape[1])
                 )
                 windows = [runner.head_inputs(state)[kept] for state in states] if output.is_last else states
-            yield output, Hidden(windows=store_tensors(windows, context))
+            yield output, Hidden(windows=runner.store(windows))
 
 
 class Scores(Value):
@@ -86,11 +85,8 @@ class Score(ModelOutput):
 def _logits(runner: "Runner", head_inputs: Ref, context: Context) -> Iterator["Tensor"]:
     import torch
 
-    hidden = torch.cat(load_tensors(context.load(head_inputs, Hidden).windows, context, runner))
-    step = max(1, _LOGITS_AT_ONCE // len(hidden))
-    for start, rows in read_ahead(runner.head_rows()):
-        for at in range(0, len(rows), step):
-            yield runner.logits(hidden @ rows[at : at + step].T, start + at)
+    hidden = torch.cat(runner.load(context.load(head_inputs, Hidden).windows))
+    return runner.logit_slices(hidden, max(1, _LOGITS_AT_ONCE // len(hidden)))
 
 
 class Quality(Value):

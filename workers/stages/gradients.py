@@ -9,7 +9,7 @@ from typing import Self
 from cluster.blobs import Blob
 from cluster.outputs import Context, Ref
 from workers.data.windows import scored_positions
-from workers.stages.passes import Hidden, ModelOutput, RangeOutput, load_tensors, running, store_tensors
+from workers.stages.passes import Hidden, ModelOutput, RangeOutput, running
 from workers.statistics.replay import BlockInputs
 
 SENSITIVITY_STAGE = "weigh"  # Its name in job records and in `--json`.
@@ -35,19 +35,16 @@ class SampleLabels(ModelOutput):
 
         for output in batch:
             with running(output.network, output.weights, context) as runner:
-                whole = torch.stack(
-                    load_tensors(context.load(output.inputs, Hidden).windows, context, runner)
-                )
+                whole = torch.stack(runner.load(context.load(output.inputs, Hidden).windows))
                 scored = scored_positions(whole.shape[1])
                 hidden, gradient = whole[:, scored].flatten(0, 1), torch.zeros_like(whole)
-                slices = (runner.logits(hidden @ rows.T, start) for start, rows in runner.head_rows())
-                drawn = sample_labels(slices, output.seed)
+                drawn = sample_labels(runner.logit_slices(hidden), output.seed)
                 for start, rows in runner.head_rows():
                     at_inputs = runner.product_gradient(hidden @ rows.T, start, *drawn) @ rows
                     gradient[:, scored] += at_inputs.unflatten(0, (len(whole), -1))
             by_window = list(zip(*(each.chunk(len(whole)) for each in (hidden, *drawn)), strict=True))
-            windows = store_tensors([[each] for each in gradient], context)
-            yield output, Sampled(windows=windows, predictions=store_tensors(by_window, context))
+            windows = runner.store([[each] for each in gradient])
+            yield output, Sampled(windows=windows, predictions=runner.store(by_window))
 
 
 class Gradients(Hidden):
@@ -67,9 +64,9 @@ class PassBack(RangeOutput):
         for output in batch:
             inputs, kept = context.load(output.inputs, BlockInputs), {}
             with running(output.network, output.weights, context) as runner:
-                gradients = load_tensors(context.load(output.above, Hidden).windows, context, runner)
+                gradients = runner.load(context.load(output.above, Hidden).windows)
                 for block in runner.blocks(output.blocks[::-1]):
-                    kept[block] = store_tensors(gradients, context)
-                    windows = zip(load_tensors(inputs.blocks[block], context, runner), gradients, strict=True)
+                    kept[block] = runner.store(gradients)
+                    windows = zip(runner.load(inputs.blocks[block]), gradients, strict=True)
                     gradients = [runner.step_back(block, *window) for window in windows]
-            yield output, Gradients(windows=store_tensors(gradients, context), blocks=kept)
+            yield output, Gradients(windows=runner.store(gradients), blocks=kept)

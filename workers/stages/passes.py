@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
 from workers.data.windows import unpack_array
 from workers.model.network import Network
-from workers.weights import WeightReader, Weights
+from workers.weights import Weights
 
 if TYPE_CHECKING:
     from workers.model.runner import Runner
@@ -28,19 +28,7 @@ def running(network: Network, weights: Weights, context: Context) -> Iterator["R
     from workers.model.runner import Runner
 
     with assigned_devices(context) as (device, *_):
-        yield Runner(network, WeightReader(weights, context), device)
-
-
-def load_tensors(blob: Blob, context: Context, runner: "Runner") -> Any:
-    from workers.model.states import unpack_tensors
-
-    return unpack_tensors(context.blobs.get(blob), runner.device)
-
-
-def store_tensors(tensors: Any, context: Context) -> Blob:
-    from workers.model.states import pack_tensors
-
-    return context.blobs.put(pack_tensors(tensors))
+        yield Runner(network, weights, context, device)
 
 
 class ModelOutput(Output):
@@ -70,4 +58,4 @@ class Pass(RangeOutput):
     def begin(self, runner: "Runner", context: Context) -> list["State"]:
         if isinstance(self.start, Blob):
             return runner.start(unpack_array(context.blobs.get(self.start)))
-        return list(load_tensors(context.load(self.start, Hidden).windows, context, runner))
+        return list(runner.load(context.load(self.start, Hidden).windows))

@@ -9,7 +9,7 @@ from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Ref
 from workers.data.windows import unpack_array
-from workers.stages.passes import Hidden, ModelOutput, load_tensors, running
+from workers.stages.passes import Hidden, ModelOutput, running
 
 
 class Opinion(Value):
@@ -37,12 +37,12 @@ class JudgeReplies(ModelOutput):
         for output in batch:
             tokens = unpack_array(context.blobs.get(output.tokens))
             with running(output.network, output.weights, context) as runner:
-                windows = load_tensors(context.load(output.head_inputs, Hidden).windows, context, runner)
+                windows = runner.load(context.load(output.head_inputs, Hidden).windows)
                 hidden = [
                     each[start - 1 : end - 1]
                     for each, (start, end) in zip(windows, output.spans, strict=True)
                 ]
-                everything = runner.all_logits(torch.cat(hidden)).cpu().numpy()
+                everything = np.hstack(list(runner.logit_slices(torch.cat(hidden))))
             by_reply = np.split(everything, np.cumsum([end - start for start, end in output.spans])[:-1])
             opinions = []
             for logits, window, (start, end) in zip(by_reply, tokens, output.spans, strict=True):

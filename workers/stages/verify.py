@@ -20,7 +20,7 @@ from workers.runtimes.llama_cpp import Tried, try_gguf
 from workers.runtimes.runtime import Runtime
 from workers.runtimes.vllm import Served, check_loading, serve
 from workers.stages.ingest import StoredFile
-from workers.stages.passes import Hidden, load_tensors, running
+from workers.stages.passes import Hidden, running
 from workers.weights import Weights
 
 Folder = Mapping[str, Ref | Blob]  # By file name. A Ref's result has a `file`.
@@ -136,8 +136,8 @@ class OurDecode(Value):
         from scipy.special import log_softmax
 
         with running(self.network, self.weights, context) as runner:
-            (hidden,) = load_tensors(context.load(self.head_inputs, Hidden).windows, context, runner)
-            ours = log_softmax(runner.all_logits(hidden).double().cpu().numpy(), axis=1)
+            (hidden,) = runner.load(context.load(self.head_inputs, Hidden).windows)
+            ours = log_softmax(np.hstack(list(runner.logit_slices(hidden)), dtype=np.float64), axis=1)
         kl = (np.exp(ours) * (ours - log_softmax(logits.astype(np.float64), axis=1))).sum(axis=1).mean()
         return float(np.nan_to_num(kl, nan=1000, posinf=1000))
 

@@ -2,47 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cluster.memory import release_free_memory
 from cluster.outputs import Context
 from quantfleet_kernels.feedback import Factor, InputMoments, factorize
 from workers.data.windows import held_out_windows
 from workers.model.runner import Runner
-from workers.model.states import unpack_tensors
 from workers.statistics.replay import BlockInputs, MatrixInput, Replay, loop_of
-from workers.weights import WeightReader
 
 
-def _windows(
-    replay: Replay, shards: list[BlockInputs], context: Context, device: torch.device
-) -> Iterator[Any]:
-    for shard in shards:
-        blob = shard.head if replay.block is None else shard.blocks[replay.block]
-        blob = shard.mixtures[loop_of(replay.mixture)] if replay.mixture else blob
-        assert blob is not None
-        yield from unpack_tensors(context.blobs.get(blob), device)
-
-
-def _inputs_by_window(
-    replay: Replay, modules: set[str], windows: Iterator[Any], context: Context, device: torch.device
-) -> Iterator[dict[str, torch.Tensor]]:
-    """An expert that no token of a window is routed to is left out."""
-    if replay.block is None:
-        yield from (dict.fromkeys(modules, window) for window in windows)
-        return
-    runner = Runner(replay.network, WeightReader(replay.weights, context), device)
-    for block in runner.blocks([replay.block]):
-        for window in windows:
-            run = (
-                partial(runner.module(loop_of(replay.mixture)), *window)
-                if replay.mixture
-                else partial(runner.step, block, window)
-            )
-            yield runner.inputs_of(modules, run)
+def _inputs(
+    replay: Replay, shard: BlockInputs, modules: set[str], runner: Runner
+) -> Iterator[dict[str, Tensor]]:
+    """For each window. An expert that none of its tokens is routed to is left out."""
+    if replay.mixture:
+        for arguments in runner.load(shard.mixtures[loop := loop_of(replay.mixture)]):
+            yield runner.inputs_of(modules, partial(runner.module(loop), *arguments))
+    elif replay.block is not None:
+        for state in runner.load(shard.blocks[replay.block]):
+            yield runner.inputs_of(modules, partial(runner.step, replay.block, state))
+    elif shard.head:
+        yield from (dict.fromkeys(modules, window) for window in runner.load(shard.head))
 
 
 class _Measuring:
@@ -54,34 +38,26 @@ class _Measuring:
         if wanted.folding:
             self._scales = torch.tensor(wanted.folding.load(context), device=device)
 
-    def add(self, inputs: torch.Tensor, held_out: bool, is_whole: bool) -> None:
+    def add(self, inputs: Tensor, held_out: bool, is_whole: bool) -> None:
         inputs = inputs if self._scales is None else inputs / self._scales
         inputs = inputs if self._order is None else inputs[:, self._order]
         self.moments.add(inputs, held_out=held_out, is_whole=is_whole)
-
-
-def _measure(
-    replay: Replay, inputs: Sequence[MatrixInput], context: Context, device: torch.device
-) -> dict[MatrixInput, InputMoments]:
-    shards = [context.load(shard, BlockInputs) for shard in replay.shards]
-    held_out = held_out_windows(sum(shard.windows for shard in shards))
-    measuring = {each: _Measuring(each, context, device) for each in inputs}
-    windows, modules = _windows(replay, shards, context, device), {each.module for each in inputs}
-    for number, seen in enumerate(_inputs_by_window(replay, modules, windows, context, device)):
-        for each in inputs:
-            if each.module in seen:
-                measuring[each].add(seen[each.module], number in held_out, is_whole=not replay.mixture)
-    return {each: measured.moments for each, measured in measuring.items()}
 
 
 def factors(
     replay: Replay, inputs: Sequence[MatrixInput], context: Context, device: torch.device
 ) -> Iterator[tuple[MatrixInput, Factor | None]]:
     """One factor for each input, made only when it is asked for."""
-    moments = _measure(replay, inputs, context, device)
+    shards = [context.load(shard, BlockInputs) for shard in replay.shards]
+    held_out = held_out_windows(sum(shard.windows for shard in shards))
+    measuring = {each: _Measuring(each, context, device) for each in inputs}
+    runner, modules = Runner(replay.network, replay.weights, context, device), {i.module for i in inputs}
+    for _ in runner.blocks([replay.block or 0]):
+        windows = (seen for shard in shards for seen in _inputs(replay, shard, modules, runner))
+        for number, seen in enumerate(windows):
+            for each in (each for each in inputs if each.module in seen):
+                measuring[each].add(seen[each.module], number in held_out, is_whole=not replay.mixture)
+    is_looked_up = replay.block is None and replay.network.ties_head
     for each in inputs:
         release_free_memory()
-        yield (
-            each,
-            factorize(moments.pop(each), also_looked_up=replay.block is None and replay.network.ties_head),
-        )
+        yield each, factorize(measuring.pop(each).moments, also_looked_up=is_looked_up)

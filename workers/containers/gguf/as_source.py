@@ -52,7 +52,7 @@ def described_gguf(model: Model) -> Model:
     if extra := sorted({spec.name for spec in rest} - {ROPE_DIVISORS, *(spec.name for spec in predicting)}):
         raise Unsupported(f"{name} has tensors that {family.name} does not have here: {some(extra)}.")
     check_complete([key for key in shapes if key not in found], name)
-    check_shapes(shapes, found, name)
+    check_shapes(((key, found[key].shape, shape) for key, shape in shapes.items()), name)
     try:
         tokenizer = tokenizer_of_gguf(metadata)
     except InputError as error:

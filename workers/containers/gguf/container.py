@@ -7,17 +7,7 @@ from gguf import GGUFValueType
 
 from cluster.errors import InputError
 from cluster.outputs import Context
-from workers.containers.base import (
-    Container,
-    Filling,
-    Layout,
-    Naming,
-    Placement,
-    PlannedFile,
-    ReadRange,
-    TensorType,
-    into_parts,
-)
+from workers.containers.base import Container, Filling, Layout, Naming, Placement, PlannedFile, TensorType
 from workers.containers.gguf.families import FAMILIES
 from workers.containers.gguf.header import Metadata, Typed, pack_header, padding, read_gguf_header
 from workers.containers.gguf.names import family_of, gguf_slots
@@ -27,7 +17,7 @@ from workers.model.checkpoint import no_place_for
 from workers.model.model import Model
 from workers.model.specs import Part
 from workers.model.stacks import gguf_cuts, with_cuts
-from workers.tensors import StoredTensor, TensorEntry, TensorInfo, stored_bytes
+from workers.tensors import ReadRange, StoredTensor, TensorEntry, TensorInfo, into_parts, stored_bytes
 
 # These describe the source's own file.
 _NOT_CARRIED = ("split.", "quantize.", "general.alignment", "general.tensor_extra.", ROPE_DIVISORS)
@@ -43,8 +33,9 @@ def computed_tensors(model: Model) -> dict[str, tuple[float, ...]]:
     return {ROPE_DIVISORS: stated} if (stated := model.network.rope_divisors) else family.computed_tensors()
 
 
-def model_metadata(model: Model, placement: Placement, naming: Naming) -> Metadata:
+def model_metadata(placement: Placement, naming: Naming) -> Metadata:
     ours: Metadata = {"general.file_type": naming.file_type, "general.quantization_version": 2}
+    model = placement.model
     family = family_of(model.description) if model.can_run else None
     if model.header:
         metadata = {
@@ -96,7 +87,7 @@ class Gguf(Container):
 
     def place(self, model: Model, *, text_only: bool = True) -> Placement:
         if model.header:
-            return Placement(gguf_slots(model))
+            return Placement(model, gguf_slots(model))
         if not (family := family_of(model.description)):
             raise InputError(
                 f"The architecture of {model.source.id}, {model.model_type!r}, is not supported in GGUF. "
@@ -119,17 +110,10 @@ class Gguf(Container):
             warnings.append(
                 f"llama.cpp ignores the sliding window, so it differs from the source after {span:,} tokens."
             )
-        return Placement(slots, towers, warnings)
+        return Placement(model, slots, towers, warnings)
 
-    def lay_out(
-        self,
-        model: Model,
-        placement: Placement,
-        types: Mapping[str, TensorType],
-        naming: Naming,
-        split_size: int,
-    ) -> Layout:
-        contents: dict[str, Filling | tuple[float, ...]] = dict(computed := computed_tensors(model))
+    def lay_out(self, placement: Placement, types: Mapping[str, TensorType], naming: Naming) -> Layout:
+        contents: dict[str, Filling | tuple[float, ...]] = dict(computed := computed_tensors(placement.model))
         groups: list[list[TensorInfo]] = [[(name, "F32", (len(v),))] for name, v in computed.items()]
         extras, sizes = {group[0]: "computed from the config" for group in groups}, {}
         for name, stack in placement.stacks.items():
@@ -142,10 +126,8 @@ class Gguf(Container):
                 contents[input_scale] = (1.0,) * len(stack)  # llama.cpp loads it and never reads it.
                 groups[-1] += [(each, "F32", (len(stack),)) for each in (scale, input_scale)]
                 extras |= dict.fromkeys(groups[-1][1:], "tensor scale")
-        parts = into_parts(groups, padded_size, split_size)
-        files = _plan_files(
-            f"{naming.release}-{naming.variant}", model_metadata(model, placement, naming), parts
-        )
+        parts = into_parts(groups, padded_size, naming.split_size)
+        files = _plan_files(f"{naming.release}-{naming.variant}", model_metadata(placement, naming), parts)
         return Layout(files, contents, sizes, extras)
 
     def read_header(self, read: ReadRange, size: int, where: str) -> list[TensorEntry]:

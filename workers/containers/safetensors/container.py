@@ -9,26 +9,15 @@ import numpy as np
 from cluster.errors import InputError
 from cluster.outputs import Context
 from quantfleet_kernels.formats import ALL_FORMATS
-from workers.containers.base import (
-    Container,
-    Field,
-    Filling,
-    Layout,
-    Naming,
-    Placement,
-    ReadRange,
-    Slot,
-    TensorType,
-    into_parts,
-)
+from workers.containers.base import Container, Field, Filling, Layout, Naming, Placement, Slot, TensorType
 from workers.containers.safetensors.folder import carried_files, entry_size, index_file, json_file, shard
 from workers.containers.safetensors.header import read_safetensors_header
 from workers.containers.safetensors.packed import packed_parts, unpack
 from workers.containers.safetensors.text_only import PROCESSOR_FILES, declares_towers, text_only_config
 from workers.model.by_name import FLAT_PREFIXES, renamed
 from workers.model.model import Model
-from workers.model.specs import Part, module_of
-from workers.tensors import ELEMENT_BYTES, StoredTensor, TensorEntry, piece_rows
+from workers.model.specs import Part
+from workers.tensors import ELEMENT_BYTES, ReadRange, StoredTensor, TensorEntry, into_parts, piece_rows
 
 # By what follows a module's name: a type, a shape, and what fills it.
 Entries = dict[str, tuple[str, tuple[int, ...], Field | tuple[float, ...]]]
@@ -64,13 +53,10 @@ class Safetensors(Container):
     def place(self, model: Model, *, text_only: bool) -> Placement:
         """Names must agree with the class that the config declares."""
         if model.header:
-            raise InputError(
-                "A safetensors variant needs a config and tokenizer files, which a GGUF lacks. Give the folder."
-            )
+            raise InputError("Safetensors need a config and tokenizer, which a GGUF lacks. Give the folder.")
         if model.can_run and model.description.has_transposed_layers:
             raise InputError(
-                f"{model.source.id} stores its matrices transposed, which vLLM's quantized layers cannot load. "
-                "Make a GGUF variant."
+                f"{model.source.id} has transposed matrices, which vLLM cannot load quantized. Make a GGUF."
             )
         everything = [*model.tensors, *model.checkpoint.others]
         towers = [spec.name for spec in everything if spec.part == Part.TOWER]
@@ -83,16 +69,19 @@ class Safetensors(Container):
         if keeps_towers and not model.side_files.keys() & set(PROCESSOR_FILES):
             warnings.append("The model has a tower and no processor files. Attach them, or pass --text-only.")
         is_flat = not keeps_towers and (model.can_run or text_only or is_declared)
+        # Where only the language model could be built, its spellings do not suit a class with towers.
+        is_partly_built = keeps_towers and model.can_run and not model.description.has_towers
+        spellings = {} if is_partly_built else model.checkpoint.spellings
         slots: dict[str, Slot] = {}
         for spec in (spec for spec in everything if keeps_towers or spec.part != Part.TOWER):
-            name = model.checkpoint.respelled.get(saved := model.source_name(spec), saved)
+            name = spellings.get(saved := model.source_name(spec), saved)
             slot = Slot(spec, renamed(name, FLAT_PREFIXES) if is_flat else name)
             if (other := slots.setdefault(slot.name, slot)) is not slot:
                 raise InputError(
                     f"{spec.name} and {other.spec.name} would both be {slot.name}. Use --drop-tensors."
                 )
         dropped = {} if keeps_towers else dict.fromkeys(towers, "left out of text-only variants")
-        return Placement({slot.spec.name: slot for slot in slots.values()}, dropped, warnings)
+        return Placement(model, {slot.spec.name: slot for slot in slots.values()}, dropped, warnings)
 
     def _entries(self, kind: TensorType, rows: int, columns: int, dtype: str) -> Entries:
         """What stands for a quantized matrix. `dtype` is the model's."""
@@ -116,25 +105,20 @@ class Safetensors(Container):
             entries["weight_zero_point"] = ("I32", (-(-rows // 8), groups), "zero points")
         return entries
 
-    def lay_out(
-        self,
-        model: Model,
-        placement: Placement,
-        types: Mapping[str, TensorType],
-        naming: Naming,
-        split_size: int,
-    ) -> Layout:
-        slots = {slot: types[slot.name] for slot in placement.slots.values()}
+    def lay_out(self, placement: Placement, types: Mapping[str, TensorType], naming: Naming) -> Layout:
+        model, slots = placement.model, {slot: types[slot.name] for slot in placement.slots.values()}
         groups, contents = {}, {}
         for slot, kind in slots.items():
             entries: Entries = {slot.name: (kind.type, slot.shape, "rows")}
             if is_quantized(kind):
                 within = self._entries(kind, slot.shape[0], slot.shape[1], model.dtype)
-                entries = {f"{module_of(slot.name)}.{part}": entry for part, entry in within.items()}
+                entries = {slot.name.removesuffix("weight") + part: entry for part, entry in within.items()}
+                if slot.name.endswith("_weight"):  # vLLM fails on a shape for gpt-oss's fused experts.
+                    entries.pop(f"{slot.name}_shape", None)
             groups[slot.name] = [(name, stored, shape) for name, (stored, shape, _) in entries.items()]
             for name, (*_, filled) in entries.items():
                 contents[name] = filled if isinstance(filled, tuple) else Filling(filled, (slot.spec.name,))
-        shards = into_parts(groups.values(), entry_size, split_size)
+        shards = into_parts(groups.values(), entry_size, naming.split_size)
         numbers = [f"-{n:05}-of-{len(shards):05}" for n in range(1, len(shards) + 1)] if shards[1:] else [""]
         files = [
             shard(f"model{number}.safetensors", each) for number, each in zip(numbers, shards, strict=True)
@@ -158,5 +142,5 @@ class Safetensors(Container):
         return iter(np.split(matrix, np.cumsum(piece_rows(matrix.shape))[:-1]))
 
     def input_scale(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> float:
-        divisor = tensors.get(f"{module_of(key)}.input_global_scale")
+        divisor = tensors.get(key.removesuffix("weight") + "input_global_scale")
         return 1 / divisor.read(context).item() if divisor else 1.0

@@ -87,7 +87,7 @@ def unpack(parts: Mapping[str, StoredTensor], context: Context) -> np.ndarray:
 
 def packed_parts(tensors: Mapping[str, StoredTensor], name: str) -> dict[str, StoredTensor] | None:
     """The tensors that stand for `name` in a checkpoint, if it is quantized."""
-    module = name.removesuffix(".weight")
-    if module == name or f"{module}.weight_scale" not in tensors:
+    start = name.removesuffix("weight")
+    if start == name or f"{start}weight_scale" not in tensors:
         return None
-    return {part: tensors[f"{module}.{part}"] for part in WEIGHT_PARTS if f"{module}.{part}" in tensors}
+    return {part: tensors[start + part] for part in WEIGHT_PARTS if start + part in tensors}

@@ -30,6 +30,7 @@ def _required(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     for path, layer in model.named_modules():
         for name, parameter in layer.named_parameters(recurse=False):
             unused = name.endswith(("input_scale", "input_global_scale")) and has_weight_only_nvfp4(layer)
+            unused |= name.endswith("_weight_shape") and type(layer).__name__.startswith("GptOss")
             if not (unused or is_cache_scales(layer) or id(parameter) in seen or parameter.numel() == 0):
                 seen.add(id(parameter))
                 yield path, layer, name, parameter.data

@@ -3,20 +3,24 @@
 import shutil
 
 import pytest
+import transformers
 from gguf import GGUFReader
 
 from benchmarks import llama_cpp as judge
-from tests.support.checkpoints import config_of, tensors_in
+from benchmarks.tiny_models import transformers_perplexity
+from jobs import InputError, dry_run, load_recipe
+from jobs.planner.plan import make_plan
+from jobs.planner.request import pin
+from tests.support.checkpoints import tensors_in
 from tests.support.models import (
     EVALUATION_TEXT,
     add_mtp,
     edit_json,
     edit_weights,
     make_model,
-    transformers_perplexity,
 )
 from tests.support.runs import gguf_bytes, gguf_tensors, gguf_types, manifest_of, release_digests
-from workers.architectures import read_architecture
+from workers.containers.gguf.names import stem_of
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -26,6 +30,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
 MODELS = {
     "llama in shards": {"shard_size": "1MB"},
     "tied, with biases": {
@@ -39,7 +44,21 @@ MODELS = {
     "sentencepiece, two ranges": {"tokenizer": "sentencepiece", "num_hidden_layers": 9},
     "gpt2": {"architecture": "gpt2", "tokenizer": "gpt-2"},
     "mistral": {"architecture": "mistral", "tokenizer": "tekken"},
-    "qwen2": {"architecture": "qwen2", "tokenizer": "qwen2"},
+    "qwen2, yarn": {"architecture": "qwen2", "tokenizer": "qwen2", "rope_parameters": YARN},
+    "granite": {"architecture": "granite"},
+    "granite moe": {"architecture": "granitemoe", "tie_word_embeddings": True},
+    "smollm3, yarn of its own strength": {
+        "architecture": "smollm3",
+        "rope_parameters": YARN | {"attention_factor": 1.1},
+    },
+    "olmo 2": {"architecture": "olmo2"},
+    "olmo 3, sliding, yarn": {
+        "architecture": "olmo3",
+        "rope_parameters": {
+            "full_attention": YARN,
+            "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+        },
+    },
     "qwen3": {"architecture": "qwen3", "tokenizer": "qwen2", "tie_word_embeddings": True},
     "qwen3 moe": {"architecture": "qwen3_moe", "tokenizer": "qwen2"},
     "qwen3.5, nested, with a tower and mtp": {
@@ -89,14 +108,15 @@ def test_leaving_out_any_transform_would_show(architecture, quantize, texts, lla
     folder = make_model(tmp_path / "model", architecture)
     file, source = quantize(folder, "F32", eval_tokens=0).variants[0].files[0], tensors_in(folder)
     sound = judge.perplexity(file, texts / "evaluation.txt", 4, 64)
-    specs = {spec.stem: spec for spec in read_architecture(config_of(folder), "").tensors() if spec.transform}
-    assert specs
-    for spec in specs.values():
+    slots = make_plan(pin(load_recipe(model=str(folder)))).variants[0].placement.slots.values()
+    transformed = {stem_of(slot.name): slot for slot in slots if slot.transform}
+    assert transformed
+    for slot in transformed.values():
         broken = shutil.copy(file, tmp_path / "broken.gguf")
-        tensor = next(each for each in GGUFReader(broken, "r+").tensors if each.name == spec.gguf)
-        tensor.data[:] = source[f"model.{spec.name}"].float().reshape(tensor.data.shape)
+        tensor = next(each for each in GGUFReader(broken, "r+").tensors if each.name == slot.name)
+        tensor.data[:] = source[slot.spec.name].float().reshape(tensor.data.shape)
         assert judge.perplexity(broken, texts / "evaluation.txt", 4, 64) != pytest.approx(sound, rel=2e-3), (
-            spec.gguf
+            slot.name
         )
 
 
@@ -138,3 +158,40 @@ def test_gpt2s_mask_buffers_are_dropped_on_the_record(quantize, tmp_path):
     edit_weights(folder, as_published)
     source = manifest_of(quantize(folder, "F16", eval_tokens=0).release).source
     assert [dropped.name for dropped in source.dropped_tensors] == ["h.0.attn.bias"]
+
+
+def test_a_sliding_window_that_llama_cpp_ignores_is_calibrated_with_and_warned_of(quantize, tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
+    folder = make_model(tmp_path / "model", "qwen2", "qwen2", **window)
+    result = quantize(folder, "Q8_0")
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(EVALUATION_TEXT).input_ids
+    expected = transformers_perplexity(folder, [tokens[start : start + 64] for start in range(0, 256, 64)])
+    assert manifest_of(result.release).variants[0].quality.source_perplexity == pytest.approx(
+        expected, rel=1e-4
+    )
+    assert "differs from the source after 16 tokens" in result.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "cause"),
+    [
+        ("llama", {"rope_parameters": YARN | {"beta_fast": 8}}, "takes YaRN's beta_fast to be 32"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act must be 'silu'"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "every fourth block must be without rope"),
+        (
+            "olmo3",
+            {"layer_types": ["full_attention", "sliding_attention"] * 2},
+            "every fourth block must have full",
+        ),
+    ],
+)
+def test_what_llama_cpp_would_compute_otherwise_is_refused_for_gguf_alone(
+    architecture, settings, cause, tmp_path
+):
+    folder = str(make_model(tmp_path / "model", architecture, **settings))
+    with pytest.raises(InputError, match=cause):
+        dry_run(load_recipe(model=folder), store=tmp_path / "store")
+    assert (
+        dry_run(load_recipe(model=folder, variants="W4A16"), store=tmp_path / "store").variants[0].method
+        == "awq+gptq"
+    )
