@@ -67,6 +67,9 @@ class Graph:
     def maker_of(self, blob: Blob) -> str | None:
         return None if blob in self.given else self._makers.get(blob)
 
+    def blobs_of(self, batch: Iterable[Output]) -> set[Blob]:
+        return {blob for output in batch for blob in self.nodes[output.key].blobs}
+
     def inputs_of(self, key: str) -> set[str]:
         node = self.nodes[key]
         return {maker for maker in map(self.maker_of, node.blobs) if maker and maker != key} | node.refs

@@ -30,6 +30,16 @@ class Result(Document):
 
 
 @dataclass(frozen=True)
+class Done:
+    """What a finished task reports to the driver."""
+
+    results: dict[str, Result]
+    seconds: float
+    node: str
+    gpus: int
+
+
+@dataclass(frozen=True)
 class Context:
     """What a task is given to work with."""
 

@@ -65,9 +65,8 @@ class Placement:
     def choose(self, ready: Iterable[tuple[Task, Needs]]) -> Assignment | None:
         """The first task with room beside its weights; else the first with room, on the idlest node."""
         free = {name: node.plus(self._used[name], -1) for name, node in self.nodes.items()}
-        idlest_first = sorted(
-            (n for n in free if free[n].cpus >= 1), key=lambda n: -free[n].cpus / self.nodes[n].cpus
-        )
+        with_a_cpu = [name for name in free if free[name].cpus >= 1]
+        idlest_first = sorted(with_a_cpu, key=lambda name: -free[name].cpus / self.nodes[name].cpus)
         room: dict[Needs, list[str]] = {}
         fallback = None
         for task, needs in ready if idlest_first else ():

@@ -33,10 +33,8 @@ class Prefetcher:
         self._ahead: set[str | None] = set()
         made_here = {output.key for batch in batches.values() for output in batch}
         for task, batch in batches.items():
-            blobs = {blob for output in batch for blob in graph.nodes[output.key].blobs}
-            if task.locality and (
-                stored := {blob for blob in blobs if graph.maker_of(blob) not in made_here}
-            ):
+            stored = {blob for blob in graph.blobs_of(batch) if graph.maker_of(blob) not in made_here}
+            if task.locality and stored:
                 self._cold.setdefault(task.locality, set()).update(stored)
 
     def upcoming(self, nodes: int) -> list[tuple[Task, Needs]]:
@@ -51,5 +49,6 @@ class Prefetcher:
         return Fetch(blobs=tuple(self._cold.pop(fetch.locality)))
 
     def overtaken_by(self, task: Task) -> None:
+        """The task has begun, so it is too late to fetch ahead for it."""
         self._cold.pop(task.locality, None)
         self._ahead.discard(task.locality)

@@ -32,9 +32,8 @@ def _token() -> str:
     if token := os.environ.get("RAY_AUTH_TOKEN"):
         return token.strip()
     with suppress(OSError, UnicodeDecodeError):
-        return (
-            Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray/auth_token").read_text().strip()
-        )
+        path = os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray/auth_token"
+        return Path(path).read_text().strip()
     return ""
 
 
@@ -62,9 +61,8 @@ class RayJobs:
 
     def _request(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any] | None:
         try:
-            response = httpx2.request(
-                method, self.address + path, headers=self._headers, json=body, timeout=_TIMEOUT
-            )
+            url = self.address + path
+            response = httpx2.request(method, url, headers=self._headers, json=body, timeout=_TIMEOUT)
         except httpx2.HTTPError as error:
             raise Unavailable(
                 f"Cannot reach the cluster at {self.address} ({type(error).__name__}). "
@@ -108,12 +106,9 @@ class RayJobs:
         if details["status"] in ("PENDING", "RUNNING"):
             return None
         log = (self._request("GET", f"/api/jobs/{job}/logs") or {}).get("logs", "")
-        lines = [
-            line for line in log.splitlines() if line.strip() and not line.startswith("Running entrypoint")
-        ]
-        return DriverEnd(
-            details.get("driver_exit_code"), lines[-1] if lines else details.get("message") or ""
-        )
+        lines = filter(str.strip, log.splitlines())
+        said = [line for line in lines if not line.startswith("Running entrypoint")]
+        return DriverEnd(details.get("driver_exit_code"), said[-1] if said else details.get("message") or "")
 
     def nodes(self) -> list[dict[str, float]]:
         """The resources of each live node."""

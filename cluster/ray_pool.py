@@ -5,7 +5,6 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import ray
 from ray import exceptions as ray_errors
@@ -18,7 +17,7 @@ from cluster.embedded import WORKER_ENVIRONMENT, memory_per_gpu
 from cluster.errors import InputError, OutOfMemory, QuantfleetError, Unavailable
 from cluster.graph import Needs, Task
 from cluster.memory import release_free_memory
-from cluster.outputs import Context, Output, Result
+from cluster.outputs import Context, Done, Output, Result
 from cluster.placement import Assignment, Placement, Resources
 from cluster.sizes import format_size
 from cluster.store import open_store
@@ -32,14 +31,6 @@ _LOST = (
     ray_errors.TaskUnschedulableError,
     ray_errors.WorkerCrashedError,
 )
-
-
-@dataclass(frozen=True)
-class Done:
-    results: dict[str, Result]
-    seconds: float
-    node: str
-    gpus: int
 
 
 class TaskBug(Exception):
@@ -58,6 +49,10 @@ def _stay_alive() -> ray.ObjectRef:
     It spares one that owns an object, until the job ends.
     """
     return ray.put(None)
+
+
+def _resources(node: Mapping[str, float]) -> Resources:
+    return Resources(node.get("CPU", 0), node.get("GPU", 0), node.get("memory", 0))
 
 
 def _assigned_gpus() -> tuple[int, ...]:
@@ -99,21 +94,13 @@ class RayPool:
     def placement(self) -> Placement:
         if time.monotonic() - self._nodes_read_at > _NODES_REFRESH_SECONDS:
             alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-            self._placement.set_nodes(
-                {
-                    name: Resources(node.get("CPU", 0), node.get("GPU", 0), node.get("memory", 0))
-                    for name, node in alive.items()
-                }
-            )
+            self._placement.set_nodes({name: _resources(node) for name, node in alive.items()})
             self._nodes_read_at = time.monotonic()
         return self._placement
 
     @property
     def is_busy(self) -> bool:
         return bool(self._running)
-
-    def could_run(self, needs: Needs) -> bool:
-        return self.placement.could_run(needs)
 
     def check_fits(self, task: Task) -> None:
         """Ray would leave a request that no node can meet pending for ever."""
@@ -123,7 +110,7 @@ class RayPool:
                 f"each is taken to have {format_size(memory_per_gpu())}. If they have more, set "
                 "QUANTFLEET_GPU_MEMORY on the head. Otherwise set QUANTFLEET_DEVICE=cpu."
             )
-        if self._autoscales or self.could_run(task.needs):
+        if self._autoscales or self.placement.could_run(task.needs):
             return
 
         def describe(resources: Resources) -> str:
@@ -145,17 +132,15 @@ class RayPool:
 
     def submit(self, assignment: Assignment, batch: Sequence[Output], inputs: Mapping[str, Result]) -> None:
         task, (cpus, gpus, memory), node = assignment
-        strategy = (
-            NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True) if node else "DEFAULT"
-        )
-        # Only a Ray that our caller started lacks it.
+        near = NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True) if node else None
+        # Workers already have this environment, unless Ray was started by the program that calls us.
         lacking = gpus and not WORKER_ENVIRONMENT.items() <= os.environ.items()
         remote = _run_task.options(
             name=task.stage,
             num_cpus=cpus,
             num_gpus=gpus,
             memory=memory,
-            scheduling_strategy=strategy,
+            scheduling_strategy=near or "DEFAULT",
             runtime_env={"env_vars": WORKER_ENVIRONMENT} if lacking else None,
         )
         self._running[remote.remote(self._store_uri, batch, inputs, int(cpus))] = assignment

@@ -12,12 +12,12 @@ from cluster.cache import Cache
 from cluster.embedded import embedded_ray, ray_is_running
 from cluster.errors import DamagedBlob, InputError, OutOfMemory, QuantfleetError, Unavailable
 from cluster.graph import Graph, Needs, Task
-from cluster.outputs import Output, Ref
+from cluster.outputs import Done, Output, Ref
 from cluster.placement import Assignment
 from cluster.prefetch import Fetch, Prefetcher
 
 if TYPE_CHECKING:
-    from cluster.ray_pool import Done, RayPool
+    from cluster.ray_pool import RayPool
 
 MAX_ATTEMPTS = 4
 CANDIDATES = 64  # How far down the ready tasks to look for one whose weights a free node holds.
@@ -32,7 +32,7 @@ class Observer(Protocol):
     def planned(self, tasks: Sequence[Task]) -> None:
         """These are about to run."""
 
-    def finished(self, task: Task, done: "Done") -> None: ...
+    def finished(self, task: Task, done: Done) -> None: ...
 
     def note(self, message: str) -> None: ...
 
@@ -93,9 +93,7 @@ class Runner:
             self.observer.note(f"Damaged or missing in the store: {len(lost)} blobs. Making them again.")
 
     def _store_given(self, graph: Graph, batches: dict[Task, list[Output]]) -> None:
-        used = {
-            blob for batch in batches.values() for output in batch for blob in graph.nodes[output.key].blobs
-        }
+        used = {blob for batch in batches.values() for blob in graph.blobs_of(batch)}
         absent = self.cache.absent(used & graph.given.keys())
         self.cache.store.each(self.cache.blobs.put, [graph.given[blob] for blob in absent])
 
@@ -116,9 +114,8 @@ class _Round:
         self.followers: dict[Task, list[Task]] = defaultdict(list)
         makers = {output.key: task for task, batch in batches.items() for output in batch}
         for task, batch in batches.items():
-            sources = {
-                makers[key] for output in batch for key in graph.inputs_of(output.key) if key in makers
-            }
+            inputs = {key for output in batch for key in graph.inputs_of(output.key)}
+            sources = {makers[key] for key in inputs if key in makers}
             self.unmet[task] = len(sources)
             for source in sources:
                 self.followers[source].append(task)
@@ -126,8 +123,6 @@ class _Round:
         self.last_fit = time.monotonic()
 
     def run(self) -> list[Exception]:
-        from cluster.ray_pool import Done
-
         while self.ready or self.pool.is_busy:
             while assignment := self.pool.choose(self._candidates()):
                 self._submit(assignment)
@@ -159,9 +154,8 @@ class _Round:
         task = assignment.task
         self.ready.remove(self.rank[task])
         batch = self.batches[task]
-        inputs = {
-            key: self.cache.results[key] for output in batch for key in self.graph.nodes[output.key].refs
-        }
+        refs = {key for output in batch for key in self.graph.nodes[output.key].refs}
+        inputs = {key: self.cache.results[key] for key in refs}
         self.attempts[task] += 1
         self.prefetcher.overtaken_by(task)
         self.pool.submit(assignment, batch, inputs)
@@ -185,7 +179,7 @@ class _Round:
             needs = self.needs[self.rank[task]]
             doubled = replace(needs, memory=2 * needs.memory)
             larger = replace(doubled, gpu_memory=2 * needs.gpu_memory), doubled
-            self.needs[self.rank[task]] = next(filter(self.pool.could_run, larger), needs)
+            self.needs[self.rank[task]] = next(filter(self.pool.placement.could_run, larger), needs)
         saved = self.cache.find_whole(output.key for output in self.batches[task] if output.cached)
         self.batches[task] = [output for output in self.batches[task] if output.key not in saved]
         if self.batches[task]:
@@ -198,7 +192,7 @@ class _Round:
             for task in [*self.pool.running(), *(task for task, _ in self._candidates())]:
                 self.pool.check_fits(task)
             for rank in self.ready[:CANDIDATES]:
-                if not self.pool.could_run(self.needs[rank]):
+                if not self.pool.placement.could_run(self.needs[rank]):
                     self.needs[rank] = self.tasks[rank].needs  # The node for a larger second try has gone.
             self.last_fit = time.monotonic()
         except InputError as error:

@@ -5,15 +5,14 @@ Clients of every version start it this way, so these arguments must never change
 
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
 from cluster.errors import InputError, QuantfleetError
 from cluster.ray_jobs import joined_cluster
 from cluster.store.marker import connect_store
 from jobs.running.execute import execute
 from jobs.running.submission import our_version
-from jobs.tracking.monitor import Silent, without_secrets
+from jobs.tracking.monitor import Display, without_secrets
 from jobs.tracking.records import load_record
 
 
@@ -25,24 +24,19 @@ def main(store_uri: str, job: str, client_version: str, where: str) -> int:
             f"Install {our_version()} here, or update the cluster's image."
         )
 
-    @contextmanager
-    def join() -> Iterator[None]:
+    def join() -> AbstractContextManager[None]:
         if mismatch:
             raise mismatch
-        if where == "embedded":
-            yield
-        else:
-            with joined_cluster():
-                yield
+        return nullcontext() if where == "embedded" else joined_cluster()
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        store = connect_store(store_uri, create=False)
+        store = connect_store(store_uri)
         if (record := load_record(store, job)) is None:
             raise InputError(
                 f"The cluster does not see the same store at {store_uri}. Use one that both can reach."
             )
-        return execute(store, record, Silent(), join_cluster=join).exit_code
+        return execute(store, record, Display(), join_cluster=join).exit_code
     except QuantfleetError as error:
         # There is no record to write to. The client reads this from Ray's log of the job.
         print(f"On the cluster: {without_secrets(str(mismatch or error))}", file=sys.stderr)

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -90,8 +89,8 @@ class Store(ABC):
     def locate(self, key: str) -> str:
         return f"{self.uri.rstrip('/')}/{key}"
 
-    def stream(self, key: str, size: int) -> Iterator[bytes]:
-        return stream_ranges(partial(self.read, key), size, self.streams)
+    def stream(self, key: str, size: int, offset: int = 0) -> Iterator[bytes]:
+        return stream_ranges(lambda start, length: self.read(key, offset + start, length), size, self.streams)
 
     def each(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Make many small requests, side by side where each is a round trip."""

@@ -8,17 +8,10 @@ from cluster.documents import Document
 from cluster.errors import InputError, StoreError, Unavailable
 from cluster.store import Store, open_store
 
-MARKER_KEY = "quantfleet-store.json"
+StoreLocation = str | os.PathLike[str] | None
+MARKER_KEY = "quantfleet-store.json"  # It holds only a format_version.
 # What file systems, file managers and `doctor` leave in a folder that a person would call empty.
 _LITTER = re.compile(r"(.*/)?(\..*|lost\+found|Thumbs\.db|desktop\.ini)|doctor/[0-9a-f]{16}")
-
-
-class StoreMarker(Document):
-    pass
-
-
-def store_uri(given: str | os.PathLike[str] | None) -> str:
-    return os.fspath(given or os.environ.get("QUANTFLEET_STORE") or "quantfleet-store")
 
 
 def _files(store: Store, folder: str = "") -> Iterator[str]:
@@ -29,22 +22,22 @@ def _files(store: Store, folder: str = "") -> Iterator[str]:
             yield from _files(store, f"{folder}/{name}" if folder else name)
 
 
-def connect_store(uri: str, *, create: bool, for_jobs: bool = False) -> Store:
-    """Open a store and prove that it answers and has a layout that we know.
+def connect_store(uri: StoreLocation, *, create: bool = False, for_jobs: bool = False) -> Store:
+    """Open a store, or the default one, and prove that it answers and has a layout that we know.
 
     `for_jobs` refuses a place that `create` would refuse, but writes nothing.
     """
     try:
-        store = open_store(uri)
-        if store.load(MARKER_KEY, StoreMarker) is None and (create or for_jobs):
-            # The file may be of a job that has made the store meanwhile. Its marker came first.
+        store = open_store(os.fspath(uri or os.environ.get("QUANTFLEET_STORE") or "quantfleet-store"))
+        if store.load(MARKER_KEY, Document) is None and (create or for_jobs):
+            # Look for the marker again: another job may have just made the store, and written that file.
             if (other := next(_files(store), None)) and store.stat(MARKER_KEY) is None:
                 raise InputError(
                     f"{store.uri} is not a quantfleet store, and holds other things, such as {other}. "
                     f"Give an empty or new place, as in --store {store.locate('quantfleet-store')}."
                 )
             if create:
-                store.create(MARKER_KEY, StoreMarker())
+                store.create(MARKER_KEY, Document())
     except (StoreError, Unavailable) as error:
         raise InputError(f"The store cannot be used. {error}") from None
     return store

@@ -137,10 +137,11 @@ class S3Store(Store):
 
         return self._retry(key, request)
 
-    def _pages(self, operation: str, folder: str, **arguments: Any) -> list[dict[str, Any]]:
+    def _list(self, operation: str, field: str, folder: str, **arguments: Any) -> list[dict[str, Any]]:
+        """The items under `field`, from every page of a listing."""
         prefix = f"{self.prefix}{check_key(folder)}/" if folder else self.prefix
         pages = self._client.get_paginator(operation).paginate(Bucket=self.bucket, Prefix=prefix, **arguments)
-        return self._retry(folder, lambda: list(pages))
+        return self._retry(folder, lambda: [item for page in pages for item in page.get(field, [])])
 
     def stat(self, key: str) -> Entry | None:
         try:
@@ -218,29 +219,19 @@ class S3Store(Store):
             self._call("delete_object", key)
 
     def entries(self, folder: str = "", *, recursive: bool = True) -> list[Entry]:
-        pages = self._pages("list_objects_v2", folder, **({} if recursive else {"Delimiter": "/"}))
-        found = [
-            Entry(
-                item["Key"][len(self.prefix) :], item["Size"], item["LastModified"].timestamp(), item["ETag"]
-            )
-            for page in pages
-            for item in page.get("Contents", [])
-            if not item["Key"].endswith("/")
-        ]
+        items = self._list("list_objects_v2", "Contents", folder, **({} if recursive else {"Delimiter": "/"}))
+        files = {item["Key"][len(self.prefix) :]: item for item in items if not item["Key"].endswith("/")}
+        found = [Entry(key, f["Size"], f["LastModified"].timestamp(), f["ETag"]) for key, f in files.items()]
         return sorted(found, key=lambda entry: entry.key)  # Not every server lists in byte order.
 
     def folders(self, folder: str) -> list[str]:
-        pages = self._pages("list_objects_v2", folder, Delimiter="/")
-        return sorted(
-            item["Prefix"].split("/")[-2] for page in pages for item in page.get("CommonPrefixes", [])
-        )
+        items = self._list("list_objects_v2", "CommonPrefixes", folder, Delimiter="/")
+        return sorted(item["Prefix"].split("/")[-2] for item in items)
 
     def clear_unfinished_writes(self, before: float, *, dry_run: bool, keys: str = ".*") -> int:
-        pages = self._pages("list_multipart_uploads", "")
         stale = [
             (key, item["UploadId"])
-            for page in pages
-            for item in page.get("Uploads", [])
+            for item in self._list("list_multipart_uploads", "Uploads", "")
             if re.fullmatch(keys, key := item["Key"][len(self.prefix) :])
             # An upload whose age the server does not give may still be running.
             if "Initiated" in item and item["Initiated"].timestamp() < before

@@ -9,11 +9,10 @@ import typer
 from typer import Option
 
 from cluster.errors import InputError
-from cluster.store import Store
-from cluster.store.marker import connect_store, store_uri
+from cluster.store.marker import connect_store
 from jobs import api
 from jobs.cli import options
-from jobs.cli.output import explained, format_seconds, print_table, printable, say
+from jobs.cli.output import Explained, format_seconds, print_table, printable, say
 from jobs.cli.reports import print_result
 from jobs.cli.submit import run_and_report
 from jobs.running.results import JobResult
@@ -23,10 +22,6 @@ from jobs.tracking.records import JobRecord, ask_to_cancel, find_record, list_re
 app = typer.Typer(rich_markup_mode=None)
 
 _CANCEL_WAIT_SECONDS = 30
-
-
-def _open(store: str | None) -> Store:
-    return connect_store(store_uri(store), create=False)
 
 
 def _ending(record: JobRecord) -> str:
@@ -41,56 +36,42 @@ def _as_json(record: JobRecord) -> dict[str, Any]:
     }
 
 
-@app.command("list")
+@app.command("list", cls=Explained)
 def list_jobs(
     store: options.Store = None,
     limit: Annotated[int, Option(min=1, metavar="N", help="Show the newest N.")] = 20,
     as_json: options.Json = False,
 ) -> None:
     """List the jobs in a store, newest first."""
-    with explained(as_json):
-        opened = _open(store)
-        records = list_records(opened, limit)
+    opened = connect_store(store)
+    records = list_records(opened, limit)
     if as_json:
         print(json.dumps({"jobs": [_as_json(record) for record in records]}))
     elif not records:
         say(f"There are no jobs in {opened.uri}.")
     else:
-        print_table(
-            ["job", "kind", "name", "status", ">time", ">ran", ">cached"],
-            (
-                [r.job, r.kind, r.name, r.status, format_seconds(r.seconds), r.tasks.ran, r.tasks.cached]
-                for r in records
-            ),
+        rows = (
+            [r.job, r.kind, r.name, r.status, format_seconds(r.seconds), r.tasks.ran, r.tasks.cached]
+            for r in records
         )
+        print_table(["job", "kind", "name", "status", ">time", ">ran", ">cached"], rows)
 
 
-@app.command()
+@app.command(cls=Explained)
 def status(job: options.Job, store: options.Store = None, as_json: options.Json = False) -> None:
     """Show a job's state, with time, cache hits and nodes for each stage."""
-    with explained(as_json):
-        record = find_record(_open(store), job)
+    record = find_record(connect_store(store), job)
     if as_json:
         print(json.dumps(_as_json(record)))
         return
     where = record.address or "embedded Ray"
     print(printable(f"Job {record.job}: {record.kind} {record.name} on {where}"))
     print(f"Status: {record.status} after {format_seconds(record.seconds)}")
-    print_table(
-        ["stage", ">ran", ">waiting", ">cached", ">task time", ">on GPU", ">nodes"],
-        (
-            [
-                name,
-                s.ran,
-                s.planned - s.ran,
-                s.cached,
-                format_seconds(s.task_seconds),
-                s.gpu_tasks,
-                len(s.nodes),
-            ]
-            for name, s in record.stages.items()
-        ),
+    rows = (
+        [name, s.ran, s.planned - s.ran, s.cached, format_seconds(s.task_seconds), s.gpu_tasks, len(s.nodes)]
+        for name, s in record.stages.items()
     )
+    print_table(["stage", ">ran", ">waiting", ">cached", ">task time", ">on GPU", ">nodes"], rows)
     if record.result:
         print_result(record.result)
         if record.result.error:
@@ -99,7 +80,7 @@ def status(job: options.Job, store: options.Store = None, as_json: options.Json 
         print(f"No heartbeat since {record.heartbeat:%Y-%m-%d %H:%M:%S} UTC. Use `quantfleet retry`.")
 
 
-@app.command()
+@app.command(cls=Explained)
 def logs(
     job: options.Job,
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
@@ -108,46 +89,40 @@ def logs(
 ) -> None:
     """Print a job's log."""
     parts: list[str] = []
-    with explained(as_json):
-        opened = _open(store)
-        while True:
-            record = find_record(
-                opened, job
-            )  # Read first: the last lines are written before the last record.
-            parts += (fresh := read_log(opened, record.job, len(parts)))
-            if not as_json:
-                print(printable("".join(fresh)), end="", flush=True)
-            if not (follow and record.is_active):
-                break
-            time.sleep(2 * POLL_SECONDS)
+    opened = connect_store(store)
+    while True:
+        record = find_record(opened, job)  # Read first: the last lines are written before the last record.
+        parts += (fresh := read_log(opened, record.job, len(parts)))
+        if not as_json:
+            print(printable("".join(fresh)), end="", flush=True)
+        if not (follow and record.is_active):
+            break
+        time.sleep(2 * POLL_SECONDS)
     if as_json:
         print(json.dumps({"job": record.job, "status": record.status, "lines": "".join(parts).splitlines()}))
     elif record.status == "lost":
         say("The job is lost: its driver has stopped sending heartbeats.")
 
 
-@app.command()
+@app.command(cls=Explained)
 def cancel(job: options.Job, store: options.Store = None, as_json: options.Json = False) -> None:
     """Stop a job. Its finished tasks stay in the cache."""
-    with explained(as_json):
-        opened = _open(store)
-        record = find_record(opened, job)
-        if record.status in ("succeeded", "refused", "failed"):
-            raise InputError(
-                f"Job {record.job} has already {_ending(record)}, so there is nothing to cancel."
-            )
-        ask_to_cancel(opened, record.job)
-        deadline = time.monotonic() + _CANCEL_WAIT_SECONDS
-        while (record := find_record(opened, record.job)).is_active and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
-        if record.status == "lost":
-            record = record.ending(JobResult(job=record.job, status="cancelled", exit_code=1))
-            save_record(opened, record)
+    opened = connect_store(store)
+    record = find_record(opened, job)
+    if record.status in ("succeeded", "refused", "failed"):
+        raise InputError(f"Job {record.job} has already {_ending(record)}, so there is nothing to cancel.")
+    ask_to_cancel(opened, record.job)
+    deadline = time.monotonic() + _CANCEL_WAIT_SECONDS
+    while (record := find_record(opened, record.job)).is_active and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    if record.status == "lost":
+        record = record.ending(JobResult(job=record.job, status="cancelled", exit_code=1))
+        save_record(opened, record)
     outcome = "has been asked to stop" if record.is_active else _ending(record)
     print(json.dumps(_as_json(record)) if as_json else f"Job {record.job} {outcome}.")
 
 
-@app.command()
+@app.command(cls=Explained)
 def retry(
     job: options.Job,
     store: options.Store = None,
@@ -156,5 +131,4 @@ def retry(
     as_json: options.Json = False,
 ) -> None:
     """Run a job again with the inputs it pinned, doing only the tasks that are missing."""
-    with explained(as_json):
-        run_and_report(partial(api.retry, job, address=address, detach=detach), store, as_json)
+    run_and_report(partial(api.retry, job, address=address, detach=detach), store, as_json)

@@ -8,42 +8,34 @@ from typer import Option
 
 from cluster.errors import InputError
 from cluster.sizes import format_size
-from cluster.store.marker import connect_store, store_uri
+from cluster.store.marker import connect_store
 from jobs.cli import options
-from jobs.cli.output import explained, print_table
+from jobs.cli.options import takes
+from jobs.cli.output import Explained, print_table
 from jobs.maintenance.doctor import examine
 from jobs.maintenance.gc import collect_garbage
 
 app = typer.Typer(rich_markup_mode=None)
 
 
-@app.command()
+@app.command(cls=Explained)
 def gc(
     store: options.Store = None,
     keep_releases: Annotated[
-        int,
-        Option(
-            min=0,
-            metavar="N",
-            help="Of each name, keep `latest`, the newest N good, and N refused or deprecated.",
-        ),
+        int, takes("N", "Of each name, keep `latest`, the newest N good, and N refused or deprecated.", min=0)
     ] = 5,
     keep_days: Annotated[
-        float,
-        Option(
-            min=0, max=36500, metavar="DAYS", help="Keep the jobs of the last DAYS, and the cache they used."
-        ),
+        float, takes("DAYS", "Keep the jobs of the last DAYS, and the cache they used.", min=0, max=36500)
     ] = 14,
     delete: Annotated[bool, Option("--delete", help="Really delete. Without this, gc only reports.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only report, which is the default.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Free space in a store. It is safe beside running jobs."""
-    with explained(as_json):
-        if delete and dry_run:
-            raise InputError("Pass --delete or --dry-run, not both.")
-        opened = connect_store(store_uri(store), create=False)
-        report = collect_garbage(opened, keep_releases=keep_releases, keep_days=keep_days, dry_run=not delete)
+    if delete and dry_run:
+        raise InputError("Pass --delete or --dry-run, not both.")
+    opened = connect_store(store)
+    report = collect_garbage(opened, keep_releases=keep_releases, keep_days=keep_days, dry_run=not delete)
     if as_json:
         print(report.model_dump_json())
         return
@@ -64,7 +56,5 @@ def doctor(
     if as_json:
         print(json.dumps({"checks": [check.model_dump() for check in checks]}))
     else:
-        print_table(
-            ["check", "result", "detail"], ([check.name, check.status, check.detail] for check in checks)
-        )
+        print_table(["check", "result", "detail"], ([c.name, c.status, c.detail] for c in checks))
     raise typer.Exit(1 if any(check.status == "failed" for check in checks) else 0)

@@ -1,20 +1,18 @@
-"""Options that several commands share."""
+"""Options that several commands share. A flag is named after its parameter, unless it is spelt out."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Store = Annotated[
-    str | None,
-    Option("--store", metavar="DIR|S3-URI", help="Default: $QUANTFLEET_STORE, or ./quantfleet-store."),
-]
+
+def takes(metavar: str, description: str, *flags: str, **more: Any) -> Any:
+    """An option that takes a value, which --help shows as `metavar`."""
+    return Option(*flags, metavar=metavar, help=description, **more)
+
+
+Store = Annotated[str | None, takes("DIR|S3-URI", "Default: $QUANTFLEET_STORE, or ./quantfleet-store.")]
 Address = Annotated[
-    str | None,
-    Option(
-        "--address",
-        metavar="URL",
-        help="A Ray cluster's dashboard. Default: $QUANTFLEET_ADDRESS, or embedded Ray.",
-    ),
+    str | None, takes("URL", "A Ray cluster's dashboard. Default: $QUANTFLEET_ADDRESS, or embedded Ray.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 Detach = Annotated[bool, Option("--detach", help="Return at once, and leave the job running.")]
@@ -23,42 +21,21 @@ Job = Annotated[str, Argument(help="A job's id, or its last few characters.")]
 
 Model = Annotated[
     str | None,
-    Option(
-        "--model",
-        metavar="MODEL",
-        help="A Hub id with optional @revision, a folder, a .gguf file or an S3 URI.",
-    ),
+    takes("MODEL", "A Hub id with optional @revision, a folder, a .gguf file or an S3 URI.", "--model"),
 ]
-RecipeFile = Annotated[
-    str | None, Option("--recipe", metavar="FILE", help="A YAML recipe. Flags override it.")
-]
-Name = Annotated[
-    str | None, Option("--name", metavar="NAME", help="The name to publish under. Default: the model's.")
-]
+RecipeFile = Annotated[str | None, takes("FILE", "A YAML recipe. Flags override it.")]
+Name = Annotated[str | None, takes("NAME", "The name to publish under. Default: the model's.", "--name")]
 Calibration = Annotated[
     list[str] | None,
-    Option(
-        "--calibration",
-        metavar="FILE",
-        help="Text or chats (txt, json, jsonl, parquet); may be repeated. Default: the model writes it.",
+    takes(
+        "FILE", "Text or chats (txt, json, jsonl, parquet); may be repeated. Default: the model writes it."
     ),
-]
-CalibrationTokens = Annotated[int | None, Option("--calibration-tokens", metavar="N", help="Default: 16384.")]
-EvalText = Annotated[
-    str | None,
-    Option("--eval-text", metavar="FILE", help="Text to measure on. Default: the model writes it."),
-]
-EvalTokens = Annotated[
-    int | None, Option("--eval-tokens", metavar="N", help="Default: 8192. With 0, a release is not measured.")
 ]
 CalibrationWeights = Annotated[
-    list[float] | None,
-    Option(
-        "--calibration-weight", metavar="W", help="One for each --calibration file. Default: their lengths."
-    ),
+    list[float] | None, takes("W", "One for each --calibration file. Default: their lengths.")
 ]
+CalibrationTokens = Annotated[int | None, takes("N", "Default: 16384.")]
+EvalText = Annotated[str | None, takes("FILE", "Text to measure on. Default: the model writes it.")]
+EvalTokens = Annotated[int | None, takes("N", "Default: 8192. With 0, a release is not measured.")]
 TextOnly = Annotated[bool, Option("--text-only", help="Drop vision and audio towers, and write flat names.")]
-DropTensors = Annotated[
-    list[str] | None,
-    Option("--drop-tensors", metavar="PATTERN", help="Leave out the source's tensors that match."),
-]
+DropTensors = Annotated[list[str] | None, takes("PATTERN", "Leave out the source's tensors that match.")]

@@ -2,10 +2,11 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from cluster.errors import QuantfleetError
 from jobs.running.results import JobResult
@@ -21,6 +22,11 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(f"Warning: {warning}")
+
+
 def format_seconds(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
@@ -28,32 +34,25 @@ def format_seconds(seconds: float) -> str:
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A title that begins with `>` aligns its column right. Nothing wraps, so paths can be copied."""
-    lines = [
-        [title.lstrip(">") for title in titles],
-        *([printable(str(cell)) for cell in row] for row in rows),
-    ]
+    lines = [[title.lstrip(">") for title in titles]]
+    lines += [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = zip(line, widths, titles, strict=True)
-        print(
-            "  ".join(
-                cell.rjust(n) if title[0] == ">" else cell.ljust(n) for cell, n, title in cells
-            ).rstrip()
-        )
+        padded = [cell.rjust(n) if title[0] == ">" else cell.ljust(n) for cell, n, title in cells]
+        print("  ".join(padded).rstrip())
 
 
-@contextmanager
-def explained(as_json: bool) -> Iterator[None]:
-    """Turn a known error into its message and exit code."""
-    try:
-        yield
-    except QuantfleetError as error:
-        message = without_secrets(str(error))
-        if as_json:
-            print(
-                JobResult(
-                    job=None, status="failed", error=message, exit_code=error.exit_code
-                ).model_dump_json()
-            )
-        say(f"Error: {message}")
-        raise typer.Exit(error.exit_code) from None
+class Explained(TyperCommand):
+    """A command that turns a known error into its message and exit code. It must have `--json`."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except QuantfleetError as error:
+            message = without_secrets(str(error))
+            if ctx.params["as_json"]:
+                result = JobResult(job=None, status="failed", error=message, exit_code=error.exit_code)
+                print(result.model_dump_json())
+            say(f"Error: {message}")
+            raise typer.Exit(error.exit_code) from None

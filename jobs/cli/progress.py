@@ -1,17 +1,23 @@
-"""Shows each stage's progress and time remaining: bars on a terminal, plain lines elsewhere."""
+"""Shows progress and time remaining: bars on a terminal, plain lines elsewhere."""
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TimeRemainingColumn,
+)
 
 from jobs.cli.output import format_seconds, printable, say
 from jobs.tracking.monitor import Display
-from jobs.tracking.records import JobRecord
-from jobs.tracking.tally import StageRecord
+from jobs.tracking.records import JobRecord, StageRecord
 
 _LINE_EVERY_SECONDS = 10
 
@@ -31,7 +37,7 @@ def _active(record: JobRecord) -> dict[str, StageRecord]:
     return {name: stage for name, stage in record.stages.items() if stage.planned}
 
 
-class _Lines:
+class _Lines(Display):
     def __init__(self) -> None:
         self._shown: dict[str, tuple[int, int, float]] = {}
 
@@ -47,23 +53,20 @@ class _Lines:
                 self._shown[name] = (stage.ran, stage.planned, time.monotonic())
 
 
-class _Bars:
+class _Bars(Display):
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._bars: dict[str, TaskID] = {}
 
     def note(self, message: str) -> None:
-        self._progress.console.print(
-            printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True
-        )
+        self._progress.console.out(printable(message), highlight=False)
 
     def show(self, record: JobRecord) -> None:
         for name, stage in _active(record).items():
             if name not in self._bars:
                 self._bars[name] = self._progress.add_task(name, left="")
-            self._progress.update(
-                self._bars[name], total=stage.planned, completed=stage.ran, left=time_left(record, stage)
-            )
+            left = time_left(record, stage)
+            self._progress.update(self._bars[name], total=stage.planned, completed=stage.ran, left=left)
 
 
 @contextmanager
@@ -71,13 +74,18 @@ def progress_display() -> Iterator[Display]:
     if not sys.stderr.isatty():
         yield _Lines()
         return
-    columns = (
-        TextColumn("{task.description}"),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[left]}"),
-    )
-    with Progress(
-        *columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False
-    ) as progress:
-        yield _Bars(progress)
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "{task.fields[left]}")
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False) as bars:
+        yield _Bars(bars)
+
+
+@contextmanager
+def byte_progress(title: str) -> Iterator[Callable[[int, int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    columns = (title, BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
+        bar = bars.add_task(title, total=None)
+        yield lambda done, total: bars.update(bar, completed=done, total=total)

@@ -10,11 +10,12 @@ from typer import Argument, Option
 from cluster.errors import InputError
 from cluster.sizes import format_size
 from cluster.store import Store, open_store
-from cluster.store.marker import connect_store, store_uri
+from cluster.store.marker import connect_store
 from jobs.cli import options
-from jobs.cli.output import explained, printable, say
-from jobs.cli.release_reports import byte_progress, print_diff, print_listings, print_release
-from jobs.cli.reports import print_warnings
+from jobs.cli.options import takes
+from jobs.cli.output import Explained, print_warnings, printable, say
+from jobs.cli.progress import byte_progress
+from jobs.cli.reports import print_diff, print_listings, print_release
 from jobs.releases import decisions
 from jobs.releases.catalog import find_release, list_releases, listing, resolve
 from jobs.releases.diff import diff
@@ -30,11 +31,7 @@ _NAMING = "NAME for its latest release, NAME@ID, or the start of an id."
 Reference = Annotated[str, Argument(metavar="RELEASE", help=_NAMING)]
 
 
-def _open(store: str | None) -> Store:
-    return connect_store(store_uri(store), create=False)
-
-
-@app.command("list")
+@app.command("list", cls=Explained)
 def list_command(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="Only the releases of this name.")] = None,
     store: options.Store = None,
@@ -46,8 +43,7 @@ def list_command(
     Example:
       quantfleet releases list SmolLM2-135M-Instruct
     """
-    with explained(as_json):
-        rows = list_releases(opened := _open(store), name)
+    rows = list_releases(opened := connect_store(store), name)
     if as_json:
         print(json.dumps({"releases": [row.model_dump(mode="json") for row in rows]}))
     elif rows:
@@ -56,7 +52,7 @@ def list_command(
         say(f"There are no releases in {opened.uri}.")
 
 
-@app.command()
+@app.command(cls=Explained)
 def show(reference: Reference, store: options.Store = None, as_json: options.Json = False) -> None:
     """Show a release's status, variants and checks. With --json, its whole manifest too.
 
@@ -64,23 +60,21 @@ def show(reference: Reference, store: options.Store = None, as_json: options.Jso
     Example:
       quantfleet releases show SmolLM2-135M-Instruct
     """
-    with explained(as_json):
-        release = find_release(opened := _open(store), reference)
-        row = listing(opened, release)
+    release = find_release(opened := connect_store(store), reference)
+    row = listing(opened, release)
     if as_json:
-        print(
-            json.dumps(row.model_dump(mode="json") | {"manifest": release.manifest.model_dump(mode="json")})
-        )
+        manifest = release.manifest.model_dump(mode="json")
+        print(json.dumps(row.model_dump(mode="json") | {"manifest": manifest}))
     else:
         print_release(release, row)
 
 
-@app.command("pull")
+@app.command("pull", cls=Explained)
 def pull_command(
     reference: Reference,
     folder: Annotated[str | None, Argument(metavar="[FOLDER]", help="Default: NAME-ID[-VARIANT].")] = None,
     variant: Annotated[
-        str | None, Option(metavar="NAME", help="Only this variant, with its files at the top of the folder.")
+        str | None, takes("NAME", "Only this variant, with its files at the top of the folder.")
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace files that have other contents.")] = False,
     store: options.Store = None,
@@ -92,14 +86,11 @@ def pull_command(
     Example:
       quantfleet releases pull SmolLM2-135M-Instruct ./upload --variant Q4_K_M
     """
-    with explained(as_json):
-        release = find_release(opened := _open(store), reference)
-        print_warnings(release.cautions)
-        folder = folder or "-".join([release.name, release.id, *([variant] if variant else [])]).replace(
-            "/", "-"
-        )
-        with byte_progress("Pulling") as progress:
-            pulled = pull(opened, release, folder, variant=variant, force=force, progress=progress)
+    release = find_release(opened := connect_store(store), reference)
+    print_warnings(release.cautions)
+    folder = folder or "-".join([release.name, release.id, *([variant] if variant else [])]).replace("/", "-")
+    with byte_progress("Pulling") as progress:
+        pulled = pull(opened, release, folder, variant=variant, force=force, progress=progress)
     print_warnings(pulled.warnings)
     if as_json:
         print(pulled.model_copy(update={"warnings": release.cautions + pulled.warnings}).model_dump_json())
@@ -112,11 +103,11 @@ def pull_command(
 def _folder_to_verify(target: str, store: str | None) -> Store:
     if target and ("/" in target or target.startswith(".") or holds_release(open_store(target))):
         return open_store(target)
-    opened = _open(store)
+    opened = connect_store(store)
     return open_store(opened.locate(release_folder(*resolve(opened, target))))
 
 
-@app.command("verify")
+@app.command("verify", cls=Explained)
 def verify_command(
     target: Annotated[str, Argument(metavar="RELEASE|FOLDER", help=f"A pulled folder, or {_NAMING}")],
     store: options.Store = None,
@@ -129,7 +120,7 @@ def verify_command(
       quantfleet releases verify SmolLM2-135M-Instruct
       quantfleet releases verify ./upload
     """
-    with explained(as_json), byte_progress("Verifying") as progress:
+    with byte_progress("Verifying") as progress:
         found = verify(_folder_to_verify(target, store), progress)
     print_warnings(found.warnings)
     if as_json:
@@ -142,7 +133,7 @@ def verify_command(
     raise typer.Exit(1 if found.problems else 0)
 
 
-@app.command("diff")
+@app.command("diff", cls=Explained)
 def diff_command(
     old: Annotated[str, Argument(metavar="OLD", help=_NAMING)],
     new: Annotated[str | None, Argument(metavar="[NEW]", help="Default: the latest of OLD's name.")] = None,
@@ -155,16 +146,15 @@ def diff_command(
     Example:
       quantfleet releases diff 3f9a SmolLM2-135M-Instruct
     """
-    with explained(as_json):
-        first = find_release(opened := _open(store), old)
-        changes = diff(first.manifest, find_release(opened, new or first.name).manifest)
+    first = find_release(opened := connect_store(store), old)
+    changes = diff(first.manifest, find_release(opened, new or first.name).manifest)
     if as_json:
         print(changes.model_dump_json())
     else:
         print_diff(changes)
 
 
-@app.command()
+@app.command(cls=Explained)
 def promote(
     reference: Reference,
     force: Annotated[bool, Option("--force", help="Even if it is refused or deprecated.")] = False,
@@ -177,10 +167,9 @@ def promote(
     Example:
       quantfleet releases promote SmolLM2-135M-Instruct@3f9a
     """
-    with explained(as_json):
-        opened = _open(store)
-        release, before = decisions.promote(opened, find_release(opened, reference), force=force)
-        row = listing(opened, release)
+    opened = connect_store(store)
+    release, before = decisions.promote(opened, find_release(opened, reference), force=force)
+    row = listing(opened, release)
     print_warnings(release.cautions)
     if as_json:
         print(json.dumps(row.model_dump(mode="json") | {"previous": before, "changed": before != release.id}))
@@ -190,7 +179,7 @@ def promote(
         print(printable(f"{release.label} is now `latest`" + (f", in place of {before}." if before else ".")))
 
 
-@app.command()
+@app.command(cls=Explained)
 def deprecate(
     reference: Reference,
     reason: Annotated[str | None, Option(metavar="TEXT", help="Shown to whoever shows or pulls it.")] = None,
@@ -204,12 +193,11 @@ def deprecate(
     Example:
       quantfleet releases deprecate 3f9a --reason "Wrong chat template"
     """
-    with explained(as_json):
-        if undo == (reason is not None):
-            raise InputError("Pass either --reason TEXT, or --undo to take a deprecation away.")
-        opened = _open(store)
-        release = decisions.deprecate(opened, find_release(opened, reference), reason)
-        row = listing(opened, release)
+    if undo == (reason is not None):
+        raise InputError("Pass either --reason TEXT, or --undo to take a deprecation away.")
+    opened = connect_store(store)
+    release = decisions.deprecate(opened, find_release(opened, reference), reason)
+    row = listing(opened, release)
     if not undo and "latest" in row.states:
         print_warnings(["`latest` still names it. Use `quantfleet releases promote` to choose another."])
     state = "is not deprecated" if undo else "is deprecated"

@@ -1,11 +1,35 @@
-"""Plans and results as tables."""
+"""Plans, results, releases and their differences, as tables."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from cluster.sizes import format_size
-from jobs.cli.output import print_table, printable, say
-from jobs.running.results import DryRun, JobResult, VariantSummary
+from jobs.cli.output import print_table, print_warnings, printable
+from jobs.releases.cards.phrases import data_phrase, source_phrase
+from jobs.releases.cards.tensors import name_patterns
+from jobs.releases.catalog import Listing, Release
+from jobs.releases.diff import Diff, VariantChange
+from jobs.releases.manifest import TensorRecord
+from jobs.releases.markdown import one_line, shortened
+from jobs.releases.outcome import variant_summaries
+from jobs.running.results import DryRun, JobResult, PlannedVariantSummary, VariantSummary
+from jobs.running.summary import kl_change, size_change
+
+N = TypeVar("N", int, float)
+
+
+def _tensor_row(tensor: TensorRecord) -> list[str]:
+    shape, rule = "x".join(map(str, tensor.shape)), "; fallback: ".join([tensor.rule, *tensor.fallbacks])
+    return [tensor.name, shape, tensor.type, format_size(tensor.size), tensor.method or "-", rule]
+
+
+def _planned_row(variant: PlannedVariantSummary) -> list[object]:
+    size, bits = f"{variant.size:,}", f"{variant.bits_per_weight:.2f}"
+    fallbacks = sum(bool(tensor.fallbacks) for tensor in variant.tensors)
+    types = ", ".join(f"{n} {kind}" for kind, n in Counter(t.type for t in variant.tensors).most_common())
+    return [variant.name, variant.method, size, bits, len(variant.files), fallbacks, types]
 
 
 def print_plan(plan: DryRun) -> None:
@@ -15,46 +39,17 @@ def print_plan(plan: DryRun) -> None:
         print(printable(line))
     for variant in plan.variants:
         print(f"\n{variant.name}")
-        print_table(
-            ["tensor", "shape", "type", ">size", "method", "rule"],
-            (
-                [
-                    tensor.name,
-                    "x".join(map(str, tensor.shape)),
-                    tensor.type,
-                    format_size(tensor.size),
-                    tensor.method or "-",
-                    "; fallback: ".join([tensor.rule, *tensor.fallbacks]),
-                ]
-                for tensor in variant.tensors
-            ),
-        )
+        print_table(["tensor", "shape", "type", ">size", "method", "rule"], map(_tensor_row, variant.tensors))
     for name, reason in plan.dropped_tensors.items():
         print(printable(f"dropped {name}: {reason}"))
     if plan.variants:
         print()
-        print_table(
-            ["variant", "method", ">bytes", ">bits/weight", ">files", ">fallbacks", "types"],
-            (
-                [
-                    variant.name,
-                    variant.method,
-                    f"{variant.size:,}",
-                    f"{variant.bits_per_weight:.2f}",
-                    len(variant.files),
-                    sum(bool(tensor.fallbacks) for tensor in variant.tensors),
-                    ", ".join(
-                        f"{n} {kind}" for kind, n in Counter(t.type for t in variant.tensors).most_common()
-                    ),
-                ]
-                for variant in plan.variants
-            ),
-        )
+        titles = ["variant", "method", ">bytes", ">bits/weight", ">files", ">fallbacks", "types"]
+        print_table(titles, map(_planned_row, plan.variants))
     if plan.stages:
         print()
-        print_table(
-            ["stage", ">to run", ">cached"], ([name, n.to_run, n.cached] for name, n in plan.stages.items())
-        )
+        rows = ([name, counts.to_run, counts.cached] for name, counts in plan.stages.items())
+        print_table(["stage", ">to run", ">cached"], rows)
     if not plan.cache_is_known:
         print(
             "The cache is unknown until the source is hashed and the text tokenized, so fewer tasks may run."
@@ -62,36 +57,23 @@ def print_plan(plan: DryRun) -> None:
     print_warnings(plan.warnings)
 
 
-def print_warnings(warnings: Sequence[str]) -> None:
-    for warning in warnings:
-        say(f"Warning: {warning}")
-
-
 def print_variants(variants: Sequence[VariantSummary], folder: str) -> None:
-    print_table(
-        ["variant", ">size", ">bits/weight", ">KL", ">same top", "file"],
-        (
-            [
-                variant.name,
-                format_size(variant.size),
-                f"{variant.bits_per_weight:.2f}",
-                "not measured"
-                if variant.kl_mean is None
-                else f"{variant.kl_mean:.5f} ± {variant.kl_mean_error:.5f}",
-                "-" if variant.top_token_agreement is None else f"{variant.top_token_agreement:.1%}",
-                variant.files[0].removeprefix(f"{folder}/"),
-            ]
-            for variant in variants
-        ),
-    )
+    rows = []
+    for variant in variants:
+        kl = (
+            "not measured"
+            if variant.kl_mean is None
+            else f"{variant.kl_mean:.5f} ± {variant.kl_mean_error:.5f}"
+        )
+        same_top = "-" if variant.top_token_agreement is None else f"{variant.top_token_agreement:.1%}"
+        size, bits = format_size(variant.size), f"{variant.bits_per_weight:.2f}"
+        rows.append([variant.name, size, bits, kl, same_top, variant.files[0].removeprefix(f"{folder}/")])
+    print_table(["variant", ">size", ">bits/weight", ">KL", ">same top", "file"], rows)
 
 
 def print_result(result: JobResult) -> None:
     if result.models:
-        rows = (
-            [entry.name, entry.status, entry.release or (entry.error or "").split("\n")[0]]
-            for entry in result.models
-        )
+        rows = ([e.name, e.status, e.release or (e.error or "").split("\n")[0]] for e in result.models)
         print_table(["model", "status", "release, or why not"], rows)
         print_warnings([f"{entry.name}: {warning}" for entry in result.models for warning in entry.warnings])
     if result.variants:
@@ -103,3 +85,72 @@ def print_result(result: JobResult) -> None:
         print(printable(f"Release{'' if result.changed else note}: {result.release}"))
     print(f"Tasks: {result.tasks.ran} ran, {result.tasks.cached} cached")
     print_warnings(result.warnings)
+
+
+def print_listings(listings: list[Listing]) -> None:
+    rows = []
+    for row in listings:
+        created = f"{row.created:%Y-%m-%d %H:%M}" if row.created else "-"
+        size = format_size(row.size) if row.created else "-"
+        rows.append([row.name, row.id, created, ", ".join(row.states) or "-", size, ", ".join(row.variants)])
+    print_table(["name", "id", "created (UTC)", "status", ">size", "variants"], rows)
+
+
+def print_release(release: Release, row: Listing) -> None:
+    manifest = release.manifest
+    lines = [
+        release.label + (f" ({', '.join(row.states)})" if row.states else ""),
+        *release.cautions,
+        *([manifest.description] if manifest.description else []),
+        f"Source: {source_phrase(manifest)}, {manifest.source.parameters:,} parameters",
+        f"Built: {manifest.created:%Y-%m-%d %H:%M} UTC on {manifest.device}, by job {manifest.job}",
+        f"Evaluation: {data_phrase(manifest.evaluation)}",
+        f"Folder: {row.release}",
+    ]
+    print("\n".join(map(one_line, lines)), end="\n\n")
+    print_variants(variant_summaries(manifest, row.release), row.release)
+    print()
+    checks = ([v.name, c.name, c.status, one_line(c.detail)] for v in manifest.variants for c in v.checks)
+    print_table(["variant", "check", "result", "detail"], checks)
+    print_warnings(manifest.warnings)
+
+
+def _brief(value: str | None) -> str:
+    is_digest = value is not None and re.fullmatch(r"[0-9a-f]{40,64}", value)
+    return "-" if value is None else value[:12] if is_digest else shortened(one_line(value), 60)
+
+
+def _from_to(old: N | None, new: N | None, show: Callable[[N], str]) -> str:
+    return " -> ".join(dict.fromkeys("-" if value is None else show(value) for value in (old, new)))
+
+
+def _variant_row(variant: VariantChange, same_evaluation: bool) -> list[str]:
+    state, grown, worse = "added" if variant.old_size is None else "removed", "-", "-"
+    if variant.old_size is not None and variant.new_size is not None:
+        state = "same" if variant.same_weights else "changed"
+        grown = size_change(variant.new_size - variant.old_size)
+    if variant.old_kl is not None and variant.new_kl is not None:
+        worse = kl_change(variant.new_kl - variant.old_kl) if same_evaluation else "not comparable"
+    sizes = _from_to(variant.old_size, variant.new_size, format_size)
+    kls = _from_to(variant.old_kl, variant.new_kl, "{:.5f}".format)
+    return [variant.name, state, sizes, grown, kls, worse]
+
+
+def print_diff(changes: Diff) -> None:
+    print(printable(f"From {changes.old} to {changes.new}"), end="\n\n")
+    if changes.inputs:
+        inputs = ([change.input, _brief(change.old), _brief(change.new)] for change in changes.inputs)
+        print_table(["input", "old", "new"], inputs)
+    else:
+        print("No input changed.")
+    print()
+    rows = (_variant_row(variant, changes.same_evaluation) for variant in changes.variants)
+    print_table(["variant", "weights", ">size", ">change", ">KL", ">change"], rows)
+    retyped = [
+        [variant.name, c.old or "-", c.new or "-", len(c.tensors), ", ".join(name_patterns(c.tensors))]
+        for variant in changes.variants
+        for c in variant.types
+    ]
+    if retyped:
+        print()
+        print_table(["variant", "old type", "new type", ">tensors", "names"], retyped)

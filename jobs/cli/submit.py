@@ -13,18 +13,29 @@ from cluster.errors import InputError
 from cluster.store import open_file
 from jobs import api
 from jobs.cli import options
-from jobs.cli.output import explained, say
+from jobs.cli.options import takes
+from jobs.cli.output import Explained, say
 from jobs.cli.progress import progress_display
 from jobs.cli.reports import print_plan, print_result
+from jobs.planner.request import Kind
 from jobs.policy.mixes import MIXES
 from jobs.policy.schemes import SCHEMES
 from jobs.recipes.files import load_recipe
 from jobs.recipes.nightly import load_nightly
-from jobs.running.results import DryRun, JobFailed, JobResult
+from jobs.running.results import JobFailed, JobResult
 from workers.containers.gguf.imatrix import MAX_IMATRIX_BYTES
 from workers.data.text import read_file
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Start a job.")
+
+_VARIANTS = [*MIXES, *SCHEMES]
+_VARIANT_HELP = f"May be repeated. One of {', '.join(_VARIANTS)}. Default: Q4_K_M."
+# Every other flag has the name of its key in a recipe.
+_RECIPE_KEYS = {
+    "variant": "variants",
+    "calibration_weight": "calibration_weights",
+    "tensor_type": "tensor_types",
+}
 
 
 def run_and_report(start: Callable[..., JobResult], store: str | None, as_json: bool) -> NoReturn:
@@ -47,14 +58,6 @@ def run_and_report(start: Callable[..., JobResult], store: str | None, as_json: 
     raise typer.Exit(result.exit_code)
 
 
-def _show_plan(plan: DryRun, as_json: bool) -> NoReturn:
-    if as_json:
-        print(plan.model_dump_json())
-    else:
-        print_plan(plan)
-    raise typer.Exit
-
-
 def _copy_imatrix(result: JobResult, output: str) -> JobResult:
     if result.status != "succeeded":
         return result
@@ -64,65 +67,67 @@ def _copy_imatrix(result: JobResult, output: str) -> JobResult:
     return result.model_copy(update={"files": [*result.files, folder.locate(name)]})
 
 
-@app.command()
+def _submit(
+    kind: Kind, recipe: str | None, store: str | None, dry_run: bool, as_json: bool, **flags: Any
+) -> None:
+    """Plan or run one job. Takes all of a command's arguments; those left over override the recipe."""
+    address, detach = flags.pop("address"), flags.pop("detach")
+    gguf, output = flags.pop("gguf", None), flags.pop("output", None)
+    given = {flag: value for flag, value in flags.items() if value is not False and value != []}
+    settings = load_recipe(recipe, **{_RECIPE_KEYS.get(flag, flag): value for flag, value in given.items()})
+    if dry_run:
+        plan = api.dry_run(settings, kind=kind, gguf=gguf, store=store)
+        if as_json:
+            print(plan.model_dump_json())
+        else:
+            print_plan(plan)
+        return
+    if output and detach:
+        raise InputError("--output waits for the job, so it cannot go with --detach.")
+
+    def start(**common: Any) -> JobResult:
+        result = api.submit(settings, kind=kind, gguf=gguf, address=address, detach=detach, **common)
+        return _copy_imatrix(result, output) if output else result
+
+    run_and_report(start, store, as_json)
+
+
+@app.command(cls=Explained)
 def quantize(
     model: options.Model = None,
     variant: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME",
-            autocompletion=lambda: [*MIXES, *SCHEMES],
-            help=f"May be repeated. One of {', '.join([*MIXES, *SCHEMES])}. Default: Q4_K_M.",
-        ),
+        list[str] | None, takes("NAME", _VARIANT_HELP, autocompletion=lambda: _VARIANTS)
     ] = None,
     recipe: options.RecipeFile = None,
     method: Annotated[
-        str | None,
-        Option(
-            metavar="NAME", help="rtn (no data), imatrix (fast), gptq, awq or awq+gptq. Default: the best."
-        ),
+        str | None, takes("NAME", "rtn (no data), imatrix (fast), gptq, awq or awq+gptq. Default: the best.")
     ] = None,
     calibration: options.Calibration = None,
     calibration_weight: options.CalibrationWeights = None,
     calibration_tokens: options.CalibrationTokens = None,
     imatrix: Annotated[
-        str | None,
-        Option(metavar="FILE", help="An importance matrix, GGUF or .dat. Implies --method imatrix."),
+        str | None, takes("FILE", "An importance matrix, GGUF or .dat. Implies --method imatrix.")
     ] = None,
     eval_text: options.EvalText = None,
     eval_tokens: options.EvalTokens = None,
     tensor_type: Annotated[
-        list[str] | None,
-        Option(metavar="PATTERN=TYPE", help="Pin the type of matching tensors; the first match wins."),
+        list[str] | None, takes("PATTERN=TYPE", "Pin the type of matching tensors; the first match wins.")
     ] = None,
-    tensor_type_file: Annotated[
-        str | None, Option(metavar="FILE", help="A file of PATTERN=TYPE rules.")
-    ] = None,
+    tensor_type_file: Annotated[str | None, takes("FILE", "A file of PATTERN=TYPE rules.")] = None,
     pure: Annotated[bool, Option("--pure", help="Give every matrix the variant's main type.")] = False,
     target_size: Annotated[
-        list[str] | None,
-        Option(metavar="SIZE", help="Measure the best GGUF mix that fits, such as 8GB; may be repeated."),
+        list[str] | None, takes("SIZE", "Measure the best GGUF mix that fits, such as 8GB; may be repeated.")
     ] = None,
-    target_bpw: Annotated[
-        list[float] | None, Option(metavar="BITS", help="The same, in bits per weight.")
-    ] = None,
-    group_size: Annotated[
-        int | None, Option(metavar="N", help="For W4A16: 32, 64 or 128, the default.")
-    ] = None,
+    target_bpw: Annotated[list[float] | None, takes("BITS", "The same, in bits per weight.")] = None,
+    group_size: Annotated[int | None, takes("N", "For W4A16: 32, 64 or 128, the default.")] = None,
     text_only: options.TextOnly = False,
     drop_tensors: options.DropTensors = None,
     allow_requantize: Annotated[
         bool, Option("--allow-requantize", help="Accept a quantized source.")
     ] = False,
-    mmproj: Annotated[
-        str | None, Option(metavar="FILE", help="A projector to ship beside each GGUF.")
-    ] = None,
-    attach: Annotated[
-        list[str] | None, Option(metavar="FILE", help="A file to ship in each variant's folder.")
-    ] = None,
-    split_size: Annotated[
-        str | None, Option(metavar="SIZE", help="Split larger files. Default: 8GB.")
-    ] = None,
+    mmproj: Annotated[str | None, takes("FILE", "A projector to ship beside each GGUF.")] = None,
+    attach: Annotated[list[str] | None, takes("FILE", "A file to ship in each variant's folder.")] = None,
+    split_size: Annotated[str | None, takes("SIZE", "Split larger files. Default: 8GB.")] = None,
     name: options.Name = None,
     store: options.Store = None,
     address: options.Address = None,
@@ -138,38 +143,10 @@ def quantize(
       quantfleet submit quantize --model ./my-model --variant W4A16 --calibration chats.jsonl
       quantfleet submit quantize --model my-model-BF16.gguf --target-size 8GB
     """
-    with explained(as_json):
-        settings = load_recipe(
-            recipe,
-            model=model,
-            variants=variant or None,
-            method=method,
-            calibration=calibration or None,
-            calibration_weights=calibration_weight or None,
-            calibration_tokens=calibration_tokens,
-            imatrix=imatrix,
-            eval_text=eval_text,
-            eval_tokens=eval_tokens,
-            tensor_types=tensor_type or None,
-            tensor_type_file=tensor_type_file,
-            pure=pure or None,
-            target_size=target_size or None,
-            target_bpw=target_bpw or None,
-            group_size=group_size,
-            text_only=text_only or None,
-            drop_tensors=drop_tensors or None,
-            allow_requantize=allow_requantize or None,
-            mmproj=mmproj,
-            attach=attach or None,
-            split_size=split_size,
-            name=name,
-        )
-        if dry_run:
-            _show_plan(api.dry_run(settings, store=store), as_json)
-        run_and_report(partial(api.submit, settings, address=address, detach=detach), store, as_json)
+    _submit("quantize", **locals())
 
 
-@app.command()
+@app.command(cls=Explained)
 def imatrix(
     model: options.Model = None,
     recipe: options.RecipeFile = None,
@@ -177,8 +154,7 @@ def imatrix(
     calibration_weight: options.CalibrationWeights = None,
     calibration_tokens: options.CalibrationTokens = None,
     output: Annotated[
-        str | None,
-        Option(metavar="FILE", help="Also copy it here: the legacy form if this ends in .dat, else GGUF."),
+        str | None, takes("FILE", "Also copy it here: the legacy form if this ends in .dat, else GGUF.")
     ] = None,
     name: options.Name = None,
     store: options.Store = None,
@@ -193,28 +169,10 @@ def imatrix(
     Example:
       quantfleet submit imatrix --model HuggingFaceTB/SmolLM2-135M-Instruct --calibration notes.txt
     """
-    with explained(as_json):
-        settings = load_recipe(
-            recipe,
-            model=model,
-            calibration=calibration or None,
-            calibration_weights=calibration_weight or None,
-            calibration_tokens=calibration_tokens,
-            name=name,
-        )
-        if dry_run:
-            _show_plan(api.dry_run(settings, kind="imatrix", store=store), as_json)
-        if output and detach:
-            raise InputError("--output waits for the job, so it cannot go with --detach.")
-
-        def start(**common: Any) -> JobResult:
-            result = api.submit(settings, kind="imatrix", address=address, detach=detach, **common)
-            return _copy_imatrix(result, output) if output else result
-
-        run_and_report(start, store, as_json)
+    _submit("imatrix", **locals())
 
 
-@app.command("eval")
+@app.command("eval", cls=Explained)
 def evaluate(
     gguf: Annotated[str, Argument(metavar="GGUF", help="A path, an S3 URI, or OWNER/REPO/FILE on the Hub.")],
     model: options.Model = None,
@@ -234,21 +192,14 @@ def evaluate(
     Example:
       quantfleet submit eval theirs-Q4_K_M.gguf --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    with explained(as_json):
-        settings = load_recipe(recipe, model=model, eval_text=eval_text, eval_tokens=eval_tokens, name=name)
-        if dry_run:
-            _show_plan(api.dry_run(settings, kind="eval", gguf=gguf, store=store), as_json)
-        start = partial(api.submit, settings, kind="eval", gguf=gguf, address=address, detach=detach)
-        run_and_report(start, store, as_json)
+    _submit("eval", **locals())
 
 
-@app.command()
+@app.command(cls=Explained)
 def repack(
     model: options.Model = None,
     recipe: options.RecipeFile = None,
-    rename: Annotated[
-        list[str] | None, Option(metavar="OLD=NEW", help="Replace a prefix; may be repeated.")
-    ] = None,
+    rename: Annotated[list[str] | None, takes("OLD=NEW", "Replace a prefix; may be repeated.")] = None,
     text_only: options.TextOnly = False,
     drop_tensors: options.DropTensors = None,
     name: options.Name = None,
@@ -264,21 +215,10 @@ def repack(
     Example:
       quantfleet submit repack --model ./my-awq --rename model.language_model.=model.
     """
-    with explained(as_json):
-        changes = {
-            "rename": rename or None,
-            "text_only": text_only or None,
-            "drop_tensors": drop_tensors or None,
-        }
-        settings = load_recipe(recipe, model=model, name=name, **changes)
-        if dry_run:
-            _show_plan(api.dry_run(settings, kind="repack", store=store), as_json)
-        run_and_report(
-            partial(api.submit, settings, kind="repack", address=address, detach=detach), store, as_json
-        )
+    _submit("repack", **locals())
 
 
-@app.command()
+@app.command(cls=Explained)
 def nightly(
     file: Annotated[
         str, Argument(metavar="FILE", help="A YAML matrix of models, calibration sets and variants.")
@@ -295,17 +235,14 @@ def nightly(
     Example:
       quantfleet submit nightly recipes/nightly.yaml
     """
-    with explained(as_json):
-        if not dry_run:
-            run_and_report(partial(api.submit_nightly, file, address=address, detach=detach), store, as_json)
-        plans = [api.dry_run(recipe, store=store) for recipe in load_nightly(file)]
-        if as_json:
-            tasks = {"ran": 0, "cached": sum(plan.tasks.cached for plan in plans)}
-            models = [plan.model_dump(mode="json") for plan in plans]
-            print(
-                json.dumps(
-                    {"job": None, "status": "planned", "release": None, "tasks": tasks, "models": models}
-                )
-            )
-        for plan in [] if as_json else plans:
+    if not dry_run:
+        run_and_report(partial(api.submit_nightly, file, address=address, detach=detach), store, as_json)
+    plans = [api.dry_run(recipe, store=store) for recipe in load_nightly(file)]
+    if as_json:
+        tasks = {"ran": 0, "cached": sum(plan.tasks.cached for plan in plans)}
+        models = [plan.model_dump(mode="json") for plan in plans]
+        planned = {"job": None, "status": "planned", "release": None, "tasks": tasks, "models": models}
+        print(json.dumps(planned))
+    else:
+        for plan in plans:
             print_plan(plan)

@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 
 from cluster.embedded import machine_gpu_memory
@@ -10,7 +11,7 @@ from cluster.errors import QuantfleetError, StoreError
 from cluster.ray_jobs import RayJobs
 from cluster.sizes import format_size
 from cluster.store import Store
-from cluster.store.marker import connect_store, store_uri
+from cluster.store.marker import connect_store
 from jobs.releases.gates import not_run, verdict
 from jobs.releases.manifest import Check
 from workers.runtimes.llama_cpp import find_llama_cpp
@@ -20,9 +21,9 @@ from workers.runtimes.vllm import find_vllm
 
 def _check(name: str, probe: Callable[[], str]) -> Check:
     try:
-        return Check(name=name, status="passed", detail=probe())
+        return verdict(name, True, probe())
     except QuantfleetError as error:
-        return Check(name=name, status="failed", detail=str(error))
+        return verdict(name, False, str(error))
 
 
 def _probe_access(store: Store, key: str) -> str:
@@ -52,10 +53,7 @@ def _probe_conditions(store: Store, key: str) -> str:
 
 def _store_checks(store: str | None) -> list[Check]:
     key = f"doctor/{secrets.token_hex(8)}"
-
-    def opened() -> Store:
-        return connect_store(store_uri(store), create=False, for_jobs=True)
-
+    opened = partial(connect_store, store, for_jobs=True)
     access = _check("store", lambda: _probe_access(opened(), key))
     if access.status == "failed":
         return [access, not_run("conditional writes", "The store cannot be used.")]
@@ -64,15 +62,10 @@ def _store_checks(store: str | None) -> list[Check]:
 
 def _cluster_checks(address: str | None) -> list[Check]:
     if not address:
-        gpus = Check(
-            name="GPUs", status="passed", detail="nvidia-smi lists one, and torch is not a CPU build."
-        )
-        return [
-            not_run("cluster", f"No address was given, so jobs use embedded Ray {version('ray')}."),
-            gpus
-            if machine_gpu_memory()
-            else not_run("GPUs", "None that torch can use: jobs compute on the CPU."),
-        ]
+        embedded = not_run("cluster", f"No address was given, so jobs use embedded Ray {version('ray')}.")
+        if machine_gpu_memory():
+            return [embedded, verdict("GPUs", True, "nvidia-smi lists one, and torch is not a CPU build.")]
+        return [embedded, not_run("GPUs", "None that torch can use: jobs compute on the CPU.")]
     nodes: list[dict[str, float]] = []
 
     def probe() -> str:
@@ -84,11 +77,9 @@ def _cluster_checks(address: str | None) -> list[Check]:
 
     reached = _check("cluster", probe)
     if count := sum(node.get("GPU", 0) for node in nodes):
-        return [reached, Check(name="GPUs", status="passed", detail=f"Ray counts {count:g}.")]
-    return [
-        reached,
-        not_run("GPUs", "Ray counts none at present." if nodes else "The cluster cannot be reached."),
-    ]
+        return [reached, verdict("GPUs", True, f"Ray counts {count:g}.")]
+    why = "Ray counts none at present." if nodes else "The cluster cannot be reached."
+    return [reached, not_run("GPUs", why)]
 
 
 def _runtime_check(name: str, find: Callable[[], Runtime | None], absent: str) -> Check:

@@ -18,10 +18,9 @@ from cluster.store import Entry, Store
 from cluster.store.marker import MARKER_KEY
 from jobs.planner.target import TYPE_FILE
 from jobs.releases.catalog import load_release
-from jobs.releases.latest import latest_release
+from jobs.releases.latest import latest_release, load_status
 from jobs.releases.layout import GENERATED, RELEASES, deletion_key, draft_key, release_folder, status_key
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
-from jobs.releases.status import load_status
 from jobs.tracking.records import JOBS, Lease, job_ids, job_key, list_records
 from workers.sources.resolve import LICENCE, is_side_file
 
@@ -105,7 +104,7 @@ def _surplus_releases(store: Store, name: str, keep: int) -> list[str]:
 
 
 def _release_files(store: Store, name: str, folder: str) -> list[Entry]:
-    """Those that the manifest lists. Without one, those named as ours are, if our weights are among them."""
+    """Those that the manifest lists. Without one, go by file names, and only if some are of our weights."""
     found = {entry.key.removeprefix(f"{folder}/"): entry for entry in store.entries(folder)}
     if manifest := store.load(f"{folder}/{MANIFEST_NAME}", Manifest):
         ours = [*GENERATED, *(file.path for file in manifest.all_files)]
@@ -113,15 +112,9 @@ def _release_files(store: Store, name: str, folder: str) -> list[Entry]:
         stem = rf"(model|{re.escape(name)}-\1)(-\d{{5}}-of-\d{{5}})?"
         form = rf"([^/]+)/{stem}\.(gguf|safetensors)|repacked/[^/]+\.safetensors"
         weights = [path for path in found if re.fullmatch(form, path)]
-        folders, within = (
-            {path.split("/")[0] for path in weights},
-            {path: path.split("/", 1)[-1] for path in found},
-        )
-        beside = [
-            p
-            for p, side in within.items()
-            if p.split("/")[0] in folders and (is_side_file(side) or side == TYPE_FILE)
-        ]
+        folders = {path.split("/")[0] for path in weights}
+        within = {path: path.split("/", 1)[-1] for path in found if path.split("/")[0] in folders}
+        beside = [path for path, side in within.items() if is_side_file(side) or side == TYPE_FILE]
         ours = [*GENERATED, *beside, *filter(LICENCE.fullmatch, found), *weights] if weights else []
     return [found[path] for path in dict.fromkeys(ours) if path in found]
 

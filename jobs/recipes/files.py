@@ -41,11 +41,8 @@ for _tag in ("float", "int", "timestamp"):
 def _check_extent(document: Any, where: str) -> None:
     level, count = [document], 0
     for _ in range(MAX_DEPTH):
-        nested = [
-            value.values() if isinstance(value, dict) else value
-            for value in level
-            if isinstance(value, dict | list)
-        ]
+        containers = [value for value in level if isinstance(value, dict | list)]
+        nested = [each.values() if isinstance(each, dict) else each for each in containers]
         count += sum(len(values) for values in nested)
         if count > MAX_VALUES:
             raise InputError(f"{where} holds more than the limit of {MAX_VALUES:,} values.")

@@ -26,9 +26,7 @@ def _for_each_set(recipe: Recipe, variant: Variant, sets: dict[str, tuple[str, .
     is_data_free = not recipe.settled(variant).uses_data or variant.type in FLOAT_TYPES
     if not sets or is_data_free or variant.calibration or variant.imatrix:
         return [fields]
-    return [
-        fields | {"name": f"{variant.label}-{name}", "calibration": files} for name, files in sets.items()
-    ]
+    return [fields | {"name": f"{variant.label}-{name}", "calibration": sets[name]} for name in sets]
 
 
 def _recipes(path: str) -> list[Recipe]:
@@ -39,11 +37,8 @@ def _recipes(path: str) -> list[Recipe]:
         own = {"model": entry} if isinstance(entry, str) else normalize_keys(entry, list(Recipe.model_fields))
         where = f"{path}, model {number}"
         has_own_data = "calibration" in own or "imatrix" in own
-        inherited = {
-            k: v
-            for k, v in shared.items()
-            if not (has_own_data and k in ("calibration", "calibration_weights", "imatrix"))
-        }
+        replaced = ("calibration", "calibration_weights", "imatrix") if has_own_data else ()
+        inherited = {key: value for key, value in shared.items() if key not in replaced}
         recipe = validate(Recipe, inherited | own, where)
         sets = {} if has_own_data else matrix.calibration_sets
         variants = [fields for variant in recipe.variants for fields in _for_each_set(recipe, variant, sets)]

@@ -111,13 +111,8 @@ class Variant(Settings):
     @property
     def solver(self) -> Method:
         """Its method, or else its type's default."""
-        return (
-            METHODS[self.method]
-            if self.method
-            else SCHEMES[self.type].method
-            if self.type in SCHEMES
-            else GPTQ
-        )
+        default = SCHEMES[self.type].method if self.type in SCHEMES else GPTQ
+        return METHODS[self.method] if self.method else default
 
     @property
     def rules(self) -> list[TypeRule]:
@@ -196,9 +191,7 @@ class Recipe(Settings, Document):
                     f"{variant.label} uses gptq, which needs calibration text and not an imatrix"
                 )
         labels = [variant.label.lower() for variant in self.variants]
-        if repeated := [
-            variant.label for variant in self.variants if labels.count(variant.label.lower()) > 1
-        ]:
+        if repeated := [each.label for each in self.variants if labels.count(each.label.lower()) > 1]:
             raise ValueError(f"two variants are called {repeated[0]}. Remove one, or give it a `name`")
         return self
 

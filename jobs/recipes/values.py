@@ -70,6 +70,6 @@ class Table(Value):
     @classmethod
     def _normalize(cls, fields: Any) -> Any:
         fields = {"type": fields} if isinstance(fields, str) and "type" in cls.model_fields else fields
-        return (
-            cls.expand(normalize_keys(fields, list(cls.model_fields))) if isinstance(fields, dict) else fields
-        )
+        if not isinstance(fields, dict):
+            return fields
+        return cls.expand(normalize_keys(fields, list(cls.model_fields)))

@@ -7,10 +7,9 @@ from cluster.documents import DamagedDocument, Value
 from cluster.errors import InputError, MissingKey
 from cluster.store import Store
 from jobs.policy.rules import did_you_mean
-from jobs.releases.latest import latest_release, load_latest
+from jobs.releases.latest import ReleaseStatus, latest_release, load_latest, load_status
 from jobs.releases.layout import RELEASES, manifest_key, release_folder
 from jobs.releases.manifest import Manifest
-from jobs.releases.status import ReleaseStatus, load_status
 
 _HINT = "`quantfleet releases list` shows the releases of a --store."
 

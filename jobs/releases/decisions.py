@@ -6,11 +6,9 @@ from cluster.documents import now
 from cluster.errors import InputError
 from cluster.store import Store
 from jobs.releases.catalog import Release
-from jobs.releases.latest import Latest, choose_latest
+from jobs.releases.latest import Latest, choose_latest, revise, set_status
 from jobs.releases.layout import latest_key, manifest_key
 from jobs.releases.publish import wait_for_deletion
-from jobs.releases.revise import revise
-from jobs.releases.status import set_status
 
 MAX_REASON_CHARACTERS = 1000
 

@@ -1,4 +1,4 @@
-"""Fills in a manifest from a plan and the results of its graph."""
+"""Fills in a manifest or a report from a plan and the results of its graph."""
 
 from cluster.blobs import Blob
 from cluster.outputs import Ref
@@ -7,40 +7,23 @@ from jobs.graphs.job import JobGraph
 from jobs.planner.request import DataFile
 from jobs.planner.variants import PlannedVariant
 from jobs.recipes.checks import Vllm
-from jobs.releases import gates
-from jobs.releases.manifest import (
-    Check,
-    DataRecord,
-    File,
-    Manifest,
-    Measurement,
-    RuntimeRecord,
-    VariantRecord,
-)
-from jobs.releases.records import (
-    data_record,
-    file_record,
-    manifest_without_id,
-    measurement,
-    release_id,
-    source_record,
-)
+from jobs.releases import gates, records
+from jobs.releases.manifest import DataRecord, File, Manifest, Measurement, Provenance, Report, VariantRecord
+from jobs.releases.records import data_record, file_record, measurement, tensor_records
 from jobs.releases.runtime_gates import judge_runtime
-from jobs.releases.tensor_records import tensor_records
 from workers.stages.export import Outcomes
+from workers.stages.export_imatrix import ImatrixFiles
 from workers.stages.ingest import StoredFile
 from workers.stages.replies import Opinions
 from workers.stages.structure import Problems
 
 
 def _files(built: JobGraph, variant: PlannedVariant, files: dict[str, Ref | Blob]) -> list[File]:
-    return [
-        file_record(
-            f"{variant.name}/{name}",
-            file if isinstance(file, Blob) else built.draft.read(file, StoredFile).file,
-        )
-        for name, file in files.items()
-    ]
+    described = []
+    for name, file in files.items():
+        blob = file if isinstance(file, Blob) else built.draft.read(file, StoredFile).file
+        described.append(file_record(f"{variant.name}/{name}", blob))
+    return described
 
 
 def _calibration(built: JobGraph, variant: PlannedVariant) -> DataRecord | None:
@@ -49,25 +32,14 @@ def _calibration(built: JobGraph, variant: PlannedVariant) -> DataRecord | None:
     return data_record(built, built.calibration[data]) if data else None
 
 
-def _checks(
-    built: JobGraph, variant: PlannedVariant, quality: Measurement | None
-) -> tuple[list[Check], RuntimeRecord | None]:
+def _checks(built: JobGraph, variant: PlannedVariant, quality: Measurement | None) -> gates.Judged:
     model = built.draft.model
     evidence, limits = built.evidence[variant.name], gates.limits_for(variant.gates, variant.matrix_bits)
     opinions = built.draft.read(evidence.opinions, Opinions).replies if evidence and evidence.opinions else []
-    in_runtime, runtime = judge_runtime(
-        variant,
-        evidence,
-        opinions,
-        model.tokenizer if model.can_run else None,
-        limits,
-        built.draft.recipe.vllm or Vllm(),
-    )
-    problems = [
-        problem
-        for ref in built.structure[variant.name]
-        for problem in built.draft.read(ref, Problems).problems
-    ]
+    tokenizer, vllm = model.tokenizer if model.can_run else None, built.draft.recipe.vllm or Vllm()
+    in_runtime, runtime = judge_runtime(variant, evidence, opinions, tokenizer, limits, vllm)
+    inspected = [built.draft.read(ref, Problems) for ref in built.structure[variant.name]]
+    problems = [problem for file in inspected for problem in file.problems]
     unmeasured = "The recipe skips evaluation." if built.evaluation else "eval_tokens is 0."
     unmeasured = unmeasured if model.can_run else str(model.runnable)
     checks = [
@@ -83,11 +55,8 @@ def _variant_record(built: JobGraph, export: Exported) -> VariantRecord:
     variant = export.variant
     quality = measurement(built, variant.name) if variant.name in built.quality else None
     checks, runtime = _checks(built, variant, quality)
-    outcomes = {
-        name: each
-        for ref in export.files.values()
-        for name, each in built.draft.read(ref, Outcomes).outcomes.items()
-    }
+    exported = [built.draft.read(ref, Outcomes) for ref in export.files.values()]
+    outcomes = {name: outcome for file in exported for name, outcome in file.outcomes.items()}
     return VariantRecord(
         name=variant.name,
         type=variant.settings.type,
@@ -107,12 +76,31 @@ def _variant_record(built: JobGraph, export: Exported) -> VariantRecord:
     )
 
 
+def _provenance(built: JobGraph, job: str) -> Provenance:
+    digests = [file.sha256 for file in built.source_files]
+    return records.provenance(built.draft.plan, job, built.draft.device, digests)
+
+
+def describe_report(built: JobGraph, job: str) -> Report:
+    """Of an eval job, which has text to evaluate on, or else of an imatrix job."""
+    candidate, quality = built.draft.inputs.request.candidate, None
+    if built.evaluation:
+        tokens, quality = built.evaluation, measurement(built, candidate[0].name)
+        files = [file_record(f.name, read) for f, read in zip(candidate, built.candidate_files, strict=True)]
+    else:
+        (tokens,) = built.calibration.values()
+        made = built.draft.read(built.files[0], ImatrixFiles)
+        files = [file_record("imatrix.gguf", made.gguf), file_record("imatrix.dat", made.legacy)]
+    origin, data, warnings = _provenance(built, job), data_record(built, tokens), built.draft.plan.warnings
+    report = Report(**dict(origin), data=data, files=files, quality=quality, warnings=warnings)
+    return report.model_copy(update={"id": records.content_id(report, files, [data])})
+
+
 def describe_release(built: JobGraph, job: str) -> Manifest:
-    source = source_record(built.draft.plan, [file.sha256 for file in built.source_files])
     variants = [_variant_record(built, export) for export in built.exports.values()]
     evaluation = data_record(built, built.evaluation) if built.evaluation else None
-    manifest = manifest_without_id(built.draft.plan, job, built.draft.device, source, variants, evaluation)
-    return manifest.model_copy(update={"id": release_id(manifest)})
+    manifest = records.manifest_without_id(built.draft.plan, _provenance(built, job), variants, evaluation)
+    return manifest.model_copy(update={"id": records.release_id(manifest)})
 
 
 def with_regressions(
@@ -126,12 +114,11 @@ def with_regressions(
         return manifest, []
     variants, refusals = [], []
     for record, planned in zip(manifest.variants, built.variants, strict=True):
-        (check,) = gates.as_the_recipe_says(
-            [gates.regression_check(record, manifest, previous, planned.gates)], planned.gates
-        )
+        compared = gates.regression_check(record, manifest, previous, planned.gates)
+        (check,) = gates.as_the_recipe_says([compared], planned.gates)
         if check.refuses:
-            refusals.append(f"{record.name}, regression {check.status}: {check.detail}")
-        variants.append(
-            record.model_copy(update={"checks": record.checks + ([] if check.refuses else [check])})
-        )
+            refusals.append(check.refusal(record.name))
+        else:
+            record = record.model_copy(update={"checks": [*record.checks, check]})
+        variants.append(record)
     return manifest.model_copy(update={"variants": variants}), refusals

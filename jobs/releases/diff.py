@@ -50,9 +50,9 @@ def _digests(role: str, files: list[File]) -> dict[str, str]:
 
 
 def _data(role: str, record: DataRecord | None) -> dict[str, Any]:
-    return (
-        {f"{role} tokens": record.tokens_sha256, **_digests(f"{role} file", record.files)} if record else {}
-    )
+    if record is None:
+        return {}
+    return {f"{role} tokens": record.tokens_sha256, **_digests(f"{role} file", record.files)}
 
 
 def _label(variant: Mapping[str, Any]) -> str | None:
@@ -112,14 +112,11 @@ def _variant_change(name: str, old: VariantRecord | None, new: VariantRecord | N
 def diff(old: Manifest, new: Manifest) -> Diff:
     was, now = ({variant.name: variant for variant in manifest.variants} for manifest in (old, new))
     before, after = (_inputs(manifest, was.keys() & now.keys()) for manifest in (old, new))
+    changed = [name for name in before | after if before.get(name) != after.get(name)]
     return Diff(
         old=f"{old.name}@{old.id}",
         new=f"{new.name}@{new.id}",
-        inputs=[
-            InputChange(input=name, old=before.get(name), new=after.get(name))
-            for name in before | after
-            if before.get(name) != after.get(name)
-        ],
+        inputs=[InputChange(input=name, old=before.get(name), new=after.get(name)) for name in changed],
         same_evaluation=same_evaluation(old, new),
         variants=[_variant_change(name, was.get(name), now.get(name)) for name in was | now],
     )

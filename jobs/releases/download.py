@@ -10,7 +10,6 @@ from filelock import FileLock, Timeout
 
 from cluster.errors import InputError, StoreError
 from cluster.store import Store
-from cluster.store.base import CHUNK_BYTES, stream_ranges
 from jobs.releases.manifest import File
 
 UNFINISHED = ".quantfleet-pull"
@@ -69,15 +68,12 @@ def put(root: Path, file: File, content: bytes) -> None:
 
 def fetch(store: Store, key: str, root: Path, file: File, reached: Callable[[int], None]) -> int:
     """Return how many bytes were read from the store. `reached` hears how long the file is so far."""
-    unfinished, digest = _unfinished(root, file), hashlib.sha256()
+    unfinished = _unfinished(root, file)
     with unfinished.open("a+b") as opened:
         opened.seek(0)
-        while chunk := opened.read(CHUNK_BYTES):
-            digest.update(chunk)
+        digest = hashlib.file_digest(opened, "sha256")
         kept = opened.tell()
-        for chunk in stream_ranges(
-            lambda start, length: store.read(key, kept + start, length), file.size - kept, store.streams
-        ):
+        for chunk in store.stream(key, file.size - kept, offset=kept):
             opened.write(chunk)
             digest.update(chunk)
             reached(opened.tell())

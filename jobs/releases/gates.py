@@ -49,6 +49,7 @@ def runtime_checks(made: Iterable[Check], why_not: str) -> list[Check]:
 
 
 def as_the_recipe_says(checks: Iterable[Check], gates: Gates) -> list[Check]:
+    """Apply the recipe's `skip` and `require`."""
     return [
         not_run(check.name, "The recipe skips it.")
         if check.name in gates.skip
@@ -72,38 +73,28 @@ def quality_checks(quality: Measurement | None, why_not: str, gates: Gates, limi
     if quality is None:
         return [not_run(name, why_not) for name in ("evaluation", "kl", "top_token_agreement")]
     share, least = quality.top_token_agreement, limits.min_top_token_agreement
-    agreement = verdict(
-        "top_token_agreement", share >= least, f"{share:.1%}, against a limit of {least:.1%}."
-    )
+    detail = f"{share:.1%}, against a limit of {least:.1%}."
+    agreement = verdict("top_token_agreement", share >= least, detail)
     if gates.min_top_token_agreement is None and quality.source_perplexity > _FLAT_PERPLEXITY:
         agreement = not_run(agreement.name, "The source predicts this text too poorly for the default limit.")
-    return [
-        verdict("evaluation", True, f"Measured at {quality.positions:,} positions."),
-        verdict(
-            "kl",
-            quality.kl_mean <= limits.max_kl,
-            f"{quality.kl_mean:.5f}, against a limit of {limits.max_kl:g}.",
-        ),
-        agreement,
-    ]
+    kl, most = quality.kl_mean, limits.max_kl
+    divergence = verdict("kl", kl <= most, f"{kl:.5f}, against a limit of {most:g}.")
+    measured = verdict("evaluation", True, f"Measured at {quality.positions:,} positions.")
+    return [measured, divergence, agreement]
 
 
 def regression_check(
     new: VariantRecord, manifest: Manifest, previous: Manifest | None, gates: Gates
 ) -> Check:
-    old = (
-        next((variant for variant in previous.variants if variant.name == new.name), None)
-        if previous
-        else None
-    )
+    earlier = previous.variants if previous else []
+    old = next((variant for variant in earlier if variant.name == new.name), None)
     if previous is None or old is None:
         return not_run("regression", "No earlier release has this variant.")
     if not (old.quality and new.quality and same_evaluation(previous, manifest)):
         return not_run("regression", f"This and release {previous.id} were not measured on the same text.")
     if not 0.9 < new.quality.source_perplexity / old.quality.source_perplexity < 1.1:
-        return not_run(
-            "regression", f"The source has changed too much since release {previous.id} to compare."
-        )
+        why = f"The source has changed too much since release {previous.id} to compare."
+        return not_run("regression", why)
     if new.size < 0.99 * old.size:
         return not_run("regression", f"It is smaller than in release {previous.id}, so its KL may be higher.")
     increase = _DEFAULT_KL_INCREASE if gates.max_kl_increase is None else gates.max_kl_increase

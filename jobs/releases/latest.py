@@ -1,14 +1,39 @@
-"""`latest`: the release that a name stands for."""
+"""The records that change while releases do not: which one is `latest`, and the status of each."""
 
+from collections.abc import Callable
 from datetime import datetime, timedelta
+from typing import Any, TypeVar
 
 from cluster.documents import Document, now
+from cluster.errors import MissingKey, Unavailable
 from cluster.store import Store
-from jobs.releases.layout import latest_key
+from jobs.releases.layout import latest_key, status_key
 from jobs.releases.manifest import Manifest
-from jobs.releases.revise import revise
 
+D = TypeVar("D", bound=Document)
+_ATTEMPTS = 50
 _CLOCK_TOLERANCE = timedelta(minutes=5)
+
+
+def revise(
+    store: Store, key: str, kind: type[D], change: Callable[[D | None], D | None]
+) -> tuple[D | None, D | None]:
+    """Change a document by compare-and-swap, so that no writer's change is lost. Returns it before and after.
+
+    `change` may run again, and returns None to write nothing.
+    """
+    for _ in range(_ATTEMPTS):
+        try:
+            data, version = store.read_versioned(key)
+            current = kind.from_bytes(data, store.locate(key))
+        except MissingKey:
+            current, version = None, None
+        wanted = change(current)
+        if wanted is None:
+            return current, current
+        if store.swap(key, wanted.to_bytes(), version):
+            return current, wanted
+    raise Unavailable(f"{store.locate(key)} keeps changing. The release is whole; run the command again.")
 
 
 class Latest(Document):
@@ -62,3 +87,25 @@ def choose_latest(store: Store, name: str, release: str, job: str) -> Latest | N
         return _successor(current, release, job, now(), sorted(held_back))
 
     return revise(store, latest_key(name), Latest, change)[0]
+
+
+class ReleaseStatus(Document):
+    """What has been decided about a release. It lies beside the release."""
+
+    refusals: list[str] = []  # Of the last job that made the release.
+    deprecated: str | None = None  # The reason.
+    promoted: datetime | None = None
+
+
+def load_status(store: Store, folder: str) -> ReleaseStatus:
+    """A release about which nothing was decided has no record."""
+    return store.load(status_key(folder), ReleaseStatus) or ReleaseStatus()
+
+
+def set_status(store: Store, folder: str, **fields: Any) -> ReleaseStatus:
+    def change(stored: ReleaseStatus | None) -> ReleaseStatus | None:
+        current = stored or ReleaseStatus()
+        wanted = current.model_copy(update=fields)
+        return None if wanted == current else wanted
+
+    return revise(store, status_key(folder), ReleaseStatus, change)[1] or ReleaseStatus()

@@ -1,10 +1,11 @@
-"""Where a release and its records lie in the store, and which paths a release may hold."""
+"""Where a release and its records lie in the store, which paths it may hold, and the list of them."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 
 from cluster.cache import result_key
-from cluster.documents import sha256_hex
+from cluster.documents import DamagedDocument, sha256_hex
 from cluster.errors import InputError
 from cluster.store.base import check_key
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
@@ -72,3 +73,20 @@ def check_layout(manifest: Manifest) -> None:
         if "/" in check_path(part):
             raise InputError(f"{part!r} cannot name a release: it holds a slash.")
     check_paths(file.path for file in manifest.all_files)
+
+
+def format_sums(digests: Mapping[str, str]) -> bytes:
+    """SHA256SUMS, in the form that `sha256sum -c` reads."""
+    return "".join(f"{digests[path]}  {check_path(path)}\n" for path in sorted(digests)).encode()
+
+
+def parse_sums(data: bytes, where: str) -> dict[str, str]:
+    """Digests by path. Takes only what `format_sums` writes."""
+    lines = re.findall(r"([0-9a-f]{64})  (.+)", data.decode(errors="replace"))
+    digests = {path: digest for digest, path in lines}
+    try:
+        if format_sums(digests) == data:
+            return digests
+    except InputError as error:
+        raise DamagedDocument(f"{where} is damaged: {error}") from None
+    raise DamagedDocument(f"{where} is damaged: it is not a sorted list of digests and paths.")

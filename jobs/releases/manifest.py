@@ -8,6 +8,7 @@ from cluster.documents import Document, Value
 from workers.stages.evaluate import Quality
 
 MANIFEST_NAME = "release-manifest.json"
+REPORT_NAME = "report.json"
 
 
 class File(Value):
@@ -80,6 +81,9 @@ class Check(Value):
     def refuses(self) -> bool:
         return self.status == "failed" or (self.required and self.status == "not run")
 
+    def refusal(self, variant: str) -> str:
+        return f"{variant}, {self.name} {self.status}: {self.detail}"
+
 
 class Reply(Value):
     """What a runtime answered to one prompt."""
@@ -128,8 +132,8 @@ class VariantRecord(Value):
     tensors: list[TensorRecord]
 
 
-class Manifest(Document):
-    """Describes one immutable release. Its id is a hash of its name, source, tokens, files and device."""
+class Provenance(Document):
+    """What every published document begins with: who made it, when, and from which model."""
 
     name: str
     id: str
@@ -138,6 +142,20 @@ class Manifest(Document):
     tools: dict[str, str]
     device: str
     source: SourceRecord
+
+
+class Report(Provenance):
+    """What an imatrix or eval job publishes, in a folder that is named by its contents."""
+
+    data: DataRecord
+    files: list[File]  # The two forms of the imatrix, beside the report, or the GGUF that was judged.
+    quality: Measurement | None
+    warnings: list[str]
+
+
+class Manifest(Provenance):
+    """Describes one immutable release. Its id is a hash of its name, source, tokens, files and device."""
+
     recipe: dict[str, Any]
     recipe_sha256: Sha256
     evaluation: DataRecord | None
@@ -154,6 +172,4 @@ class Manifest(Document):
     def refusals(self) -> list[str]:
         """Why its gates refuse it. Empty if they do not."""
         checks = ((variant.name, check) for variant in self.variants for check in variant.checks)
-        return [
-            f"{name}, {check.name} {check.status}: {check.detail}" for name, check in checks if check.refuses
-        ]
+        return [check.refusal(name) for name, check in checks if check.refuses]

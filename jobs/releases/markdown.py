@@ -49,8 +49,8 @@ def link(path: str) -> Markdown:
     return Markdown(f"[{text(path)}]({quote(path)})")
 
 
-def joined(items: Iterable[object], separator: str = ", ") -> Markdown:
-    return Markdown(separator.join(map(text, items)))
+def joined(items: Iterable[object]) -> Markdown:
+    return Markdown(", ".join(map(text, items)))
 
 
 def fenced(content: str, language: str) -> str:

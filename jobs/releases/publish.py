@@ -14,10 +14,9 @@ from cluster.outputs import Ref
 from cluster.store import Store
 from jobs.graphs import needs
 from jobs.releases.cards import render_cards
-from jobs.releases.latest import latest_release, load_latest, move_latest
+from jobs.releases.latest import ReleaseStatus, latest_release, load_latest, move_latest, set_status
 from jobs.releases.layout import check_layout, deletion_key, draft_key, manifest_key, release_folder
 from jobs.releases.manifest import MANIFEST_NAME, File, Manifest
-from jobs.releases.status import ReleaseStatus, set_status
 from workers.stages.publish import PlaceFile
 
 _SMALL_FILE = 2**24
@@ -47,7 +46,7 @@ class Publication:
 
 
 def wait_for_deletion(store: Store, folder: str, pause: Callable[[], None]) -> None:
-    """Call this with the folder leased. Either `gc` sees the lease, or this sees its marker."""
+    """Wait while `gc` removes a folder. Lease it first: then `gc` sees the lease, or this sees its marker."""
     while (marker := store.stat(deletion_key(folder))) and time.time() - marker.modified < DELETION_SECONDS:
         pause()
         time.sleep(1)

@@ -11,9 +11,8 @@ from cluster.store.folder import explain_disk_errors
 from jobs.releases.cards import render_cards
 from jobs.releases.catalog import Release
 from jobs.releases.download import damaged, fetch, is_whole, local_path, put, sole_writer
-from jobs.releases.layout import GENERATED, PAGES, SUMS, check_layout
+from jobs.releases.layout import GENERATED, PAGES, SUMS, check_layout, parse_sums
 from jobs.releases.manifest import MANIFEST_NAME, File, Manifest, VariantRecord
-from jobs.releases.sums import parse_sums
 from jobs.releases.verify import Progress, about_unlisted
 
 
@@ -132,11 +131,12 @@ def pull(
                     downloaded += fetch(store, keys[file.path], root, file, reached)
                 done += file.size
     paths = [file.path for file in files]
+    warnings = about_unlisted(FolderStore(root), paths)
     return Pulled(
         name=release.name,
         id=release.id,
         folder=str(root),
         files=paths,
         downloaded=downloaded,
-        warnings=about_unlisted(FolderStore(root), paths),
+        warnings=warnings,
     )

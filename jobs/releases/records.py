@@ -1,8 +1,9 @@
-"""The parts that manifests and reports share: the source, the data, the recipe and the id."""
+"""Fills in the parts of manifests, reports and dry runs: source, data, tensors, recipe and id."""
 
 import platform
 import posixpath
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -12,6 +13,8 @@ from jobs.graphs.job import JobGraph
 from jobs.graphs.tokens import Tokens
 from jobs.planner.plan import Plan
 from jobs.planner.request import DataFile, Request
+from jobs.planner.variants import PlannedTensor, PlannedVariant
+from jobs.policy.methods import METHODS
 from jobs.recipes.files import map_paths
 from jobs.releases.manifest import (
     Coverage,
@@ -20,15 +23,19 @@ from jobs.releases.manifest import (
     File,
     Manifest,
     Measurement,
+    Provenance,
     SourceRecord,
+    TensorRecord,
     VariantRecord,
 )
 from workers.containers.gguf.container import Gguf
+from workers.model.model import Model
 from workers.sources.files import is_on_hub
 from workers.sources.resolve import LICENCE
 from workers.stages.collect import Merged
 from workers.stages.evaluate import Quality
-from workers.tensors import TensorFile
+from workers.stages.quantize import Outcome
+from workers.tensors import TensorFile, TensorInfo, stored_bytes
 
 _TOOLS = ("quantfleet", "torch", "transformers", "tokenizers", "gguf", "numba", "numpy", "scipy", "ray")
 _METHOD = (
@@ -41,9 +48,10 @@ def file_record(path: str, content: Blob | DataFile | TensorFile) -> File:
     return File(path=path, size=content.size, sha256=content.sha256)
 
 
-def source_record(plan: Plan, digests: Sequence[str]) -> SourceRecord:
+def _source_record(plan: Plan, digests: Sequence[str]) -> SourceRecord:
     """`digests` are of the weights files."""
     model, source = plan.model, plan.model.source
+    weights = zip(source.weights, digests, strict=True)
     return SourceRecord(
         kind=source.kind,
         id=source.id,
@@ -52,10 +60,7 @@ def source_record(plan: Plan, digests: Sequence[str]) -> SourceRecord:
         parameters=model.parameters,
         license=plan.inputs.request.recipe.license or source.license,
         is_quantized=bool(model.packed),
-        weights=[
-            File(path=file.name, size=file.size, sha256=sha256)
-            for file, sha256 in zip(source.weights, digests, strict=True)
-        ],
+        weights=[File(path=file.name, size=file.size, sha256=sha256) for file, sha256 in weights],
         side_files=[file_record(name, blob) for name, blob in source.side_files.items()],
         dropped_files=[Dropped(name=name, reason="no runtime needs it") for name in source.unused_files],
         dropped_tensors=[Dropped(name=name, reason=why) for name, why in plan.dropped_tensors.items()],
@@ -69,9 +74,7 @@ def _coverage(built: JobGraph, tokens: Tokens) -> Coverage | None:
     seen = {module: count for ref in merged for module, count in built.draft.read(ref, Merged).tokens.items()}
     experts = (spec for spec in built.draft.model.tensors if spec.expert is not None and spec.is_reached)
     routed = [seen.get(spec.module, 0) for spec in experts if spec.name.endswith("down_proj.weight")]
-    return Coverage(
-        experts=len(routed), reached=sum(count > 0 for count in routed), fewest_tokens=min(routed)
-    )
+    return Coverage(experts=len(routed), reached=sum(n > 0 for n in routed), fewest_tokens=min(routed))
 
 
 def data_record(built: JobGraph, tokens: Tokens) -> DataRecord:
@@ -98,25 +101,72 @@ def measurement(built: JobGraph, name: str) -> Measurement:
     return Measurement(**built.draft.read(built.quality[name], Quality).model_dump(), method=method)
 
 
-def tool_versions() -> dict[str, str]:
-    return {"python": platform.python_version(), **{tool: version(tool) for tool in _TOOLS}}
+def plain_record(tensor: TensorInfo, rule: str, source_name: str | None = None) -> TensorRecord:
+    """Of a tensor that no solver touched."""
+    name, kind, shape = tensor
+    size = stored_bytes(kind, shape)
+    return TensorRecord(
+        name=name,
+        source_name=source_name,
+        shape=shape,
+        type=kind,
+        size=size,
+        rule=rule,
+        method=None,
+        fallbacks=(),
+    )
 
 
-def content_id(
-    name: str,
-    source: SourceRecord,
-    files: list[File],
-    data: list[DataRecord | None],
-    device: str,
-    *claims: Any,
-) -> str:
+def _notes(stack: Sequence[PlannedTensor], outcomes: Sequence[Outcome]) -> Iterator[str]:
+    experts: dict[str, list[str]] = {}
+    for tensor, outcome in zip(stack, outcomes, strict=True):
+        for note in outcome.notes:
+            experts.setdefault(note, []).append(str(tensor.spec.expert))
+    for note, numbers in experts.items():
+        yield f"expert{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {note}" if len(stack) > 1 else note
+
+
+def tensor_records(
+    model: Model, variant: PlannedVariant, outcomes: Mapping[str, Outcome]
+) -> list[TensorRecord]:
+    """In safetensors, a record covers all the tensors that stand for a matrix. In GGUF, all its experts."""
+    folded, records = {module for fold in variant.folds for module in fold.consumers}, []
+    planned = {tensor.spec.name: tensor for tensor in variant.tensors}
+    for name, slots in variant.placement.stacks.items():
+        stack = [planned[slot.spec.name] for slot in slots]
+        first, met = stack[0], [outcomes.get(slot.key, Outcome()) for slot in slots]
+        solver = Counter(METHODS.get(each.method or "", first.solver) for each in met).most_common(1)[0][0]
+        records.append(
+            TensorRecord(
+                name=name,
+                source_name=model.source_name(first.spec),
+                shape=variant.placement.shape(name),
+                type=first.type,
+                size=variant.layout.sizes[name],
+                rule=first.choice.rule,
+                method=solver.folding(first.spec.module in folded).name if solver else None,
+                fallbacks=(*first.choice.fallbacks, *_notes(stack, met)),
+            )
+        )
+    return records + [plain_record(*extra) for extra in variant.layout.extras.items()]
+
+
+def provenance(plan: Plan, job: str, device: str, digests: Sequence[str]) -> Provenance:
+    """Its id is left empty, since that is a hash of the finished document."""
+    tools = {"python": platform.python_version(), **{tool: version(tool) for tool in _TOOLS}}
+    name, source = plan.inputs.request.name, _source_record(plan, digests)
+    return Provenance(name=name, id="", job=job, created=now(), tools=tools, device=device, source=source)
+
+
+def content_id(made: Provenance, files: list[File], data: list[DataRecord | None], *claims: Any) -> str:
     """The same inputs and files give the same id, whichever job or version of quantfleet makes them.
 
     So this names its fields one by one: changing it would make every unchanged release look new.
     """
+    source = made.source
     everything = [(file.path, file.sha256) for file in [*source.weights, *source.side_files, *files]]
     tokens = [record and record.tokens_sha256 for record in data]
-    return fingerprint([name, source.id, source.revision, everything, tokens, device, *claims])[:16]
+    return fingerprint([made.name, source.id, source.revision, everything, tokens, made.device, *claims])[:16]
 
 
 def release_id(manifest: Manifest) -> str:
@@ -128,7 +178,7 @@ def release_id(manifest: Manifest) -> str:
     judged = [[check for check in each.checks if check.name != "regression"] for each in variants]
     verdicts = [[(c.name, c.status, c.required) for c in checks] for checks in judged]
     words = [manifest.description, manifest.source.license, manifest.recipe.get("vllm")]
-    return content_id(manifest.name, manifest.source, files, data, manifest.device, verdicts, words)
+    return content_id(manifest, files, data, verdicts, words)
 
 
 def portable_recipe(request: Request) -> dict[str, Any]:
@@ -152,27 +202,16 @@ def _without_empty_lists(value: Any) -> Any:
 
 
 def manifest_without_id(
-    plan: Plan,
-    job: str,
-    device: str,
-    source: SourceRecord,
-    variants: list[VariantRecord],
-    evaluation: DataRecord | None,
+    plan: Plan, origin: Provenance, variants: list[VariantRecord], evaluation: DataRecord | None
 ) -> Manifest:
     request = plan.inputs.request
     return Manifest(
-        name=request.name,
-        id="",
-        job=job,
-        created=now(),
-        tools=tool_versions(),
-        device=device,
-        source=source,
+        **dict(origin),
         recipe=(recipe := portable_recipe(request)),
         recipe_sha256=fingerprint(recipe),
         evaluation=evaluation,
         variants=variants,
-        files=[file for file in source.side_files if LICENCE.fullmatch(file.path)],
+        files=[file for file in origin.source.side_files if LICENCE.fullmatch(file.path)],
         warnings=plan.warnings,
         description=request.recipe.description,
     )

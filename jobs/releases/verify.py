@@ -7,9 +7,8 @@ from typing import Literal
 from cluster.documents import DamagedDocument, Value, sha256_hex
 from cluster.errors import InputError
 from cluster.store import Entry, Store
-from jobs.releases.layout import PAGES, SUMS, check_layout
+from jobs.releases.layout import PAGES, SUMS, check_layout, parse_sums
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
-from jobs.releases.sums import parse_sums
 
 Problem = Literal["changed", "missing"]
 Progress = Callable[[int, int], None]  # Bytes done, and bytes in all.
@@ -85,6 +84,5 @@ def verify(folder: Store, progress: Progress = lambda done, total: None) -> Veri
     warnings = about_unlisted(folder, [*expected, *PAGES]) if declared else []
     if not sums and SUMS not in problems:
         warnings.append(f"The release has no {SUMS}, so the manifest itself was not checked.")
-    return Verification(
-        release=folder.uri, checked=len(expected), problems=dict(sorted(problems.items())), warnings=warnings
-    )
+    problems = dict(sorted(problems.items()))
+    return Verification(release=folder.uri, checked=len(expected), problems=problems, warnings=warnings)

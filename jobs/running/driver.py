@@ -5,12 +5,11 @@ from cluster.runner import Runner
 from jobs.graphs.job import JobGraph, draft_job
 from jobs.graphs.tokens import keep_written_text
 from jobs.planner.plan import Plan
-from jobs.releases.describe import describe_release, with_regressions
+from jobs.releases.describe import describe_release, describe_report, with_regressions
 from jobs.releases.layout import check_layout, release_folder
-from jobs.releases.manifest import File
+from jobs.releases.manifest import REPORT_NAME, File, Report
 from jobs.releases.outcome import job_result, variant_summary
 from jobs.releases.publish import add_placements, latest_manifest, publish, wait_for_deletion
-from jobs.releases.reports import REPORT_NAME, Report, describe_report
 from jobs.running.repack import run_repack
 from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
@@ -43,9 +42,8 @@ def _publish_release(built: JobGraph, runner: Runner, monitor: Monitor) -> JobRe
     check_layout(manifest)
     _place(built, manifest.all_files, release_folder(manifest.name, manifest.id), runner, monitor)
     manifest, refusals = with_regressions(built, manifest, latest_manifest(store, manifest.name))
-    return job_result(
-        store, monitor.job, publish(store, manifest, built.draft.inputs.request.pinned_at, refusals)
-    )
+    publication = publish(store, manifest, built.draft.inputs.request.pinned_at, refusals)
+    return job_result(store, monitor.job, publication)
 
 
 def _publish_report(built: JobGraph, runner: Runner, monitor: Monitor) -> JobResult:
@@ -54,17 +52,15 @@ def _publish_report(built: JobGraph, runner: Runner, monitor: Monitor) -> JobRes
     folder = f"{'evaluations' if candidate else 'imatrices'}/{report.name}/{report.id}"
     own_files, variants = report.files, []
     if candidate:
-        bits = (
-            8 * sum(entry.size for file in candidate for entry in file.tensors) / built.draft.model.parameters
-        )
+        size = sum(entry.size for file in candidate for entry in file.tensors)
+        bits = 8 * size / built.draft.model.parameters
         own_files, variants = [], [variant_summary(candidate[0].name, report.files, bits, report.quality, "")]
     _place(built, own_files, folder, runner, monitor)
     if store.load(key := f"{folder}/{REPORT_NAME}", Report) is None:
         store.create(key, report)
     files = [store.locate(f"{folder}/{name}") for name in [*(file.path for file in own_files), REPORT_NAME]]
-    return JobResult(
-        job=monitor.job, status="succeeded", release=store.locate(folder), variants=variants, files=files
-    )
+    uri = store.locate(folder)
+    return JobResult(job=monitor.job, status="succeeded", release=uri, variants=variants, files=files)
 
 
 def _run_graph(plan: Plan, runner: Runner, monitor: Monitor) -> JobResult:

@@ -3,14 +3,12 @@
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 
 from cluster.cache import Cache
 from cluster.errors import QuantfleetError
 from cluster.runner import Runner
 from cluster.store import Store
 from jobs.planner.plan import Plan, make_plan
-from jobs.planner.request import Request
 from jobs.running.driver import build
 from jobs.running.results import REFUSED, JobResult, NightlyEntry
 from jobs.running.submission import load_inputs, load_submission
@@ -30,9 +28,8 @@ def _nightly_entry(name: str, result: JobResult) -> NightlyEntry:
     details = result.model_dump(include={"release", "previous", "variants", "warnings", "error"})
     if result.status == "refused":
         return NightlyEntry(name=name, status="refused", **details)
-    return NightlyEntry(
-        name=name, status="built" if result.changed or result.is_new else "unchanged", **details
-    )
+    is_built = result.changed or result.is_new
+    return NightlyEntry(name=name, status="built" if is_built else "unchanged", **details)
 
 
 def _conclude_nightly(store: Store, job: str, entries: list[NightlyEntry]) -> JobResult:
@@ -58,38 +55,27 @@ def _conclude_nightly(store: Store, job: str, entries: list[NightlyEntry]) -> Jo
     )
 
 
-def _run_nightly(
-    plans: Sequence[tuple[str, Callable[[], Plan]]],
-    unplanned: list[NightlyEntry],
-    runner: Runner,
-    monitor: Monitor,
-) -> JobResult:
-    entries = list(unplanned)
-    for name, plan in plans:
+def _run(record: JobRecord, runner: Runner, monitor: Monitor, made: Sequence[Plan]) -> JobResult:
+    store = runner.cache.store
+    submission = load_submission(store, record.job)
+
+    def build_model(index: int) -> JobResult:
+        plan = made[index] if made else make_plan(load_inputs(store, submission.requests[index]))
+        return build(plan, runner, monitor)
+
+    if record.kind != "nightly":
+        return build_model(0)
+    entries = list(submission.refused)
+    for index, name in enumerate(request.name for request in submission.requests):
         monitor.note(f"Building {name}")
         try:
-            entry = _nightly_entry(name, build(plan(), runner, monitor))
+            entry = _nightly_entry(name, build_model(index))
         except Exception as error:  # Whatever stops one model, the others go on.
             entry = NightlyEntry(name=name, status="failed", error=_explain(error))
         if entry.error:
             monitor.note(f"{name} failed: {entry.error}" if entry.status == "failed" else entry.error)
         entries.append(entry)
-    return _conclude_nightly(runner.cache.store, monitor.job, entries)
-
-
-def _run(record: JobRecord, runner: Runner, monitor: Monitor, made: Sequence[Plan]) -> JobResult:
-    store = runner.cache.store
-    submission = load_submission(store, record.job)
-
-    def plan(index: int, request: Request) -> Plan:
-        return made[index] if made else make_plan(load_inputs(store, request))
-
-    plans = [
-        (request.name, partial(plan, index, request)) for index, request in enumerate(submission.requests)
-    ]
-    if record.kind == "nightly":
-        return _run_nightly(plans, submission.refused, runner, monitor)
-    return build(plans[0][1](), runner, monitor)
+    return _conclude_nightly(store, monitor.job, entries)
 
 
 def stopped(job: str, cause: BaseException) -> JobResult:

@@ -2,11 +2,14 @@
 
 from collections import Counter
 
-from jobs.graphs.job import JobGraph
+from cluster.cache import Cache
+from cluster.embedded import choose_device
+from jobs.graphs.job import JobGraph, draft_job
 from jobs.planner.corpus import Corpus
 from jobs.planner.plan import Plan
 from jobs.planner.repack import Repack
-from jobs.releases.tensor_records import tensor_records
+from jobs.planner.variants import PlannedVariant
+from jobs.releases.records import tensor_records
 from jobs.running.repack import VARIANT, repacked_tensors
 from jobs.running.results import DryRun, PlannedVariantSummary, StageCounts, TaskCounts
 
@@ -16,56 +19,47 @@ def _describe(corpus: Corpus) -> str:
     return f"{corpus.purpose}: {corpus.count} windows of {corpus.width} tokens from {origin}"
 
 
-def describe_draft(built: JobGraph) -> DryRun:
-    model, plan = built.draft.model, built.draft.plan
-    to_run = Counter(task.stage for task in built.tasks_to_run())
-    everything = Counter(task.stage for task in built.draft.graph.tasks())
-    return DryRun(
-        tasks=TaskCounts(cached=everything.total() - to_run.total()),
-        name=built.draft.inputs.request.name,
-        model=model.source.id,
-        revision=model.source.revision,
-        parameters=model.parameters,
-        data=[_describe(corpus) for corpus in [*plan.calibrations, plan.evaluation] if corpus],
-        variants=[
-            PlannedVariantSummary(
-                name=variant.name,
-                method=variant.method.name,
-                size=variant.size,
-                bits_per_weight=variant.bits_per_weight,
-                files={file.name: file.size for file in variant.files},
-                tensors=tensor_records(model, variant, {}),
-            )
-            for variant in built.variants
-        ],
-        dropped_tensors=plan.dropped_tensors,
-        stages={
-            stage: StageCounts(to_run=to_run[stage], cached=n - to_run[stage])
-            for stage, n in everything.items()
-        },
-        cache_is_known=not built.draft.waiting,
-        warnings=plan.warnings,
+def _planned(built: JobGraph, variant: PlannedVariant) -> PlannedVariantSummary:
+    return PlannedVariantSummary(
+        name=variant.name,
+        method=variant.method.name,
+        size=variant.size,
+        bits_per_weight=variant.bits_per_weight,
+        files={file.name: file.size for file in variant.files},
+        tensors=tensor_records(built.draft.model, variant, {}),
     )
 
 
-def describe_repack(plan: Plan, repack: Repack) -> DryRun:
-    model, files = plan.model, {file.name: file.size for _, file in repack.files}
-    size = repack.size
-    bits, tensors = 8 * size / max(model.parameters, 1), repacked_tensors(repack)
+def _repacked(plan: Plan, repack: Repack) -> PlannedVariantSummary:
+    size, files = repack.size, {file.name: file.size for _, file in repack.files}
+    bits, tensors = 8 * size / max(plan.model.parameters, 1), repacked_tensors(repack)
+    return PlannedVariantSummary(
+        name=VARIANT, method="copied", size=size, bits_per_weight=bits, files=files, tensors=tensors
+    )
+
+
+def preview(plan: Plan, cache: Cache) -> DryRun:
+    stages: dict[str, StageCounts] = {}
+    if plan.repack:  # It reads no text and has no tasks.
+        variants, data, cache_is_known = [_repacked(plan, plan.repack)], [], True
+    else:
+        built = draft_job(plan, cache, choose_device())
+        variants = [_planned(built, variant) for variant in built.variants]
+        data = [_describe(corpus) for corpus in [*plan.calibrations, plan.evaluation] if corpus]
+        cache_is_known = not built.draft.waiting
+        to_run = Counter(task.stage for task in built.tasks_to_run())
+        for stage, total in Counter(task.stage for task in built.draft.graph.tasks()).items():
+            stages[stage] = StageCounts(to_run=to_run[stage], cached=total - to_run[stage])
     return DryRun(
-        tasks=TaskCounts(),
+        tasks=TaskCounts(cached=sum(counts.cached for counts in stages.values())),
         name=plan.inputs.request.name,
-        model=model.source.id,
-        revision=model.source.revision,
-        parameters=model.parameters,
-        data=[],
-        variants=[
-            PlannedVariantSummary(
-                name=VARIANT, method="copied", size=size, bits_per_weight=bits, files=files, tensors=tensors
-            )
-        ],
+        model=plan.model.source.id,
+        revision=plan.model.source.revision,
+        parameters=plan.model.parameters,
+        data=data,
+        variants=variants,
         dropped_tensors=plan.dropped_tensors,
-        stages={},
-        cache_is_known=True,
+        stages=stages,
+        cache_is_known=cache_is_known,
         warnings=plan.warnings,
     )

@@ -11,8 +11,7 @@ from jobs.releases.layout import check_paths, manifest_key, release_folder
 from jobs.releases.manifest import Check, File, Manifest, TensorRecord, VariantRecord
 from jobs.releases.outcome import job_result
 from jobs.releases.publish import publish, wait_for_deletion
-from jobs.releases.records import file_record, manifest_without_id, source_record
-from jobs.releases.tensor_records import plain_record
+from jobs.releases.records import file_record, manifest_without_id, plain_record, provenance
 from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
 from workers.stages.repack import file_digest, repack_file
@@ -36,29 +35,22 @@ def _release_id(plan: Plan, repack: Repack) -> str:
 def _checks(plan: Plan, repack: Repack, size: int) -> list[Check]:
     wanted = plan.inputs.request.recipe.gates or Gates()
     untried = dict.fromkeys(name for name in ("evaluation", "runtime", *wanted.require) if name != "size")
-    checks = [
-        gates.verdict(
-            "unchanged", True, f"All {len(repack.entries):,} tensors were read back, and are the source's."
-        ),
-        gates.size_check(size, wanted, None),
-        *(gates.not_run(name, "A repack changes no tensor, and runs no model.") for name in untried),
-    ]
+    unchanged = f"All {len(repack.entries):,} tensors were read back, and are the source's."
+    checks = [gates.verdict("unchanged", True, unchanged), gates.size_check(size, wanted, None)]
+    checks += [gates.not_run(name, "A repack changes no tensor, and runs no model.") for name in untried]
     return gates.as_the_recipe_says(checks, wanted)
 
 
 def _copy(plan: Plan, repack: Repack, store: Store, folder: str, monitor: Monitor) -> Manifest:
-    files, digests = [], {}
+    files, digests, check_cancelled = [], {}, monitor.check_cancelled
     for file, planned in repack.files:
         monitor.note(f"Copying {file.name}")
-        path, originals = (
-            f"{VARIANT}/{planned.name}",
-            [(name, repack.entries[name]) for name, *_ in planned.table],
-        )
-        digests[file], copy = repack_file(
-            file, planned.header, originals, store, f"{folder}/{path}", monitor.check_cancelled
-        )
+        path = f"{VARIANT}/{planned.name}"
+        originals = [(name, repack.entries[name]) for name, *_ in planned.table]
+        key = f"{folder}/{path}"
+        digests[file], copy = repack_file(file, planned.header, originals, store, key, check_cancelled)
         files.append(File(path=path, size=planned.size, sha256=copy))
-    size = repack.size
+    size, beside = repack.size, {name: Blob.of(data) for name, data in repack.side_files.items()}
     variant = VariantRecord(
         name=VARIANT,
         type=VARIANT,
@@ -68,17 +60,13 @@ def _copy(plan: Plan, repack: Repack, store: Store, folder: str, monitor: Monito
         size=size,
         bits_per_weight=8 * size / max(plan.model.parameters, 1),
         files=files,
-        side_files=[
-            file_record(f"{VARIANT}/{name}", Blob.of(data)) for name, data in repack.side_files.items()
-        ],
+        side_files=[file_record(f"{VARIANT}/{name}", blob) for name, blob in beside.items()],
         quality=None,
         checks=_checks(plan, repack, size),
         tensors=repacked_tensors(repack),
     )
-    read = [
-        digests.get(file) or file_digest(file, monitor.check_cancelled) for file in plan.model.source.weights
-    ]
-    manifest = manifest_without_id(plan, monitor.job, "cpu", source_record(plan, read), [variant], None)
+    read = [digests.get(file) or file_digest(file, check_cancelled) for file in plan.model.source.weights]
+    manifest = manifest_without_id(plan, provenance(plan, monitor.job, "cpu", read), [variant], None)
     contents = plan.inputs.contents | {Blob.of(data): data for data in repack.side_files.values()}
     for small in [*manifest.files, *variant.side_files]:
         store.write(f"{folder}/{small.path}", [contents[Blob(sha256=small.sha256, size=small.size)]])
@@ -88,13 +76,11 @@ def _copy(plan: Plan, repack: Repack, store: Store, folder: str, monitor: Monito
 def run_repack(plan: Plan, repack: Repack, store: Store, monitor: Monitor) -> JobResult:
     request, release = plan.inputs.request, _release_id(plan, repack)
     folder = release_folder(request.name, release)
-    check_paths(
-        f"{VARIANT}/{name}" for name in [*repack.side_files, *(file.name for _, file in repack.files)]
-    )
+    names = [*repack.side_files, *(file.name for _, file in repack.files)]
+    check_paths(f"{VARIANT}/{name}" for name in names)
     monitor.extend_lease(folders={folder})
     wait_for_deletion(store, folder, monitor.tick)
-    manifest = store.load(manifest_key(request.name, release), Manifest) or _copy(
-        plan, repack, store, folder, monitor
-    )
+    published = store.load(manifest_key(request.name, release), Manifest)
+    manifest = published or _copy(plan, repack, store, folder, monitor)
     manifest = manifest.model_copy(update={"id": release, "job": monitor.job})
     return job_result(store, monitor.job, publish(store, manifest, request.pinned_at))

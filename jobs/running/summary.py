@@ -45,12 +45,8 @@ def _figures(variant: VariantSummary) -> tuple[str, str, str, str]:
     if variant.kl_mean is None:
         return size, grown, "not measured", "none"
     unknown = "new" if variant.size_change is None else "not comparable"
-    return (
-        size,
-        grown,
-        f"{variant.kl_mean:.5f}",
-        unknown if variant.kl_change is None else kl_change(variant.kl_change),
-    )
+    worse = unknown if variant.kl_change is None else kl_change(variant.kl_change)
+    return size, grown, f"{variant.kl_mean:.5f}", worse
 
 
 def _gist(error: str) -> str:

@@ -1,28 +1,25 @@
 """Follows a job that runs elsewhere, through its record."""
 
 import time
-from typing import TYPE_CHECKING
 
 from cluster.errors import Unavailable
+from cluster.ray_jobs import RayJobs
 from cluster.store import Store
 from jobs.running.results import JobResult
 from jobs.tracking.monitor import Display
 from jobs.tracking.records import JobRecord, find_record, save_record
 
-if TYPE_CHECKING:
-    from cluster.ray_jobs import RayJobs
-
 POLL_SECONDS = 0.5
 
 
 def _lost(record: JobRecord, cause: str, exit_code: int = 1) -> JobResult:
-    error = (
-        f"{cause} Finished tasks are kept: run the same command again, or `quantfleet retry {record.job}`."
-    )
+    advice = f"Finished tasks are kept: run the same command again, or `quantfleet retry {record.job}`."
+    error = f"{cause} {advice}"
     return JobResult(job=record.job, status="lost", tasks=record.tasks, error=error, exit_code=exit_code)
 
 
-def _look(store: Store, job: str, cluster: "RayJobs") -> JobRecord:
+def _look(store: Store, job: str, cluster: RayJobs) -> JobRecord:
+    """The job's record, corrected by what the cluster knows of its driver."""
     try:
         end = cluster.driver_end(job)
     except Unavailable:
@@ -34,16 +31,15 @@ def _look(store: Store, job: str, cluster: "RayJobs") -> JobRecord:
         return record.model_copy(update={"status": "running"}) if record.status == "lost" else record
     if record.status == "pending":
         error = f"The job's driver did not start. {end.last_words}"
-        record = record.ending(
-            JobResult(job=job, status="failed", error=error, exit_code=2 if end.exit_code == 2 else 1)
-        )
+        exit_code = 2 if end.exit_code == 2 else 1
+        record = record.ending(JobResult(job=job, status="failed", error=error, exit_code=exit_code))
     else:
         record = record.ending(_lost(record, "The job's driver died on the cluster."))
     save_record(store, record)
     return record
 
 
-def follow(store: Store, job: str, cluster: "RayJobs", display: Display) -> JobResult:
+def follow(store: Store, job: str, cluster: RayJobs, display: Display) -> JobResult:
     """Return when the job ends, or at Ctrl-C, which leaves it running."""
     try:
         while True:

@@ -4,21 +4,27 @@ import os
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import Self
 
 from cluster import settings
 from cluster.documents import now
 from cluster.errors import QuantfleetError
 from cluster.graph import Graph, Task
+from cluster.outputs import Done
 from cluster.store import Store
 from jobs.running.results import JobResult
-from jobs.tracking.records import JobRecord, Lease, is_cancelled, job_key, log_part_key, save_record
-from jobs.tracking.tally import Tally
-
-if TYPE_CHECKING:
-    from cluster.ray_pool import Done
+from jobs.tracking.records import (
+    JobRecord,
+    Lease,
+    StageRecord,
+    is_cancelled,
+    job_key,
+    log_part_key,
+    save_record,
+)
 
 _REFRESH_SECONDS = 0.5
 
@@ -27,13 +33,9 @@ class Cancelled(BaseException):
     """Not an Exception, so that a nightly does not take it for one model's failure."""
 
 
-class Display(Protocol):
-    def note(self, message: str) -> None: ...
+class Display:
+    """Where a job shows its progress. This one shows nothing; the command line has others."""
 
-    def show(self, record: JobRecord) -> None: ...
-
-
-class Silent:
     def note(self, message: str) -> None:
         pass
 
@@ -49,6 +51,53 @@ def without_secrets(text: str) -> str:
     return text
 
 
+class Tally:
+    """Counts, for each stage, the tasks that ran and those that the cache spared.
+
+    A job has one part for each model. Parts may use the same task labels.
+    """
+
+    def __init__(self) -> None:
+        self._part = 0
+        self._known: dict[int, Sequence[Task]] = {}
+        self._planned: set[tuple[int, Task]] = set()
+        self._pending: set[tuple[int, Task]] = set()
+        self._done: list[tuple[Task, Done]] = []  # A task may run again in a later draft, for other outputs.
+
+    def begin_part(self) -> None:
+        self._part += 1
+
+    def know(self, tasks: Sequence[Task]) -> None:
+        """The part's whole graph, in place of any earlier estimate."""
+        self._known[self._part] = tasks
+
+    def plan(self, tasks: Sequence[Task]) -> None:
+        self._planned.update((self._part, task) for task in tasks)
+        self._pending.update((self._part, task) for task in tasks)
+
+    def finish(self, task: Task, done: Done) -> None:
+        self._pending.discard((self._part, task))
+        self._done.append((task, done))
+
+    def stages(self) -> dict[str, StageRecord]:
+        known = [(part, task) for part, tasks in self._known.items() for task in tasks]
+        planned = Counter(task.stage for _, task in self._pending)
+        planned.update(task.stage for task, _ in self._done)
+        cached = Counter(task.stage for part, task in known if (part, task) not in self._planned)
+        records = {}
+        for stage in dict.fromkeys([*(task.stage for _, task in known), *planned]):
+            done = [done for task, done in self._done if task.stage == stage]
+            records[stage] = StageRecord(
+                planned=planned[stage],
+                ran=len(done),
+                cached=cached[stage],
+                task_seconds=round(sum(each.seconds for each in done), 3),
+                gpu_tasks=sum(each.gpus > 0 for each in done),
+                nodes=sorted({each.node[:12] for each in done}),
+            )
+        return records
+
+
 class Monitor:
     def __init__(self, store: Store, record: JobRecord, display: Display) -> None:
         self.job, self.tally = record.job, Tally()
@@ -56,9 +105,8 @@ class Monitor:
         self._heartbeat_seconds = settings.seconds("QUANTFLEET_HEARTBEAT", 2)
         update = {"status": "running", "started": now(), "lost_after_seconds": 30 * self._heartbeat_seconds}
         self._record = record.model_copy(update=update)
-        self._lease = store.load(job_key(self.job, "lease.json"), Lease) or Lease(
-            results=[], blobs=[], folders=[]
-        )
+        submitters_lease = store.load(job_key(self.job, "lease.json"), Lease)
+        self._lease = submitters_lease or Lease(results=[], blobs=[], folders=[])
         self._lines: list[str] = []
         self._log_parts = len(store.entries(job_key(self.job, "log")))  # The submitter may have begun it.
         self._refreshed_at = 0.0
@@ -133,7 +181,7 @@ class Monitor:
         self.tally.plan(tasks)
         self._refresh()
 
-    def finished(self, task: Task, done: "Done") -> None:
+    def finished(self, task: Task, done: Done) -> None:
         self.tally.finish(task, done)
         self.log(f"{task}: {done.seconds:.1f} s on node {done.node[:12]}")
 

@@ -6,15 +6,23 @@ from collections.abc import Container
 from datetime import datetime, timedelta
 from typing import Literal
 
-from cluster.documents import DamagedDocument, Document, now
+from cluster.documents import DamagedDocument, Document, Value, now
 from cluster.errors import InputError
 from cluster.store import Store
 from jobs.running.results import JobResult, Status, TaskCounts
-from jobs.tracking.tally import StageRecord
 
 JOBS = "jobs"
 JobKind = Literal["quantize", "imatrix", "eval", "repack", "nightly"]
 _ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+
+
+class StageRecord(Value):
+    planned: int  # Tasks found missing so far. It grows as a job learns its keys.
+    ran: int
+    cached: int
+    task_seconds: float
+    gpu_tasks: int
+    nodes: list[str]
 
 
 class JobRecord(Document):
@@ -43,9 +51,11 @@ class JobRecord(Document):
     @property
     def tasks(self) -> TaskCounts:
         stages = self.stages.values()
-        return TaskCounts(
-            ran=sum(stage.ran for stage in stages), cached=sum(stage.cached for stage in stages)
-        )
+        return TaskCounts(ran=sum(s.ran for s in stages), cached=sum(s.cached for s in stages))
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.is_active and now() - self.heartbeat > timedelta(seconds=self.lost_after_seconds)
 
     def ending(self, result: JobResult) -> "JobRecord":
         result = result.model_copy(update={"tasks": self.tasks})
@@ -78,13 +88,7 @@ def save_record(store: Store, record: JobRecord) -> None:
 
 def load_record(store: Store, job: str) -> JobRecord | None:
     record = store.load(job_key(job, "record.json"), JobRecord)
-    if (
-        record
-        and record.is_active
-        and now() - record.heartbeat > timedelta(seconds=record.lost_after_seconds)
-    ):
-        return record.model_copy(update={"status": "lost"})
-    return record
+    return record.model_copy(update={"status": "lost"}) if record and record.is_overdue else record
 
 
 def job_ids(store: Store) -> list[str]:

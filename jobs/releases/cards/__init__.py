@@ -5,9 +5,17 @@ from jobs.releases.cards.benchmarks import benchmarks_page, quality_plot
 from jobs.releases.cards.licenses import licenses_page
 from jobs.releases.cards.model_card import model_card
 from jobs.releases.cards.provenance import provenance_page
-from jobs.releases.layout import BENCHMARKS, LICENSES, PLOT, PROVENANCE, README, SUMS, check_layout
+from jobs.releases.layout import (
+    BENCHMARKS,
+    LICENSES,
+    PLOT,
+    PROVENANCE,
+    README,
+    SUMS,
+    check_layout,
+    format_sums,
+)
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
-from jobs.releases.sums import format_sums
 
 _PAGES = {
     README: model_card,

@@ -58,31 +58,23 @@ def _quality(manifest: Manifest) -> list[str]:
 
 def _replies(replies: list[Reply]) -> str:
     titles = ["Prompt", "Reply", "Stopped", "The source's reply", ">Tokens the source ranks first"]
-    rows = [
-        [
-            shortened(reply.prompt, _MAX_REPLY_CHARACTERS),
-            shortened(reply.text, _MAX_REPLY_CHARACTERS),
-            "yes" if reply.stopped else "no",
-            shortened(reply.source_text or "", _MAX_REPLY_CHARACTERS),
-            "" if reply.source_agreement is None else f"{reply.source_agreement:.0%}",
-        ]
-        for reply in replies
-    ]
+    rows = []
+    for reply in replies:
+        texts = (reply.prompt, reply.text, reply.source_text or "")
+        prompt, ours, theirs = (shortened(each, _MAX_REPLY_CHARACTERS) for each in texts)
+        agreement = "" if reply.source_agreement is None else f"{reply.source_agreement:.0%}"
+        rows.append([prompt, ours, "yes" if reply.stopped else "no", theirs, agreement])
     used = [column for column in range(len(titles)) if column < 3 or any(row[column] for row in rows)]
     return table([titles[column] for column in used], ([row[column] for column in used] for row in rows))
 
 
 def _serving(name: str, runtime: RuntimeRecord) -> str:
-    rows = (
-        [
-            label,
-            f"{figures.startup_seconds:.1f} s",
-            f"{figures.tokens_per_second:.1f}",
-            "not reported" if figures.memory is None else format_size(figures.memory),
-        ]
-        for label, figures in ((name, runtime.serving), ("The source", runtime.source_serving))
-        if figures and runtime.kind == "served"
-    )
+    rows = []
+    for label, figures in ((name, runtime.serving), ("The source", runtime.source_serving)):
+        if figures and runtime.kind == "served":
+            memory = "not reported" if figures.memory is None else format_size(figures.memory)
+            startup, speed = f"{figures.startup_seconds:.1f} s", f"{figures.tokens_per_second:.1f}"
+            rows.append([label, startup, speed, memory])
     return table(["On one server", ">Start-up", ">Tokens/s", ">Memory for weights"], rows)
 
 
@@ -90,15 +82,11 @@ def _checks(variant: VariantRecord) -> str:
     rows = ([c.name, c.status + (" (required)" if c.required else ""), c.detail] for c in variant.checks)
     blocks = [table(["Check", "Result", "Detail"], rows)]
     if runtime := variant.runtime:
-        blocks += [
-            f"Runtime: {text(runtime_phrase(runtime))}.",
-            _serving(variant.name, runtime),
-            _replies(runtime.replies),
-        ]
+        blocks.append(f"Runtime: {text(runtime_phrase(runtime))}.")
+        blocks += [_serving(variant.name, runtime), _replies(runtime.replies)]
     return section(f"## Checks of {text(variant.name)}", *blocks)
 
 
 def benchmarks_page(manifest: Manifest) -> str:
-    return page(
-        f"# Benchmarks of {text(manifest.name)}", *_quality(manifest), *map(_checks, manifest.variants)
-    )
+    title = f"# Benchmarks of {text(manifest.name)}"
+    return page(title, *_quality(manifest), *map(_checks, manifest.variants))

@@ -1,16 +1,17 @@
 """README.md: a model card, with the front matter that the Hugging Face Hub reads."""
 
+import posixpath
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import yaml
 
 from cluster.sizes import format_size
-from jobs.releases.cards.commands import serve_commands
 from jobs.releases.cards.licenses import license_id
 from jobs.releases.cards.phrases import data_phrase, kl_phrase, runtime_phrase, source_phrase
-from jobs.releases.cards.tensors import fallbacks_table, name_patterns, rules_table, type_mix
+from jobs.releases.cards.tensors import name_patterns, reasons_tables, type_mix
 from jobs.releases.layout import BENCHMARKS, LICENSES, PROVENANCE, SUMS
 from jobs.releases.manifest import MANIFEST_NAME, Manifest, VariantRecord
 from jobs.releases.markdown import bullets, code, fenced, joined, link, page, section, table, text
@@ -57,18 +58,12 @@ def _introduction(manifest: Manifest) -> list[str]:
 
 
 def _variants(manifest: Manifest) -> str:
-    rows = (
-        [
-            variant.name,
-            variant.container,
-            format_size(variant.size),
-            f"{variant.bits_per_weight:.2f}",
-            kl_phrase(variant.quality) if variant.quality else "not measured",
-            f"{variant.quality.top_token_agreement:.1%}" if variant.quality else "not measured",
-            type_mix(variant),
-        ]
-        for variant in manifest.variants
-    )
+    rows = []
+    for variant in manifest.variants:
+        size, bits = format_size(variant.size), f"{variant.bits_per_weight:.2f}"
+        kl = kl_phrase(variant.quality) if variant.quality else "not measured"
+        same_top = f"{variant.quality.top_token_agreement:.1%}" if variant.quality else "not measured"
+        rows.append([variant.name, variant.container, size, bits, kl, same_top, type_mix(variant)])
     titles = ["Variant", "Container", ">Size", ">Bits/weight", ">KL", ">Same top token", "Types, by bytes"]
     measured = (
         "KL is the mean divergence from the source's next-token distribution, in nats; lower is closer. "
@@ -85,13 +80,36 @@ def _files(manifest: Manifest) -> str:
         if rest := files[_MAX_FILES:]:
             rows.append([f"{len(rest)} more of {variant.name}", format_size(sum(f.size for f in rest))])
     rows += [[link(file.path), format_size(file.size)] for file in manifest.files]
-    return section(
-        "## Files", table(["File", ">Size"], rows), f"`sha256sum -c {SUMS}` checks every file of the release."
-    )
+    check = f"`sha256sum -c {SUMS}` checks every file of the release."
+    return section("## Files", table(["File", ">Size"], rows), check)
+
+
+def _llama_cpp_commands(variant: VariantRecord) -> list[str]:
+    flags = variant.runtime.serve_flags if variant.runtime else []
+    projectors = [f.path for f in variant.side_files if posixpath.basename(f.path).startswith("mmproj")]
+    projector = ["--mmproj", projectors[0]] if projectors else []
+    return [shlex.join(["llama-server", "--model", variant.files[0].path, *projector, *flags])]
+
+
+def _vllm_commands(manifest: Manifest, variant: VariantRecord) -> list[str]:
+    runtime, asked = variant.runtime, manifest.recipe.get("vllm") or {}
+    plugins = (runtime and runtime.plugins) or asked.get("plugins") or []
+    flags = [str(flag) for flag in (runtime and runtime.serve_flags) or asked.get("serve_flags") or []]
+    wheels = [f"./{f.path}" for f in [*manifest.files, *variant.side_files] if f.path.endswith(".whl")]
+    names = ",".join(map(str, plugins))
+    # By default vLLM listens on every interface.
+    host = [] if any(flag.split("=")[0] == "--host" for flag in flags) else ["--host", "127.0.0.1"]
+    folder = posixpath.dirname(variant.files[0].path)
+    serve = shlex.join(["vllm", "serve", f"./{folder}" if folder else ".", *host, *flags])
+    install = [shlex.join(["pip", "install", "--no-deps", *wheels])] if wheels else []
+    return [*install, f"VLLM_PLUGINS={shlex.quote(names)} {serve}" if names else serve]
 
 
 def _serving(manifest: Manifest) -> str:
-    commands = [command for variant in manifest.variants for command in serve_commands(manifest, variant)]
+    commands = []
+    for variant in manifest.variants:
+        is_gguf = variant.container == "gguf"
+        commands += _llama_cpp_commands(variant) if is_gguf else _vllm_commands(manifest, variant)
     lead = "From this folder, run the command for the variant that you want."
     return section("## Serving", lead, fenced("\n".join(commands), "sh"))
 
@@ -112,8 +130,7 @@ def _tensor_types(manifest: Manifest) -> str:
         notes = [f"Groups of {variant.group_size} weights share a scale."] if variant.group_size else []
         if variant.target_size:
             notes.append(f"The types were chosen by measurement, to fit {format_size(variant.target_size)}.")
-        parts = (" ".join(notes), rules_table(variant), fallbacks_table(variant))
-        blocks.append(section(f"### {text(variant.name)}", *parts))
+        blocks.append(section(f"### {text(variant.name)}", " ".join(notes), *reasons_tables(variant)))
     dropped = defaultdict(list)
     for tensor in manifest.source.dropped_tensors:
         dropped[tensor.reason].append(tensor.name)
@@ -146,6 +163,7 @@ def _unverified(variant: VariantRecord) -> Iterator[str]:
 
 
 def model_card(manifest: Manifest) -> str:
+    never_tested = "Not tested: task benchmarks, long contexts, safety, and any input other than text."
     return page(
         _front_matter(manifest),
         f"# {text(manifest.name)}",
@@ -155,11 +173,7 @@ def model_card(manifest: Manifest) -> str:
         _files(manifest),
         section("## Calibration", _by_statement(manifest, _calibration)),
         section("## What was verified", _by_statement(manifest, _verified)),
-        section(
-            "## What was not verified",
-            _by_statement(manifest, _unverified),
-            "Not tested: task benchmarks, long contexts, safety, and any input other than text.",
-        ),
+        section("## What was not verified", _by_statement(manifest, _unverified), never_tested),
         section("## Warnings", bullets(manifest.warnings)),
         _tensor_types(manifest),
         "## Origin",

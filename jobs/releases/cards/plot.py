@@ -74,9 +74,8 @@ def plot_kl_against_size(series: Mapping[str, Sequence[Point]], title: str, *, l
             points = sorted(points, key=lambda point: point.size)
             sizes, kls = [point.size / unit_bytes for point in points], [point.kl for point in points]
             errors, line = [point.error for point in points], "-" if lines else ""
-            handles.append(
-                axes.errorbar(sizes, kls, errors, fmt=marker + line, color=colour, lw=1, capsize=2)
-            )
+            drawn = axes.errorbar(sizes, kls, errors, fmt=marker + line, color=colour, lw=1, capsize=2)
+            handles.append(drawn)
             names = [shortened(one_line(point.label), 32) for point in points]
             labels += [(name, (x, y), colour) for name, x, y in zip(names, sizes, kls, strict=True)]
         _set_scales(axes, everything)

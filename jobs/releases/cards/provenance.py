@@ -7,7 +7,7 @@ from jobs.releases.layout import SUMS
 from jobs.releases.manifest import DataRecord, File, Manifest
 from jobs.releases.markdown import code, fenced, link, page, section, table, text
 
-_UNFOLDED = 2**20  # As a line width.
+_UNFOLDED = 2**20  # A line width at which YAML never folds a line.
 
 
 def _digests(files: list[tuple[str, File]]) -> str:
@@ -25,31 +25,23 @@ def _data(manifest: Manifest) -> str:
         for role, record in records
         if record.tokens and record.tokens_sha256
     )
-    return section(
-        "## Data",
-        _digests(list(files)),
-        table(["Tokens for", "From", ">Count", "SHA-256 of the ids"], tokens),
-    )
+    token_table = table(["Tokens for", "From", ">Count", "SHA-256 of the ids"], tokens)
+    return section("## Data", _digests(list(files)), token_table)
 
 
 def _source(manifest: Manifest) -> str:
     source = manifest.source
     place = {"hub": "the Hugging Face Hub", "folder": "local files", "s3": "S3"}[source.kind]
     files = [*(("weights", file) for file in source.weights), *(("side file", f) for f in source.side_files)]
-    return section(
-        "## Source",
-        f"{text(source_phrase(manifest))}, read from {place}.",
-        _digests(files),
-        table(["Not carried over", "Why"], ([code(file.name), file.reason] for file in source.dropped_files)),
-    )
+    dropped = table(["Not carried over", "Why"], ([code(f.name), f.reason] for f in source.dropped_files))
+    origin = f"{text(source_phrase(manifest))}, read from {place}."
+    return section("## Source", origin, _digests(files), dropped)
 
 
 def _rebuilding(manifest: Manifest) -> str:
     source, recipe = manifest.source, manifest.model_dump(mode="json", include={"recipe"})["recipe"]
     where = f", and the source as {code(source.id)}" if source.kind != "hub" else ""
-    kind = (
-        "repack" if any(variant.container == "safetensors" for variant in manifest.variants) else "quantize"
-    )
+    kind = "repack" if any(v.container == "safetensors" for v in manifest.variants) else "quantize"
     return section(
         "## Rebuilding",
         f"Save this as `recipe.yaml`. Beside it put any files that it names{where}, with the digests below.",

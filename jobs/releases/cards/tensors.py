@@ -54,23 +54,16 @@ def type_mix(variant: VariantRecord) -> str:
 
 
 def _reasons_table(title: str, groups: Groups) -> str:
-    rows = [
-        [
-            shortened(reason, _MAX_CHARACTERS),
-            kind,
-            f"{len(tensors):,}",
-            format_size(_size(tensors)),
-            joined(map(code, name_patterns(tensor.name for tensor in tensors))),
-        ]
-        for (reason, kind), tensors in list(groups.items())[:_MAX_ROWS]
-    ]
+    rows = []
+    for (reason, kind), tensors in list(groups.items())[:_MAX_ROWS]:
+        count, size = f"{len(tensors):,}", format_size(_size(tensors))
+        names = joined(map(code, name_patterns(tensor.name for tensor in tensors)))
+        rows.append([shortened(reason, _MAX_CHARACTERS), kind, count, size, names])
     rest = f"The manifest has {len(groups) - _MAX_ROWS:,} more." if len(groups) > _MAX_ROWS else ""
     return page(table([title, "Type", ">Tensors", ">Size", "Names"], rows), rest).rstrip()
 
 
-def rules_table(variant: VariantRecord) -> str:
-    return _reasons_table("Chosen by", _grouped(variant, lambda t: [(t.rule, t.type)]))
-
-
-def fallbacks_table(variant: VariantRecord) -> str:
-    return _reasons_table("Fallback", _grouped(variant, lambda t: [(why, t.type) for why in t.fallbacks]))
+def reasons_tables(variant: VariantRecord) -> list[str]:
+    rules = _grouped(variant, lambda t: [(t.rule, t.type)])
+    fallbacks = _grouped(variant, lambda t: [(why, t.type) for why in t.fallbacks])
+    return [_reasons_table("Chosen by", rules), _reasons_table("Fallback", fallbacks)]

@@ -15,7 +15,7 @@ from jobs.releases.catalog import find_release
 from jobs.releases.latest import latest_release, load_latest
 from jobs.releases.layout import draft_key, release_folder
 from jobs.releases.publish import publish
-from jobs.tracking.monitor import Monitor, Silent
+from jobs.tracking.monitor import Display, Monitor
 from jobs.tracking.records import JobRecord, new_job_id
 from tests.support.releases import (
     FAILED,
@@ -197,7 +197,7 @@ def test_gc_takes_a_draft_with_its_release_and_spares_one_that_a_job_may_use(sto
     record = JobRecord(
         job=new_job_id(), kind="quantize", name="tiny", status="pending", address=None, retry_of=None, **times
     )
-    with Monitor(store, record, Silent()) as monitor:
+    with Monitor(store, record, Display()) as monitor:
         monitor.extend_lease(folders={leased})
         collect(store, 0)
     assert store.stat(draft_key(leased))
