@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 from quantfleet_kernels.encode import encode
 from quantfleet_kernels.feedback import Factor, InputMoments, encode_with_feedback, factorize
 from quantfleet_kernels.formats import ALL_FORMATS, FP16, TABLE_POINTS, Format, Grid, tensor_scale
-from quantfleet_kernels.ggml_layout import LAYOUTS
-from quantfleet_kernels.symbols import symbol_map
-from quantfleet_kernels.weighting import normalize_importance
+from quantfleet_kernels.ggml_layout import LAYOUTS, symbol_map
+from quantfleet_kernels.search import normalize_importance
 
 Floats = NDArray[np.float32]
 

@@ -16,11 +16,6 @@ if TYPE_CHECKING:
     from quantfleet_kernels.feedback import Factor
 
 
-def decode_rows(codes: np.ndarray, fmt: Format, columns: int) -> np.ndarray:
-    """For solvers, which compare their own results. Exported files are read by other decoders."""
-    return codec_for(fmt, columns).decode(codes)
-
-
 @dataclass(frozen=True)
 class Solver:
     device: "torch.device | None"
@@ -54,8 +49,7 @@ class Solver:
 
         weight = torch.tensor(rows, device=self.device)
         swept = encode_with_feedback(weight, fmt, self.factor, scale)
-        decoded = (decode_rows(codes, fmt, rows.shape[1]) * np.float32(scale) for codes in (swept, searched))
-        with_feedback, without = (
-            held_out_error(weight, torch.from_numpy(d).to(weight), self.factor) for d in decoded
-        )
+        codec = codec_for(fmt, rows.shape[1])
+        decoded = (torch.from_numpy(codec.decode(codes) * np.float32(scale)) for codes in (swept, searched))
+        with_feedback, without = (held_out_error(weight, each.to(weight), self.factor) for each in decoded)
         return (swept, True) if with_feedback <= without else (searched, False)

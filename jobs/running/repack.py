@@ -14,7 +14,7 @@ from jobs.releases.publish import publish, wait_for_deletion
 from jobs.releases.records import file_record, manifest_without_id, plain_record, provenance
 from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
-from workers.stages.repack import file_digest, repack_file
+from workers.stages.publish import file_digest, repack_file
 
 VARIANT = "repacked"
 

@@ -4,9 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantfleet_kernels.codec import Codec
-from quantfleet_kernels.floats import FloatCodec
+from quantfleet_kernels.floats import FloatCodec, Fp8Codec
 from quantfleet_kernels.formats import TENSOR_SCALE_RANGE, Format
-from quantfleet_kernels.fp8 import Fp8Codec
 from quantfleet_kernels.scalar import ScalarCodec
 
 CODECS: dict[str, type[Codec]] = {"float": FloatCodec, "fp8": Fp8Codec, "scalar": ScalarCodec}

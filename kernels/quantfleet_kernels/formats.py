@@ -127,13 +127,8 @@ def _int4(size: int) -> list[Format]:
 
 
 # The types that ggml lacks, for safetensors. `fields.split_rows` takes their rows apart.
-VLLM_FORMATS: dict[str, Format] = {
-    fmt.name: fmt
-    for fmt in (
-        *(fmt for size in GROUP_SIZES for fmt in _int4(size)),
-        Format("FP8", 1, 1, codec="fp8", has_row_scale=True),
-    )
-}
+VLLM_FORMATS = {fmt.name: fmt for size in GROUP_SIZES for fmt in _int4(size)}
+VLLM_FORMATS["FP8"] = Format("FP8", 1, 1, codec="fp8", has_row_scale=True)
 ALL_FORMATS = FORMATS | VLLM_FORMATS
 
 # Between these, a tensor scale, its reciprocal and every decoded weight are normal float32 numbers.

@@ -1,4 +1,8 @@
-"""Where ggml keeps each bit of a block, as data, and how to put it there and take it back."""
+"""Where ggml keeps each bit of a block, as data, and how to put it there and take it back.
+
+Symbols are a block's codes, scales, offsets and units before packing, each an integer of its own. They are
+uint16 [tiles, blocks, SymbolMap.total, LANES]. A tile is LANES rows, which are solved side by side.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,7 +14,38 @@ from numpy.typing import NDArray
 from quantfleet_kernels.formats import GROUP_SIZES, Format
 from quantfleet_kernels.jit import kernel, read_only
 from quantfleet_kernels.simd import LANES, load, splat, store, to_ints, transpose
-from quantfleet_kernels.symbols import SymbolMap, symbol_map
+
+
+class SymbolMap(NamedTuple):
+    """Where each kind of field starts among a block's symbols. Fields that a format lacks hold nothing."""
+
+    codes: int
+    scales: int
+    offsets: int
+    scale_unit: int
+    offset_unit: int
+    total: int
+
+
+def symbol_map(fmt: Format) -> SymbolMap:
+    assert fmt.grids is not None
+    groups = fmt.block_size // fmt.grids.group_size
+    units = fmt.block_size + 2 * groups
+    return SymbolMap(0, fmt.block_size, fmt.block_size + groups, units, units + 1, units + 2)
+
+
+def symbol_places(fmt: Format, order: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return where each symbol of a row lies, [blocks * total], if its columns were solved in that order.
+
+    order: [columns], a permutation that splits no group or block.
+    """
+    assert fmt.grids is not None
+    at, group_size = symbol_map(fmt), fmt.grids.group_size
+    block, column = np.divmod(np.argsort(order).reshape(-1, fmt.block_size), fmt.block_size)
+    group = column[:, ::group_size] // group_size
+    units = np.broadcast_to([at.scale_unit, at.offset_unit], (len(block), 2))
+    within = np.concatenate([at.codes + column, at.scales + group, at.offsets + group, units], axis=1)
+    return (block[:, :1] * at.total + within).ravel()
 
 
 class Bits(NamedTuple):

@@ -2,21 +2,10 @@
 
 import numpy as np
 
+from quantfleet_kernels import simd
 from quantfleet_kernels.formats import TABLE_POINTS, Grid
 from quantfleet_kernels.jit import helper
-from quantfleet_kernels.simd import (
-    Vector,
-    from_bits,
-    magnitude,
-    maximum,
-    minimum,
-    round_even,
-    splat,
-    to_bits,
-    to_floats,
-    to_ints,
-    where,
-)
+from quantfleet_kernels.simd import Vector, magnitude, maximum, minimum, round_even, splat, where
 
 _EXPONENT_MASK = 0x7F800000
 _MANTISSA_BITS = 23
@@ -33,13 +22,18 @@ def clamp(value: Vector, low: float, high: float) -> Vector:
 @helper
 def spacing(value: Vector, grid: Grid) -> Vector:
     """Return the distance between the grid's points around value."""
-    power_of_two = from_bits(to_bits(value) & _EXPONENT_MASK)
+    power_of_two = simd.from_bits(simd.to_bits(value) & _EXPONENT_MASK)
     return maximum(power_of_two * grid.relative_spacing, grid.finest_spacing)
 
 
 @helper
 def snap(value: Vector, grid: Grid) -> Vector:
-    """Return the nearest point of a grid that is not a table, ties to even."""
+    """Return the nearest point of the grid. Ties go to even, or to a table's lower point, as NaN does."""
+    if grid.is_table:
+        point = splat(_POINTS[0])
+        for index in range(len(_MIDPOINTS)):
+            point = where(value > _MIDPOINTS[index], _POINTS[index + 1], point)
+        return point
     value = clamp(value, grid.low, grid.high)
     if grid.relative_spacing == 0:
         return round_even(value)
@@ -50,31 +44,14 @@ def snap(value: Vector, grid: Grid) -> Vector:
 @helper
 def bit_pattern(point: Vector, grid: Grid) -> Vector:
     """Return the integers that stand for points of the grid."""
+    if grid.is_table:
+        position = splat(0)
+        for index in range(len(_MIDPOINTS)):
+            position = where(point > _MIDPOINTS[index], index + 1, position)
+        return simd.to_ints(position)
     if grid.relative_spacing == 0:
-        return to_ints(point + grid.bias)
+        return simd.to_ints(point + grid.bias)
     gap = spacing(point, grid)
-    doublings = to_floats(to_bits(gap * (1 / grid.finest_spacing)) >> _MANTISSA_BITS) - 127
+    doublings = simd.to_floats(simd.to_bits(gap * (1 / grid.finest_spacing)) >> _MANTISSA_BITS) - 127
     unsigned = magnitude(point) / gap + doublings * (1 / grid.relative_spacing) + grid.bias
-    return to_ints(where(point < 0, unsigned + grid.sign_bit, unsigned))
-
-
-@helper
-def snap_code(value: Vector, grid: Grid) -> Vector:
-    """Like snap, for any grid. A table's ties, and NaN, go to the lower point."""
-    if not grid.is_table:
-        return snap(value, grid)
-    point = splat(_POINTS[0])
-    for index in range(len(_MIDPOINTS)):
-        point = where(value > _MIDPOINTS[index], _POINTS[index + 1], point)
-    return point
-
-
-@helper
-def code_pattern(point: Vector, grid: Grid) -> Vector:
-    """Like bit_pattern, for any grid."""
-    if not grid.is_table:
-        return bit_pattern(point, grid)
-    position = splat(0)
-    for index in range(len(_MIDPOINTS)):
-        position = where(point > _MIDPOINTS[index], index + 1, position)
-    return to_ints(position)
+    return simd.to_ints(where(point < 0, unsigned + grid.sign_bit, unsigned))

@@ -1,4 +1,4 @@
-"""How far one model's predictions are from another's."""
+"""KL divergence: measured between two models' logits, or estimated from gradients of a sampled loss."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -42,3 +42,35 @@ def compare_logits(slices: Iterable[Tensor], targets: Tensor) -> Divergence:
     loss = log_total - true_logit
     kl = gap / mass[0] - log_total[0] + log_total[1]
     return Divergence(kl.clamp(min=0), loss[0], loss[1], (top[0] == top[1]).double())
+
+
+def sample_labels(slices: Iterable[Tensor], seed: int) -> tuple[Tensor, Tensor]:
+    """Draw each position's next token from the model. Return those, and each softmax's log total.
+
+    slices: logits [positions, tokens], covering the vocabulary in order, so that they are never held whole.
+    """
+    random = torch.Generator().manual_seed(seed)  # On the CPU, so that devices agree.
+    log_totals, labels, start = torch.tensor(-torch.inf), torch.tensor(0), 0
+    for logits in slices:
+        own = logits.logsumexp(dim=-1)
+        log_totals = torch.logaddexp(log_totals.to(own), own)
+        within, between = torch.rand(2, len(logits), generator=random).to(logits)
+        drawn = (logits.softmax(dim=-1).cumsum(dim=-1)[:, :-1] < within[:, None]).sum(dim=-1)
+        labels = torch.where(between < (own - log_totals).exp(), start + drawn, labels.to(drawn))
+        start += logits.shape[1]
+    return labels, log_totals
+
+
+def logit_gradient(logits: Tensor, start: int, labels: Tensor, log_totals: Tensor) -> Tensor:
+    """Return the gradient of the labels' negative log-likelihood at the logits of tokens from start on."""
+    tokens = torch.arange(start, start + logits.shape[1], device=logits.device)
+    return (logits - log_totals[:, None]).exp_().sub_((labels[:, None] == tokens).float())
+
+
+def error_cost(gradients: Tensor, error: Tensor) -> float:
+    """Return the KL that error [rows, columns] adds, to second order, over the windows' scored positions.
+
+    gradients: [rows, windows, columns], each window's gradient of the matrix. Rows are rounded
+    independently, so each row of each window is a sample, and a few windows are enough.
+    """
+    return float((gradients @ error[:, :, None]).double().square().sum()) / 2

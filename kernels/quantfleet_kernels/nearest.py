@@ -4,19 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantfleet_kernels.formats import FP16, Format
-from quantfleet_kernels.grids import bit_pattern, clamp, code_pattern, snap, snap_code
+from quantfleet_kernels.grids import bit_pattern, clamp, snap
 from quantfleet_kernels.jit import helper, kernel, read_only
-from quantfleet_kernels.scales import (
-    Floats,
-    choose_stored,
-    choose_unit,
-    fit_group,
-    offset_for,
-    unit_of_offsets,
-)
-from quantfleet_kernels.search import Search, plan_search
+from quantfleet_kernels.scales import choose_stored, choose_unit, fit_group, offset_for, unit_of_offsets
+from quantfleet_kernels.search import Floats, Search, Weighting, plan_search
 from quantfleet_kernels.simd import LANES, Vector, load, maximum, splat, store, transpose
-from quantfleet_kernels.weighting import Weighting
 
 
 def solve(weight: Floats, fmt: Format, weighting: Weighting, tensor_scale: float) -> NDArray[np.uint16]:
@@ -110,5 +102,5 @@ def _solve_block(
         step = scale * scale_unit
         inverse, origin = 1 / step, offset * unit_of_offsets(step, offset_unit, search)
         for column in range(start, stop):
-            code = snap_code((load(values, column) - origin) * inverse, search.codes)
-            store(symbols, search.places.codes + column, code_pattern(code, search.codes))
+            code = snap((load(values, column) - origin) * inverse, search.codes)
+            store(symbols, search.places.codes + column, bit_pattern(code, search.codes))

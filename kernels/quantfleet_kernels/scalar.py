@@ -9,12 +9,11 @@ from quantfleet_kernels import ggml_layout
 from quantfleet_kernels.codec import FeedbackCodec
 from quantfleet_kernels.fields import grid_points
 from quantfleet_kernels.formats import FP16
+from quantfleet_kernels.ggml_layout import symbol_map, symbol_places
 from quantfleet_kernels.nearest import solve
-from quantfleet_kernels.search import plan_search
+from quantfleet_kernels.search import normalize_importance, plan_search
 from quantfleet_kernels.simd import LANES
 from quantfleet_kernels.sweep import sweep
-from quantfleet_kernels.symbols import symbol_map, symbol_places
-from quantfleet_kernels.weighting import normalize_importance
 
 if TYPE_CHECKING:
     from torch import Tensor

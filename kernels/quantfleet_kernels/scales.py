@@ -6,15 +6,12 @@ which has no code for zero: there a stored scale of zero is the only way to stor
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from quantfleet_kernels.formats import FP16, Grid
-from quantfleet_kernels.grids import clamp, snap, snap_code, spacing
+from quantfleet_kernels.grids import clamp, snap, spacing
 from quantfleet_kernels.jit import helper
-from quantfleet_kernels.search import Search
+from quantfleet_kernels.search import Floats, Search
 from quantfleet_kernels.simd import Vector, load, magnitude, maximum, minimum, multiply_add, splat, where
-
-Floats = NDArray[np.float32]
 
 _SMALLEST_STEP = 2.0**-30  # Smaller than any stored step, yet its square is a normal float32.
 _SMALLEST_VARIANCE = 1e-6
@@ -35,7 +32,7 @@ def residual_moments(
     mean_r = mean_rr = mean_rt = splat(0)
     for column in range(len(weights)):
         t = (load(values, column) - offset) * inverse
-        r = t - snap_code(t, codes)
+        r = t - snap(t, codes)
         weighted = r * weights[column]
         mean_r = mean_r + weighted
         mean_rr = multiply_add(weighted, r, mean_rr)

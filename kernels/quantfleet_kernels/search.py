@@ -1,4 +1,4 @@
-"""What the scale search tries for each format: the trade between speed and error, as data."""
+"""What the scale search is given: the trials for each format, and a weight for each column."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantfleet_kernels.formats import FP16, GROUP_SIZES, TABLE, UE4M3_SMALLEST_NORMAL, Format, Grid
+from quantfleet_kernels.ggml_layout import SymbolMap, symbol_map
 from quantfleet_kernels.jit import read_only
-from quantfleet_kernels.symbols import SymbolMap, symbol_map
+
+Floats = NDArray[np.float32]
+
+LEAST_SHARE = 1e-6  # Of the largest, so that a column with no input in calibration still counts a little.
 
 
 class Effort(NamedTuple):
@@ -80,7 +84,7 @@ class Search(NamedTuple):
     has_zero_points: bool
     largest_value: float  # Values saturate at what the format can hold, so squared errors stay finite.
     smallest_scale: float
-    overshoots: NDArray[np.float32]
+    overshoots: Floats
     stored_trials: int
     stored_below: float
     stored_stride: float
@@ -110,3 +114,24 @@ def plan_search(fmt: Format, tensor_scale: float, *, with_feedback: bool = False
         stored_below=effort.stored_below,
         stored_stride=effort.stored_stride,
     )
+
+
+class Weighting(NamedTuple):
+    """Importance of any magnitude, as weights that the float32 search can sum safely."""
+
+    columns: Floats  # [blocks, block_size]: positive, and summing to one in each group.
+    groups: Floats  # [blocks, groups per block]: positive, and summing to one in each block.
+
+
+def normalize_importance(importance: Floats, fmt: Format) -> Weighting:
+    """Normalize importance [columns], which is not negative. Where all of it is zero, weights are even."""
+    assert fmt.grids is not None
+    group_size = fmt.grids.group_size
+    grouped = importance.astype(np.float64).reshape(-1, fmt.block_size // group_size, group_size)
+    return Weighting(_shares(grouped).reshape(-1, fmt.block_size), _shares(grouped.sum(axis=-1)))
+
+
+def _shares(amounts: NDArray[np.float64]) -> Floats:
+    largest = amounts.max(axis=-1, keepdims=True)
+    relative = np.maximum(amounts / np.where(largest > 0, largest, 1), LEAST_SHARE)
+    return read_only((relative / relative.sum(axis=-1, keepdims=True)).astype(np.float32))

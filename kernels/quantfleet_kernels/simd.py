@@ -66,10 +66,30 @@ def _operator(function: Any, vector: VectorType, result: VectorType, emit: Calla
         lower_builtin(function, *operands)(_lowering(emit, vector))
 
 
-def _call(builder: Any, name: str, *operands: Any) -> Any:
-    signature = ir.FunctionType(_FLOATS.llvm, [_FLOATS.llvm] * len(operands))
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32")
-    return builder.call(function, operands)
+def _function(vector: VectorType, result: VectorType, emit: Callable[..., Any]) -> Any:
+    """Return a function for kernels to call. Its scalar arguments are broadcast to `vector`."""
+
+    def typer(typing: Any, *operands: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            values = cgutils.unpack_tuple(builder, args[0])
+            return _lowering(emit, vector)(context, builder, result(*operands), values)
+
+        return result(types.StarArgTuple.from_types(operands)), lower
+
+    return intrinsic(typer)
+
+
+def _conversion(source: VectorType, result: VectorType, instruction: Callable[..., Any]) -> Any:
+    return _function(source, result, lambda builder, lanes: instruction(builder, lanes, result.llvm))
+
+
+def _llvm(name: str) -> Callable[..., Any]:
+    def emit(builder: Any, *operands: Any) -> Any:
+        signature = ir.FunctionType(_FLOATS.llvm, [_FLOATS.llvm] * len(operands))
+        function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32")
+        return builder.call(function, operands)
+
+    return emit
 
 
 def _pick(comparison: str) -> Callable[..., Any]:
@@ -87,49 +107,13 @@ _operator(operator.or_, _INTS, _INTS, ir.IRBuilder.or_)
 _operator(operator.lshift, _INTS, _INTS, ir.IRBuilder.shl)
 _operator(operator.rshift, _INTS, _INTS, ir.IRBuilder.lshr)
 
-
-@intrinsic
-def splat(typing: Any, value: Any) -> Any:
-    return _FLOATS(value), _lowering(lambda builder, lanes: lanes, _FLOATS)
-
-
-@intrinsic
-def minimum(typing: Any, a: Any, b: Any) -> Any:
-    return _FLOATS(a, b), _lowering(_pick("<"), _FLOATS)
-
-
-@intrinsic
-def maximum(typing: Any, a: Any, b: Any) -> Any:
-    return _FLOATS(a, b), _lowering(_pick(">"), _FLOATS)
-
-
-@intrinsic
-def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
-    return _FLOATS(mask, a, b), _lowering(ir.IRBuilder.select, _FLOATS)
-
-
-@intrinsic
-def magnitude(typing: Any, value: Any) -> Any:
-    return _FLOATS(value), _lowering(lambda builder, lanes: _call(builder, "fabs", lanes), _FLOATS)
-
-
-@intrinsic
-def round_even(typing: Any, value: Any) -> Any:
-    return _FLOATS(value), _lowering(lambda builder, lanes: _call(builder, "rint", lanes), _FLOATS)
-
-
-@intrinsic
-def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    return _FLOATS(a, b, c), _lowering(lambda builder, *lanes: _call(builder, "fmuladd", *lanes), _FLOATS)
-
-
-def _conversion(source: VectorType, result: VectorType, instruction: Callable[..., Any]) -> Any:
-    def convert(typing: Any, value: Any) -> Any:
-        return result(source), _lowering(lambda builder, v: instruction(builder, v, result.llvm), source)
-
-    return intrinsic(convert)
-
-
+splat = _function(_FLOATS, _FLOATS, lambda builder, lanes: lanes)
+minimum = _function(_FLOATS, _FLOATS, _pick("<"))
+maximum = _function(_FLOATS, _FLOATS, _pick(">"))
+where = _function(_FLOATS, _FLOATS, ir.IRBuilder.select)  # (mask, a, b)
+magnitude = _function(_FLOATS, _FLOATS, _llvm("fabs"))
+round_even = _function(_FLOATS, _FLOATS, _llvm("rint"))
+multiply_add = _function(_FLOATS, _FLOATS, _llvm("fmuladd"))  # a * b + c
 to_ints = _conversion(_FLOATS, _INTS, ir.IRBuilder.fptosi)
 to_floats = _conversion(_INTS, _FLOATS, ir.IRBuilder.sitofp)
 to_bits = _conversion(_FLOATS, _INTS, ir.IRBuilder.bitcast)

@@ -4,13 +4,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantfleet_kernels.formats import Format
-from quantfleet_kernels.grids import bit_pattern, clamp, code_pattern, snap_code
+from quantfleet_kernels.grids import bit_pattern, clamp, snap
 from quantfleet_kernels.jit import helper, kernel, read_only
 from quantfleet_kernels.nearest import aligned_floats, fit_block
-from quantfleet_kernels.scales import Floats, choose_stored, fit_group, unit_of_offsets
-from quantfleet_kernels.search import Search, plan_search
+from quantfleet_kernels.scales import choose_stored, fit_group, unit_of_offsets
+from quantfleet_kernels.search import Floats, Search, Weighting, normalize_importance, plan_search
 from quantfleet_kernels.simd import LANES, Vector, load, multiply_add, splat, store, transpose
-from quantfleet_kernels.weighting import Weighting, normalize_importance
 
 
 def sweep(
@@ -91,8 +90,8 @@ def _round_group(
     for index in range(len(errors)):
         column = start + index
         value = load(values, column)
-        code = snap_code((value - origin) * inverse, search.codes)
-        store(codes, index, code_pattern(code, search.codes))
+        code = snap((value - origin) * inverse, search.codes)
+        store(codes, index, bit_pattern(code, search.codes))
         rounded = multiply_add(code, step, origin)
         error = rounded - value
         store(values, column, rounded)

@@ -13,10 +13,9 @@ from jobs.policy.schemes import SCHEMES
 from tests.support.checkpoints import decoded, folder_of
 from tests.support.models import SMOLLM, add_mtp, edit_weights, make_model
 from tests.support.runs import manifest_of
-from tests.support.vllm import required_vllm
+from tests.support.vllm import load_with_parameters, required_vllm
 from tests.support.vllm_names import expected_parameters
 from tests.workers.runtimes.checkpoints import kl_from, model_holding
-from workers.runtimes.vllm import check_loading
 
 TOKENS = list(range(40, 72))
 MODELS = {
@@ -87,7 +86,7 @@ def tiny(ray_session, small_data, tmp_path_factory):
         folders |= {f"{name} {variant.name}": folder_of(variant) for variant in result.variants}
     for name, (case, change, _) in DAMAGE.items():
         edit_weights(folders.setdefault(name, shutil.copytree(folders[case], root / name)), change)
-    loaded = check_loading(runtime, list(folders.values()), TOKENS, want_parameters=True)
+    loaded = load_with_parameters(runtime, list(folders.values()), TOKENS, root)
     return dict(zip(folders, zip(folders.values(), loaded, strict=True), strict=True))
 
 

@@ -18,9 +18,10 @@ def test_the_wheel_holds_every_module_and_no_package_called_kernels(tmp_path):
         name for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist() if "dist-info" not in name
     }
     folders = [CHECKOUT / name for name in ("jobs", "workers", "cluster", "kernels/quantfleet_kernels")]
-    assert names == {
-        str(path.relative_to(folder.parent)) for folder in folders for path in folder.rglob("*.py")
-    }
+    files = [
+        (path, folder) for folder in folders for kind in ("*.py", "*.yaml") for path in folder.rglob(kind)
+    ]
+    assert names == {str(path.relative_to(folder.parent)) for path, folder in files}
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["list"], ["status", "none"]])

@@ -12,8 +12,7 @@ import pytest
 import torch
 
 from quantfleet_kernels.encode import encode
-from quantfleet_kernels.factor import Factor
-from quantfleet_kernels.feedback import encode_with_feedback
+from quantfleet_kernels.feedback import Factor, encode_with_feedback
 from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION, tensor_scale
 from quantfleet_kernels.panels import PANEL_WIDTH, Panel, sweep_order
 from tests.support.noise import noise

@@ -3,10 +3,11 @@
 import os
 import zipfile
 
+import numpy as np
 import pytest
 
 from benchmarks.tools import CHECKOUT
-from workers.runtimes.vllm import find_vllm
+from workers.runtimes.vllm import check_loading, find_vllm
 
 
 def vllm_at(python):
@@ -36,3 +37,13 @@ def plugin_wheel(folder, source):
         }.items():
             wheel.writestr(f"tiny_plugin-1.0.dist-info/{name}", text)
     return path
+
+
+def load_with_parameters(runtime, folders, tokens, scratch, plugin=""):
+    """The loader check's results. Each also has `parameters`: decoded, by vLLM's fused names."""
+    wheel = plugin_wheel(scratch, (CHECKOUT / "tests/support/vllm_spy.py").read_text() + plugin)
+    found = check_loading(runtime, folders, tokens, plugins=["tiny"], wheels=[wheel])
+    for folder, loaded in zip(folders, found, strict=True):
+        saved = folder / "parameters.npz"
+        loaded.parameters = dict(np.load(saved)) if saved.exists() else {}
+    return found

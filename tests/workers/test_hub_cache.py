@@ -9,7 +9,7 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from cluster.errors import InputError
 from workers.sources.files import find_file
-from workers.stages.repack import file_digest
+from workers.stages.publish import file_digest
 
 COMMIT, XET_HASH, WEIGHTS = "a" * 40, "b" * 64, b"weights"
 SHA256 = hashlib.sha256(WEIGHTS).hexdigest()

@@ -93,17 +93,13 @@ def _messages(turns: list[Any]) -> list[dict[str, Any]]:
 def _alpaca(row: dict[str, Any]) -> list[dict[str, Any]]:
     if not row.keys() & {"output", "response"}:
         raise ValueError("it has an instruction and no `output`")
-    request = "\n\n".join(
-        filter(None, [_text(row["instruction"]), _text(row.get("input", row.get("context", "")))])
-    )
+    parts = _text(row["instruction"]), _text(row.get("input", row.get("context", "")))
+    request = "\n\n".join(filter(None, parts))
     pairs = [*_list(row.get("history"), "`history`"), [request, row.get("output", row.get("response"))]]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise ValueError("`history` is not a list of pairs")
-    return [
-        {"role": role, "content": said}
-        for pair in pairs
-        for role, said in zip(("user", "assistant"), pair, strict=True)
-    ]
+    turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": said} for role, said in turns]
 
 
 def read_row(value: Any) -> dict[str, Any]:
@@ -116,9 +112,8 @@ def read_row(value: Any) -> dict[str, Any]:
     elif "text" in row:
         return {"text": _text(row["text"]).strip("\n")}
     else:
-        raise ValueError(
-            f"it has only the keys {', '.join(list(row)[:8]) or '(none)'}. Rows must have {FORMS}"
-        )
+        keys = ", ".join(list(row)[:8]) or "(none)"
+        raise ValueError(f"it has only the keys {keys}. Rows must have {FORMS}")
     system = [{"role": "system", "content": row["system"]}] if row.get("system") and turns else []
     tools = [_tool(tool) for tool in _list(row.get("tools"), "`tools`")]
     return {"messages": _messages(system + turns), "tools": tools or None}

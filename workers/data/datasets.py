@@ -42,16 +42,13 @@ def _without_padding(value: Any) -> Any:
 
 
 def _parquet_rows(data: bytes, uri: str) -> Iterator[tuple[str, Any]]:
-    import pyarrow
-    from pyarrow import parquet
+    import pyarrow.parquet
 
-    size = number = 0
+    size, number, limit = 0, 0, 4 * MAX_TEXT_BYTES
     try:
-        for batch in parquet.ParquetFile(io.BytesIO(data)).iter_batches(batch_size=64):
-            if (size := size + batch.nbytes) > 4 * MAX_TEXT_BYTES:
-                raise InputError(
-                    f"{uri} unpacks to over {format_size(4 * MAX_TEXT_BYTES)}. Give a part of it."
-                )
+        for batch in pyarrow.parquet.ParquetFile(io.BytesIO(data)).iter_batches(batch_size=64):
+            if (size := size + batch.nbytes) > limit:
+                raise InputError(f"{uri} unpacks to over {format_size(limit)}. Give a part of it.")
             for row in batch.to_pylist():
                 yield f"row {(number := number + 1)}", _without_padding(row)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
@@ -89,17 +86,12 @@ def _json_rows(text: str, uri: str, is_lines: bool) -> Iterator[tuple[str, Any]]
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _check_depth(row: Any) -> None:
-    level = [row]
-    for _ in range(MAX_ROW_DEPTH):
-        nested = (
-            each.values() if isinstance(each, dict) else each
-            for each in level
-            if isinstance(each, dict | list)
-        )
-        if not (level := [item for items in nested for item in items]):
-            return
-    raise ValueError(f"it is nested deeper than the limit of {MAX_ROW_DEPTH} levels")
+def _check_depth(value: Any, depth: int = 0) -> None:
+    if depth == MAX_ROW_DEPTH:
+        raise ValueError(f"it is nested deeper than the limit of {MAX_ROW_DEPTH} levels")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
 
 
 def _cleaned(rows: Iterator[tuple[str, Any]], uri: str) -> Iterator[bytes]:

@@ -10,12 +10,10 @@ from workers.sources.files import find_file, read_whole
 
 MAX_TEXT_BYTES = 256 * 2**20
 # UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 
 def read_file(uri: str, what: str, limit: int) -> bytes:
@@ -35,7 +33,7 @@ def read_file(uri: str, what: str, limit: int) -> bytes:
 
 def decode_text(data: bytes, where: str) -> str:
     """Accept UTF-8, or UTF-16 and UTF-32 with a byte order mark, and any line ending."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

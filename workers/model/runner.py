@@ -15,7 +15,7 @@ from cluster.errors import InputError
 from cluster.outputs import Context
 from cluster.parallel import read_ahead
 from quantfleet_kernels.activations import round_to_fp8, round_to_nvfp4
-from quantfleet_kernels.sensitivity import logit_gradient
+from quantfleet_kernels.metrics import logit_gradient
 from workers.model.network import Network
 from workers.model.skeleton import Skeleton
 from workers.model.states import State, first_state, floats_in, pack_tensors, unpack_tensors, with_gradients

@@ -13,7 +13,7 @@ from cluster.errors import InputError, QuantfleetError
 from workers.runtimes.runtime import Runtime, ask, child_environment
 from workers.runtimes.server import Server, serving
 
-_WAY_OUT = "Set QUANTFLEET_LLAMA_CPP to the folder that holds a working llama-server."
+_ADVICE = "Set QUANTFLEET_LLAMA_CPP to the folder that holds a working llama-server."
 _FRUGAL = ("--parallel", "1", "--cache-ram", "0", "--fit", "off", "--no-warmup", "--no-webui", "--offline")
 # With no other sampler, so without the penalties that a file may ask for.
 _GREEDY: dict[str, Any] = {"samplers": ["top_k"], "top_k": 1, "return_tokens": True}
@@ -38,12 +38,12 @@ def find_llama_cpp() -> Runtime | None:
     found = shutil.which("llama-server", path=os.path.expanduser(folder) if folder else None)
     if not found:
         if folder:
-            raise InputError(f"{folder} has no llama-server. {_WAY_OUT}")
+            raise InputError(f"{folder} has no llama-server. {_ADVICE}")
         return None
     program = Path(found).absolute()
-    version = re.search(r"^version: (.+)$", ask([program, "--version"], _WAY_OUT), re.MULTILINE)
+    version = re.search(r"^version: (.+)$", ask([program, "--version"], _ADVICE), re.MULTILINE)
     if not version:
-        raise InputError(f"{program} does not print its version as llama-server does. {_WAY_OUT}")
+        raise InputError(f"{program} does not print its version as llama-server does. {_ADVICE}")
     return Runtime("llama.cpp", version[1].strip(), program)
 
 
@@ -65,9 +65,7 @@ def try_gguf(
         *("--gpu-layers", "0", "--device", "none"),
     ]
     # Every flag of the server's has a variable too, and a node's own must not change the verdict.
-    environment = {
-        name: value for name, value in child_environment().items() if not name.startswith("LLAMA_")
-    }
+    environment = {name: v for name, v in child_environment().items() if not name.startswith("LLAMA_")}
     with (
         tempfile.TemporaryDirectory(prefix="quantfleet-llama-") as scratch,
         serving(runtime.name, command, environment, "LLAMA_API_KEY", Path(scratch)) as server,
@@ -90,19 +88,17 @@ def _render(server: Server, chat: Sequence[Mapping[str, Any]]) -> str:
 
 def _reply(server: Server, prompt: Sequence[int], max_tokens: int) -> Reply:
     prompt = [int(token) for token in prompt]
-    tokens, stopped = _generate(server, prompt, max_tokens) or _generate_singly(server, prompt, max_tokens)
+    generated = _generate(server, prompt, max_tokens, cached=False)
+    tokens, stopped = generated or _generate_singly(server, prompt, max_tokens)
     text = server.request("/detokenize", {"tokens": tokens[:-1] if stopped else tokens})["content"]
     return Reply(tokens=tuple(tokens), text=text, stopped=stopped)
 
 
-def _generate(
-    server: Server, prompt: list[int], count: int, cached: bool = False
-) -> tuple[list[int], bool] | None:
+def _generate(server: Server, prompt: list[int], count: int, cached: bool) -> tuple[list[int], bool] | None:
     """None if the reply is not UTF-8. The server treats that as an error, and keeps the tokens to itself."""
+    body = _GREEDY | {"prompt": prompt, "n_predict": count, "cache_prompt": cached}
     try:
-        reply = server.request(
-            "/completion", _GREEDY | {"prompt": prompt, "n_predict": count, "cache_prompt": cached}
-        )
+        reply = server.request("/completion", body)
     except QuantfleetError as error:
         if "Failed to parse input" in str(error).partition("\n")[0]:
             return None
@@ -120,9 +116,7 @@ def _generate_singly(server: Server, prompt: list[int], count: int) -> tuple[lis
         if step := _generate(server, prompt + tokens, 1, cached=True):
             (token,), stopped = step
         else:
-            (position,) = server.request("/completion", peek | {"prompt": prompt + tokens})[
-                "completion_probabilities"
-            ]
-            token = position["top_logprobs"][0]["id"]
+            reply = server.request("/completion", peek | {"prompt": prompt + tokens})
+            token = reply["completion_probabilities"][0]["top_logprobs"][0]["id"]
         tokens.append(token)
     return tokens, stopped

@@ -14,7 +14,7 @@ import httpx2
 
 from cluster import settings
 from cluster.errors import QuantfleetError
-from workers.runtimes.processes import Child, running
+from workers.runtimes.runtime import Child, running
 
 _HOST = "127.0.0.1"
 
@@ -23,7 +23,7 @@ class Refused(QuantfleetError):
     """A server that is still running answered a request with an error."""
 
 
-def patience() -> float:
+def timeout_seconds() -> float:
     """Seconds that a runtime may take to start, to load one checkpoint, or to answer."""
     return settings.seconds("QUANTFLEET_RUNTIME_TIMEOUT", 1800)
 
@@ -43,7 +43,7 @@ class Server:
                 self.child.process.wait(2)  # Its socket closes a moment before it has ended.
             ended = self.child.process.poll() is not None
             what = self.child.ending() if ended else f"gave no answer ({type(error).__name__})"
-            raise QuantfleetError(f"{self.name} {what} at {path}:\n{self.child.last_words()}") from None
+            raise QuantfleetError(f"{self.name} {what} at {path}:\n{self.child.log_tail()}") from None
         if response.is_success:
             return response.json()
         try:
@@ -52,7 +52,7 @@ class Server:
             reason = response.text
         message = f"{self.name} answered {path} with status {response.status_code}: {reason[:500]}"
         if response.is_server_error:
-            raise QuantfleetError(f"{message}\n{self.child.last_words()}")
+            raise QuantfleetError(f"{message}\n{self.child.log_tail()}")
         raise Refused(message)
 
 
@@ -61,26 +61,21 @@ def serving(
     name: str, command: Sequence[str | Path], environment: Mapping[str, str], key_variable: str, scratch: Path
 ) -> Iterator[Server]:
     """The address goes last on the command line. The key does not go there, where any user can read it."""
-    key, port, limit = secrets.token_hex(24), _free_port(), patience()
+    key, port, limit = secrets.token_hex(24), _free_port(), timeout_seconds()
     started = time.monotonic()
+    command = [*command, "--host", _HOST, "--port", str(port)]
+    url, headers = f"http://{_HOST}:{port}", {"Authorization": f"Bearer {key}"}
     with (
-        running(
-            [*command, "--host", _HOST, "--port", str(port)], {**environment, key_variable: key}, scratch
-        ) as child,
-        httpx2.Client(
-            base_url=f"http://{_HOST}:{port}",
-            headers={"Authorization": f"Bearer {key}"},
-            timeout=limit,
-            trust_env=False,  # No proxy.
-        ) as client,
+        running(command, {**environment, key_variable: key}, scratch) as child,
+        httpx2.Client(base_url=url, headers=headers, timeout=limit, trust_env=False) as client,  # No proxy.
     ):
         while not _is_healthy(client):
             if child.process.poll() is not None:
-                raise QuantfleetError(f"{name} {child.ending()} before it was ready:\n{child.last_words()}")
+                raise QuantfleetError(f"{name} {child.ending()} before it was ready:\n{child.log_tail()}")
             if time.monotonic() - started > limit:
                 raise QuantfleetError(
                     f"{name} was not ready after {limit:g} s. QUANTFLEET_RUNTIME_TIMEOUT can allow it more.\n"
-                    f"{child.last_words()}"
+                    f"{child.log_tail()}"
                 )
             time.sleep(0.05)
         yield Server(name, child, client, time.monotonic() - started)

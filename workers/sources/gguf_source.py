@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from gguf import GGUFValueType
 
@@ -12,7 +12,7 @@ from cluster.blobs import Blob
 from cluster.documents import fingerprint
 from cluster.errors import InputError, StoreError, Unavailable
 from cluster.store import is_s3
-from workers.containers.gguf.header import Typed, pack_header, read_gguf_header
+from workers.containers.gguf.header import GgufHeader, Typed, pack_header, read_gguf_header
 from workers.containers.gguf.rope import ROPE_DIVISORS
 from workers.sources.files import is_on_hub, locate, range_reader
 from workers.sources.source import Source, WeightFile
@@ -22,7 +22,7 @@ MAX_PARTS = 4096
 _PART = r"-\d{5}-of-(\d{5})\.gguf$"
 
 
-def full_uri(uri: str) -> str:
+def _full_uri(uri: str) -> str:
     """OWNER/REPO/FILE is on the Hub, unless there is a folder called OWNER."""
     is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[^/]+)?/.+", uri)
     return f"hf://{uri}" if is_hub_id and not Path(uri.partition("/")[0]).exists() else uri
@@ -36,43 +36,39 @@ def _part_names(name: str) -> list[str]:
     return [f"{name[: split.start()]}-{number:05}-of-{split[1]}.gguf" for number in numbers]
 
 
-def read_parts(uri: str) -> tuple[tuple[WeightFile, ...], dict[str, Typed]]:
-    """Return the parts, and the first one's metadata. `uri` is a path, an S3 URI or OWNER/REPO/FILE."""
-    parts, fields = [], None
+def read_parts(uri: str) -> tuple[tuple[WeightFile, ...], GgufHeader]:
+    """Return the parts, and the first one's header. `uri` is a path, an S3 URI or OWNER/REPO/FILE."""
+    parts, first = [], None
     try:
-        describe, name = locate(full_uri(uri))
+        describe, name = locate(_full_uri(uri))
         for file in map(describe, _part_names(name)):
             header = read_gguf_header(range_reader(file.location), file.size, file.name)
-            fields = header.fields if fields is None else fields
+            first = first or header
             parts.append(WeightFile(**file.model_dump(), tensors=tuple(header.tensors)))
     except (StoreError, Unavailable) as error:
         raise InputError(f"Cannot read the GGUF file. {error}") from None
-    count = _value(fields or {}, "split.count")
+    assert first is not None
+    count = first.metadata.get("split.count")
     if count and count != len(parts):
         raise InputError(f"{name} is one of {count} parts. Give them their NAME-00001-of-0000N.gguf names.")
-    return tuple(parts), fields or {}
-
-
-def _value(fields: dict[str, Typed], key: str) -> Any:
-    return fields[key].value if key in fields else None
+    return tuple(parts), first
 
 
 def resolve_gguf(uri: str) -> tuple[tuple[WeightFile, ...], str | None]:
     """Return the parts, and a hash of the vocabulary."""
-    parts, fields = read_parts(uri)
-    tokens = _value(fields, "tokenizer.ggml.tokens")
+    parts, header = read_parts(uri)
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
     return parts, vocabulary_hash(tokens) if isinstance(tokens, list) else None
 
 
 def resolve_gguf_source(uri: str, keep: Callable[[bytes], Blob]) -> Source:
-    parts, fields = read_parts(uri)
-    first = parts[0]
-    if not isinstance(_value(fields, "general.architecture"), str):
+    parts, header = read_parts(uri)
+    first, fields = parts[0], header.fields
+    if not isinstance(header.metadata.get("general.architecture"), str):
         raise InputError(f"{first.name} names no architecture, so it is not a model.")
+    # Planning needs this one small tensor, so it travels with the metadata.
     for part, entry in ((file, tensor) for file in parts for tensor in file.tensors):
-        if (
-            entry.name == ROPE_DIVISORS and entry.type == "F32" and entry.size <= 2**16
-        ):  # Planning needs these.
+        if entry.name == ROPE_DIVISORS and entry.type == "F32" and entry.size <= 2**16:
             divisors = decode(range_reader(part.location)(entry.offset, entry.size), "F32", entry.size // 4)
             fields[ROPE_DIVISORS] = Typed(GGUFValueType.FLOAT32, divisors[0].tolist())
     kind: Literal["hub", "folder", "s3"] = "s3" if is_s3(uri) else "folder"
@@ -80,7 +76,7 @@ def resolve_gguf_source(uri: str, keep: Callable[[bytes], Blob]) -> Source:
     if is_on_hub(first.location):
         repo = first.location.removeprefix("hf://").partition("@")[0]
         kind, identifier, revision = "hub", repo, first.stamp
-    license_name = _value(fields, "general.license")
+    license_name = header.metadata.get("general.license")
     return Source(
         kind=kind,
         id=identifier,

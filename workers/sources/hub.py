@@ -46,10 +46,21 @@ def _explain_errors(repo: str) -> Iterator[None]:
 
 
 def _address(repo: str) -> dict[str, Any]:
-    is_data = repo.startswith("datasets/") and repo.count("/") == 2
-    return (
-        {"repo_id": repo.removeprefix("datasets/"), "repo_type": "dataset"} if is_data else {"repo_id": repo}
-    )
+    if repo.startswith("datasets/") and repo.count("/") == 2:
+        return {"repo_id": repo.removeprefix("datasets/"), "repo_type": "dataset"}
+    return {"repo_id": repo}
+
+
+def _parse(location: str) -> tuple[str, dict[str, Any]]:
+    """A file's repository, and the arguments by which huggingface_hub's functions find the file."""
+    repo, _, rest = location.removeprefix(SCHEME).partition("@")
+    commit, _, name = rest.partition("/")
+    return repo, _address(repo) | {"filename": name, "revision": commit}
+
+
+def _cached_path(file: dict[str, Any]) -> Path | None:
+    path = hub.try_to_load_from_cache(**file)
+    return Path(path) if isinstance(path, str) else None
 
 
 class HubRepository:
@@ -57,67 +68,51 @@ class HubRepository:
 
     def __init__(self, model: str) -> None:
         self.repo, _, revision = model.partition("@")
-        address = _address(self.repo)
+        address: dict[str, Any] = _address(self.repo) | {"revision": revision or None}
         with _explain_errors(model):
             hub.utils.validate_repo_id(address["repo_id"])
             if constants.HF_HUB_OFFLINE:
                 # The pattern matches nothing, so that a snapshot with only some of its files will do.
-                snapshot = Path(
-                    hub.snapshot_download(**address, revision=revision or None, allow_patterns="/")
-                )
+                snapshot = Path(hub.snapshot_download(**address, allow_patterns="/"))
                 self.commit = snapshot.name
                 self.names = sorted(path.name for path in snapshot.iterdir() if path.is_file())
             else:
-                info = hub.repo_info(**address, revision=revision or None, timeout=_TIMEOUT_SECONDS)
+                info = hub.repo_info(**address, timeout=_TIMEOUT_SECONDS)
                 self.commit = str(info.sha)
                 self.names = sorted(file.rfilename for file in getattr(info, "siblings", None) or [])
 
     def describe(self, name: str) -> RemoteFile:
+        location = f"{SCHEME}{self.repo}@{self.commit}/{name}"
+        _, file = _parse(location)
         with _explain_errors(self.repo):
-            if path := _cached_path(self.repo, self.commit, name):
+            if path := _cached_path(file):
                 # Only the first link names the ETag: Xet adds a second, to a file named by its own hash.
                 size, etag = path.stat().st_size, path.readlink().name if path.is_symlink() else ""
             else:
-                url = hub.hf_hub_url(**_address(self.repo), filename=name, revision=self.commit)
-                metadata = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
+                metadata = hub.get_hf_file_metadata(hub.hf_hub_url(**file), timeout=_TIMEOUT_SECONDS)
                 size, etag = metadata.size or 0, metadata.etag or ""
         sha256 = etag if re.fullmatch(r"[0-9a-f]{64}", etag) else None
-        location = f"{SCHEME}{self.repo}@{self.commit}/{name}"
         return RemoteFile(name=name, location=location, size=size, stamp=self.commit, sha256=sha256)
-
-
-def _cached_path(repo: str, commit: str, name: str) -> Path | None:
-    path = hub.try_to_load_from_cache(**_address(repo), filename=name, revision=commit)
-    return Path(path) if isinstance(path, str) else None
-
-
-def _parse(location: str) -> tuple[str, str, str]:
-    repo, _, rest = location.removeprefix(SCHEME).partition("@")
-    commit, _, name = rest.partition("/")
-    return repo, commit, name
 
 
 def download(location: str) -> bytes:
     """A small file, through the Hub's local cache."""
-    repo, commit, name = _parse(location)
+    repo, file = _parse(location)
     with _explain_errors(repo):
-        path = _cached_path(repo, commit, name)
-        return Path(
-            path or hub.hf_hub_download(**_address(repo), filename=name, revision=commit)
-        ).read_bytes()
+        return Path(_cached_path(file) or hub.hf_hub_download(**file)).read_bytes()
 
 
 def read_hub_range(location: str, start: int, length: int) -> bytes:
-    repo, commit, name = _parse(location)
-    if path := _cached_path(repo, commit, name):
-        with path.open("rb") as file:
-            file.seek(start)
-            return file.read(length)
+    repo, file = _parse(location)
+    if path := _cached_path(file):
+        with path.open("rb") as cached:
+            cached.seek(start)
+            return cached.read(length)
     if length == 0:
         return b""
     headers = {**build_hf_headers(), "Range": f"bytes={start}-{start + length - 1}"}
     with _explain_errors(repo):
-        url = hub.hf_hub_url(**_address(repo), filename=name, revision=commit)
+        url = hub.hf_hub_url(**file)
         response = http_backoff("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS)
         hub.utils.hf_raise_for_status(response)
     # A mirror that ignores ranges sends the whole file.

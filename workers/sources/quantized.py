@@ -20,13 +20,11 @@ class Unpacking:
 
 
 def _refuse(model: str, sign: str, *, can_be_decoded: bool) -> InputError:
-    way_out = (
-        "or pass --allow-requantize and accept the errors of both roundings"
-        if can_be_decoded
-        else "since quantfleet cannot decode this kind"
-    )
+    advice = "since quantfleet cannot decode this kind"
+    if can_be_decoded:
+        advice = "or pass --allow-requantize and accept the errors of both roundings"
     return InputError(
-        f"{model} is already quantized ({sign}). Give the model that it was made from, {way_out}."
+        f"{model} is already quantized ({sign}). Give the model that it was made from, {advice}."
     )
 
 
@@ -63,9 +61,8 @@ def unpack_safetensors(
     """`declared` is the config's quantization_config."""
     found = Unpacking(dict(entries))
     foreign = next((name for name in entries if name.endswith((*_OTHER_PACKINGS, ".pre_quant_scale"))), None)
-    modules = [
-        name.rpartition(".")[0] for name in entries if name.endswith((".weight_scale", ".weight_scale_inv"))
-    ]
+    scales = (name for name in entries if name.endswith((".weight_scale", ".weight_scale_inv")))
+    modules = [name.rpartition(".")[0] for name in scales]
     known = {f"{module}.{part}" for module in modules for part in WEIGHT_PARTS}
     codes = (name for name, e in entries.items() if e.type.startswith(("F8", "U8")) and len(e.shape) > 1)
     foreign = foreign or next((name for name in codes if name not in known), None)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -41,14 +42,12 @@ class _Folder:
     """A local folder or an S3 prefix, with the methods of a HubRepository."""
 
     def __init__(self, uri: str) -> None:
-        self._store = open_store(uri)
-        self.names = [entry.key for entry in self._store.entries(recursive=False)]
-        for folder in self._store.folders(""):
+        store = open_store(uri)
+        self.describe = partial(describe_file, store)
+        self.names = [entry.key for entry in store.entries(recursive=False)]
+        for folder in store.folders(""):
             is_read = folder == "additional_chat_templates"
-            self.names += [entry.key for entry in self._store.entries(folder)] if is_read else [f"{folder}/"]
-
-    def describe(self, name: str) -> RemoteFile:
-        return describe_file(self._store, name)
+            self.names += [entry.key for entry in store.entries(folder)] if is_read else [f"{folder}/"]
 
 
 def _weight_names(names: list[str], index: bytes | None, model: str) -> list[str]:
@@ -101,10 +100,9 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
         kind, identifier, revision = "hub", place.repo, place.commit
     if "config.json" not in place.names:
         gguf = next((name for name in place.names if name.endswith(".gguf") and "mmproj" not in name), None)
-        advice = (
-            f"Name a file in it, as in {model}/{gguf}." if gguf else "Give a model as transformers saves it."
-        )
-        raise InputError(f"{model} has no config.json. {advice}")
+        if gguf:
+            raise InputError(f"{model} has no config.json. Name a file in it, as in {model}/{gguf}.")
+        raise InputError(f"{model} has no config.json. Give a model as transformers saves it.")
 
     def read_side_file(name: str) -> bytes:
         file = place.describe(name)
@@ -116,17 +114,14 @@ def _resolve(model: str, keep: Callable[[bytes], Blob]) -> Source:
     with ThreadPoolExecutor(8) as pool:
         card = pool.submit(lambda: read_side_file("README.md") if "README.md" in place.names else b"")
         side_files = dict(zip(wanted, pool.map(read_side_file, wanted), strict=True))
-        if any(
-            b'"auto_map"' in side_files.get(name, b"") for name in ("config.json", "tokenizer_config.json")
-        ):
-            # Runtimes need these. Here they are only copied.
-            wanted += (
-                own := [name for name in place.names if name not in wanted and _OWN_CODE.fullmatch(name)]
-            )
+        configs = (side_files.get(name, b"") for name in ("config.json", "tokenizer_config.json"))
+        if any(b'"auto_map"' in config for config in configs):
+            # The model's own code, which runtimes need. Here it is only copied.
+            own = [name for name in place.names if name not in wanted and _OWN_CODE.fullmatch(name)]
             side_files |= zip(own, pool.map(read_side_file, own), strict=True)
         names = _weight_names(place.names, side_files.get(INDEX), model)
         weights = tuple(pool.map(lambda name: _with_header(place.describe(name), model), names))
-    unused = [name for name in place.names if name not in (*wanted, *names) and not name.startswith(".")]
+    unused = [name for name in place.names if name not in (*side_files, *names) and not name.startswith(".")]
     return Source(
         kind=kind,
         id=identifier,

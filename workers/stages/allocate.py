@@ -13,7 +13,7 @@ from workers.stages.gradients import SENSITIVITY_STAGE
 Options = Mapping[str, Mapping[str, tuple[int, float]]]  # By tensor, then type: its size and its cost.
 # The head and embeddings are the largest single choices, and their costs depend most on the text.
 _ENDS = ("token_embd.weight", "output.weight")
-_CAUTION = 3
+_CAUTION = 3  # One trial multiplies their costs by this, in case the text understates them.
 
 
 def cheapest(options: Options, budget: int, slack: int) -> dict[str, str]:
@@ -29,11 +29,9 @@ def cheapest(options: Options, budget: int, slack: int) -> dict[str, str]:
     unit, costs = np.median(sizes), costs / (np.median(costs[costs > 0]) if costs.any() else 1)
     for least in (budget - slack, 0):
         for margin in (0, 1e-6, 1e-4):
-            within = LinearConstraint(sizes / unit, least / unit, budget * (1 - margin) / unit)
+            fits = LinearConstraint(sizes / unit, least / unit, budget * (1 - margin) / unit)
             limits = {"mip_rel_gap": 1e-3, "node_limit": 20_000}  # No time limit: it would not be repeatable.
-            found = milp(
-                costs, constraints=[one_each, within], integrality=1, bounds=(0, 1), options=limits
-            ).x
+            found = milp(costs, integrality=1, bounds=(0, 1), constraints=[one_each, fits], options=limits).x
             if found is None:
                 break
             if sizes[found > 0.5].sum() <= budget:
@@ -57,11 +55,9 @@ class Allocate(Output):
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Allocations]]:
         for output in batch:
-            costs = {
-                name: by_type
-                for ref in output.costs
-                for name, by_type in context.load(ref, Costs).by_tensor.items()
-            }
+            costs: dict[str, dict[str, float]] = {}
+            for ref in output.costs:
+                costs |= context.load(ref, Costs).by_tensor
             trials = [(1, {}), (_CAUTION, {}), *([(1, output.floor)] if output.floor else [])]
             found = [output._solve(costs, *trial) for trial in trials]
             yield output, Allocations(types=[each for i, each in enumerate(found) if each not in found[:i]])

@@ -43,7 +43,7 @@ def _costs(
 ) -> dict[str, float]:
     import torch
 
-    from quantfleet_kernels.sensitivity import error_cost
+    from quantfleet_kernels.metrics import error_cost
 
     pieces = {
         kind: context.load(ref, EncodedTensor).tensor.read_pieces(context)

@@ -31,7 +31,7 @@ class SampleLabels(ModelOutput):
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Sampled]]:
         import torch
 
-        from quantfleet_kernels.sensitivity import sample_labels
+        from quantfleet_kernels.metrics import sample_labels
 
         for output in batch:
             with running(output.network, output.weights, context) as runner:

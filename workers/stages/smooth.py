@@ -35,11 +35,10 @@ class Norm(Value):
 
 
 def _round_trip(fmt: Format, rows: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
-    from quantfleet_kernels.encode import encode
-    from workers.solving import decode_rows
+    from quantfleet_kernels.encode import codec_for, encode
 
     scale = tensor_scale(fmt, np.abs(rows).max())
-    return decode_rows(encode(rows, fmt, importance, scale), fmt, rows.shape[1]) * np.float32(scale)
+    return codec_for(fmt, rows.shape[1]).decode(encode(rows, fmt, importance, scale)) * np.float32(scale)
 
 
 class SearchScales(Output):

@@ -10,7 +10,7 @@ from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Output
 from workers.data.windows import Windows
-from workers.tokenizer.encoder import Encoder
+from workers.tokenizer import Encoder
 
 # No real text has longer tokens on average, so this much text for each token is always enough.
 CHARACTERS_PER_TOKEN = 16

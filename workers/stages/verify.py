@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field
@@ -32,11 +32,10 @@ class Trial(Value):
 
 @contextmanager
 def _on_disk(files: Folder, context: Context) -> Iterator[Path]:
-    (scratch := context.blobs.store.scratch_folder()).mkdir(parents=True, exist_ok=True)
-    # Links to a local store need no room.
-    with tempfile.TemporaryDirectory(
-        prefix=".quantfleet-", dir=None if context.blobs.store.is_local else scratch
-    ) as folder:
+    store = context.blobs.store
+    (scratch := store.scratch_folder()).mkdir(parents=True, exist_ok=True)
+    parent = None if store.is_local else scratch  # Links to a local store need no room.
+    with tempfile.TemporaryDirectory(prefix=".quantfleet-", dir=parent) as folder:
         for name, file in files.items():
             blob = file if isinstance(file, Blob) else context.load(file, StoredFile).file
             context.blobs.place(blob, Path(folder) / name)
@@ -78,9 +77,8 @@ class TryInLlamaCpp(InRuntime):
             with _on_disk(output.files, context) as folder:
                 asked = folder / min(output.files), output.probes, output.prompts, output.chat
                 try:
-                    trial = LlamaCppTrial(
-                        tried=try_gguf(runtime, *asked, max_tokens=output.max_tokens, threads=context.threads)
-                    )
+                    tried = try_gguf(runtime, *asked, max_tokens=output.max_tokens, threads=context.threads)
+                    trial = LlamaCppTrial(tried=tried)
                 except QuantfleetError as error:
                     trial = LlamaCppTrial(error=_without_paths(error, folder))
             yield output, trial
@@ -89,8 +87,10 @@ class TryInLlamaCpp(InRuntime):
 class InVllm(InRuntime):
     plugins: tuple[str, ...]
 
-    def wheels(self, folder: Path) -> list[Path]:
-        return [folder / name for name in self.files if name.endswith(".whl")]
+    def extensions(self, folder: Path) -> dict[str, Any]:
+        """The plugins to enable and the wheels to install, as `serve` and `check_loading` take them."""
+        wheels = [folder / name for name in self.files if name.endswith(".whl")]
+        return {"plugins": self.plugins, "wheels": wheels}
 
 
 class ServingTrial(Trial):
@@ -107,17 +107,9 @@ class ServeInVllm(InVllm):
         for output in batch:
             runtime = output.installed()
             with _on_disk(output.files, context) as folder:
+                given: dict[str, Any] = dict(output.extensions(folder), flags=output.flags, gpus=context.gpus)
                 try:
-                    served = serve(
-                        runtime,
-                        folder,
-                        output.canaries,
-                        plugins=output.plugins,
-                        wheels=output.wheels(folder),
-                        flags=output.flags,
-                        gpus=context.gpus,
-                    )
-                    trial = ServingTrial(served=served)
+                    trial = ServingTrial(served=serve(runtime, folder, output.canaries, **given))
                 except InputError:
                     raise
                 except QuantfleetError as error:
@@ -160,19 +152,12 @@ class LoadInVllm(InVllm):
         runtime = first.installed()
         with ExitStack() as stack:
             folders = [stack.enter_context(_on_disk(output.files, context)) for output in batch]
-            loaded = check_loading(
-                runtime, folders, first.tokens, plugins=first.plugins, wheels=first.wheels(folders[0])
-            )
+            loaded = check_loading(runtime, folders, first.tokens, **first.extensions(folders[0]))
         for output, folder, found in zip(batch, folders, loaded, strict=True):
-            kl = (
-                output.ours.kl_to(found.logits, context) if output.ours and found.logits is not None else None
-            )
-            yield (
-                output,
-                LoadingTrial(
-                    error=_without_paths("; ".join(found.problems[:5]), folder) or None,
-                    unsupported=found.unsupported and _without_paths(found.unsupported, folder),
-                    kl=kl,
-                    no_kl_because=found.no_logits_because and _without_paths(found.no_logits_because, folder),
-                ),
-            )
+            kl = None
+            if output.ours and found.logits is not None:
+                kl = output.ours.kl_to(found.logits, context)
+            error = _without_paths("; ".join(found.problems[:5]), folder) or None
+            unsupported = found.unsupported and _without_paths(found.unsupported, folder)
+            because = found.no_logits_because and _without_paths(found.no_logits_because, folder)
+            yield output, LoadingTrial(error=error, unsupported=unsupported, kl=kl, no_kl_because=because)

@@ -1,1 +1,1 @@
-"""Triton twins of the CPU kernels. Each module mirrors the one of its name in the parent package."""
+"""Triton twins of the CPU kernels. The modules of the parent package explain the methods."""

@@ -9,29 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantfleet_kernels import weighting
+from quantfleet_kernels.cuda import scales
 from quantfleet_kernels.cuda.grids import snap
 from quantfleet_kernels.cuda.nearest import TILE_WARPS
-from quantfleet_kernels.cuda.scales import (
-    choose_stored,
-    choose_units,
-    fit_groups,
-    inverse_of,
-    saturate,
-    unit_of_offsets,
-)
-from quantfleet_kernels.cuda.search import search_on
-from quantfleet_kernels.cuda.symbols import (
-    LANES,
-    block_fields,
-    empty_symbols,
-    load_units,
-    store_groups,
-    store_units,
-)
+from quantfleet_kernels.cuda.symbols import LANES, block_fields, empty_symbols, store_groups, store_units
 from quantfleet_kernels.formats import Format
+from quantfleet_kernels.search import LEAST_SHARE
 
-_LEAST_SHARE = tl.constexpr(weighting._LEAST_SHARE)
+_LEAST_SHARE = tl.constexpr(LEAST_SHARE)
 _UPDATE_COLUMNS = tl.constexpr(64)
 _WEIGHTS_PER_WARP = 128  # Four to a thread: one vector load, and little to do between dependent columns.
 
@@ -40,7 +25,7 @@ def sweep(
     values: Tensor, carry: Tensor, importance: Tensor, fmt: Format, tensor_scale: float
 ) -> tuple[Tensor, Tensor]:
     """Do what FeedbackCodec.round describes, on the device of values and without waiting for it."""
-    search, overshoots = search_on(values.device, fmt, tensor_scale, with_feedback=True)
+    search, overshoots = scales.search_on(values.device, fmt, tensor_scale, with_feedback=True)
     symbols, panel = empty_symbols(values, fmt), values.clone(memory_format=torch.contiguous_format)
     carry, importance = carry.contiguous(), importance.contiguous()
     grid, width = (len(symbols),), panel.shape[1]
@@ -82,10 +67,10 @@ def fit_units(
     member = tl.arange(0, search.group_size)[None, None, :]
     column = block * search.block_size + group * search.group_size + member
     row = tl.program_id(0).to(tl.int64) * LANES + lane
-    values = saturate(tl.load(panel + row * width + column), search)
+    values = scales.saturate(tl.load(panel + row * width + column), search)
     costs = tl.load(importance + tl.broadcast_to(column, values.shape))
-    fit = fit_groups(values, _shares(costs, 2), overshoots, search)
-    scale_unit, dmin = choose_units(fit, _shares(tl.sum(costs, 2, keep_dims=True), 1), search)
+    fit = scales.fit_groups(values, _shares(costs, 2), overshoots, search)
+    scale_unit, dmin = scales.choose_units(fit, _shares(tl.sum(costs, 2, keep_dims=True), 1), search)
     store_units(block_fields(symbols, lane, block, width, search), scale_unit, dmin, search)
 
 
@@ -114,17 +99,17 @@ def sweep_groups(
     scale_unit, offset_unit = 1.0, 1.0
     if search.has_block_units:
         header = block_fields(symbols, lane, first_group // block_groups, width, search)
-        scale_unit, dmin = load_units(header, search)
-        offset_unit = -dmin
+        scale_unit = _load_half(header + search.places.scale_unit * LANES)
+        offset_unit = -_load_half(header + search.places.offset_unit * LANES)
 
     for group in range(first_group, stop_group):
         start = group * size
-        values = saturate(tl.load(rows + start + member), search)
+        values = scales.saturate(tl.load(rows + start + member), search)
         weights = _shares(tl.load(importance + start + member), 1)
-        fit = fit_groups(values, weights, overshoots, search)
-        scale, offset = choose_stored(values, weights, fit, scale_unit, offset_unit, search)
+        fit = scales.fit_groups(values, weights, overshoots, search)
+        scale, offset = scales.choose_stored(values, weights, fit, scale_unit, offset_unit, search)
         step = scale * scale_unit
-        origin = offset * unit_of_offsets(step, offset_unit, search)
+        origin = offset * scales.unit_of_offsets(step, offset_unit, search)
         own_carry = carry + start * width
         wanted, codes = _round_group(values, step, origin, own_carry + start, width, member, search)
         decoded = codes * step + origin
@@ -134,6 +119,11 @@ def sweep_groups(
         tl.store(rows + start + member, decoded)
         _pass_on(rows, decoded - wanted, own_carry, start + size, width)
         tl.debug_barrier()  # The next group is read by other threads than those that updated it.
+
+
+@triton.jit
+def _load_half(symbol: tl.tensor) -> tl.tensor:
+    return tl.load(symbol).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
@@ -147,7 +137,7 @@ def _round_group(
     search: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return each value as it stood when its turn came, and its code. corner is the group's own carry."""
-    inverse = inverse_of(step)
+    inverse = scales.inverse_of(step)
     # Unrolled a little, so that the loads of carry overlap the chain from column to column.
     for index in tl.range(search.group_size, loop_unroll_factor=4):
         parts = tl.load(corner + index * width + member)
@@ -163,9 +153,7 @@ def _pass_on(rows: tl.tensor, errors: tl.tensor, carry: tl.tensor, stop: tl.tens
     sources = carry + tl.arange(0, errors.shape[1])[:, None] * width
     for left in range(stop, width, _UPDATE_COLUMNS):
         column = left + tl.arange(0, _UPDATE_COLUMNS)[None, :]
-        later, parts = (
-            tl.load(rows + column, column < width, 0.0),
-            tl.load(sources + column, column < width, 0.0),
-        )
+        later = tl.load(rows + column, column < width, 0.0)
+        parts = tl.load(sources + column, column < width, 0.0)
         # Tensor cores would round the operands to ten bits.
         tl.store(rows + column, tl.dot(errors, parts, later, input_precision="ieee"), column < width)

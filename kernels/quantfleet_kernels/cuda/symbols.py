@@ -8,7 +8,7 @@ from torch import Tensor
 from quantfleet_kernels import simd
 from quantfleet_kernels.cuda.grids import bit_pattern
 from quantfleet_kernels.formats import Format
-from quantfleet_kernels.symbols import symbol_map
+from quantfleet_kernels.ggml_layout import symbol_map
 
 LANES = tl.constexpr(simd.LANES)
 
@@ -33,13 +33,6 @@ def block_fields(
 def store_units(fields: tl.tensor, scale_unit: tl.tensor, dmin: tl.tensor, search: tl.constexpr) -> None:
     tl.store(fields + search.places.scale_unit * LANES, bit_pattern(scale_unit, search.units))
     tl.store(fields + search.places.offset_unit * LANES, bit_pattern(dmin, search.units))
-
-
-@triton.jit
-def load_units(fields: tl.tensor, search: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    scale_unit = tl.load(fields + search.places.scale_unit * LANES).to(tl.float16, bitcast=True)
-    dmin = tl.load(fields + search.places.offset_unit * LANES).to(tl.float16, bitcast=True)
-    return scale_unit.to(tl.float32), dmin.to(tl.float32)
 
 
 @triton.jit

@@ -58,7 +58,7 @@ def compile_launches(capability, fmt):
 
     from quantfleet_kernels.cuda.nearest import solve
     from quantfleet_kernels.cuda.sweep import sweep
-    from quantfleet_kernels.weighting import normalize_importance
+    from quantfleet_kernels.search import normalize_importance
 
     driver = mock.Mock(["get_current_device", "get_current_stream", "get_current_target"])
     driver.get_current_device.return_value = capability  # Triton keeps one target for each device.

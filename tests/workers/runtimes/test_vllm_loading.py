@@ -9,7 +9,7 @@ import torch
 
 from cluster.errors import InputError, QuantfleetError
 from tests.support.models import edit_json, edit_weights
-from tests.support.vllm import plugin_wheel, required_vllm, vllm_at
+from tests.support.vllm import load_with_parameters, required_vllm, vllm_at
 from tests.support.vllm_names import expected_parameters
 from tests.workers.runtimes.checkpoints import kl_from, write_checkpoint
 from workers.runtimes.runtime import Runtime
@@ -128,8 +128,7 @@ def checked(tmp_path_factory):
     edit_weights(add("nested", "qwen3_5_text", "W4A16"), rename("model.", "model.language_model."))
     for case in DENSE + EXPERTS_AND_DELTA_NET + FAMILIES:
         add(case, *case)
-    plugin = {"plugins": ["tiny"], "wheels": [plugin_wheel(root, PLUGIN)]}
-    found = check_loading(runtime, list(folders.values()), TOKENS, want_parameters=True, **plugin)
+    found = load_with_parameters(runtime, list(folders.values()), TOKENS, root, PLUGIN)
     return {case: (loaded, *written[case]) for case, loaded in zip(folders, found, strict=True)}
 
 

@@ -122,7 +122,7 @@ def test_a_server_that_is_never_ready_is_given_up(mock, tmp_path, monkeypatch):
 
 def test_a_worker_that_is_killed_leaves_no_server(tmp_path):
     script = (
-        "import os, pathlib, sys, time; from workers.runtimes.processes import running\n"
+        "import os, pathlib, sys, time; from workers.runtimes.runtime import running\n"
         "with running(['sh', '-c', 'sleep 60 & echo $$ $! >new; mv new pids; wait'], os.environ, "
         "pathlib.Path(sys.argv[1])): time.sleep(60)"
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter
 from gguf import GGUFValueType as Kind
 
 from cluster.errors import InputError
@@ -19,19 +19,7 @@ MAGIC = b"GGUF"
 ALIGNMENT = 32
 MAX_HEADER_BYTES = 128 * 2**20
 _MAX_DIMENSIONS = 4
-_CODES = {
-    Kind.UINT8: "B",
-    Kind.INT8: "b",
-    Kind.UINT16: "H",
-    Kind.INT16: "h",
-    Kind.UINT32: "I",
-    Kind.INT32: "i",
-    Kind.UINT64: "Q",
-    Kind.INT64: "q",
-    Kind.FLOAT32: "f",
-    Kind.FLOAT64: "d",
-    Kind.BOOL: "?",
-}
+_CODES = GGUFWriter._simple_value_packing  # The struct code of each kind of number.
 _USUAL_KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32, str: Kind.STRING}
 
 
@@ -148,10 +136,9 @@ def _parse(cursor: _Cursor, size: int) -> GgufHeader:
         length = stored_bytes(type_name, shape)
         if start + offset < end or start + offset + length > size:
             raise ValueError(f"{name} overlaps another tensor or runs past the file's {size:,} bytes")
-        tensors.append(
-            TensorEntry(name=name, type=type_name, shape=shape, offset=start + offset, size=length)
-        )
-        end = start + offset + length
+        entry = TensorEntry(name=name, type=type_name, shape=shape, offset=start + offset, size=length)
+        tensors.append(entry)
+        end = entry.offset + length
     if len({tensor.name for tensor in tensors}) != len(tensors):
         raise ValueError("a tensor name appears twice")
     return GgufHeader(fields, tensors)
@@ -165,6 +152,5 @@ def read_gguf_header(read: Callable[[int, int], bytes], size: int, where: str) -
         raise InputError(f"{where} is damaged or incomplete: {error}. Download or copy it again.") from None
 
 
-def parse_gguf(data: bytes, where: str, size: int | None = None) -> GgufHeader:
-    """`size` is the whole file's, if `data` is only its start."""
-    return read_gguf_header(lambda start, length: data[start : start + length], size or len(data), where)
+def parse_gguf(data: bytes, where: str) -> GgufHeader:
+    return read_gguf_header(lambda start, length: data[start : start + length], len(data), where)

@@ -1,5 +1,6 @@
 """Importance matrices: each weight's summed squared inputs, in the two forms that llama.cpp uses."""
 
+import io
 import math
 import struct
 from dataclasses import dataclass
@@ -74,14 +75,12 @@ def _from_gguf(data: bytes, where: str) -> Imatrix:
 
 
 def _from_legacy(data: bytes) -> Imatrix:
-    position = 0
+    file = io.BytesIO(data)
 
     def take(count: int) -> bytes:
-        nonlocal position
-        if not 0 <= count <= len(data) - position:
+        if not 0 <= count <= len(data) - file.tell():
             raise ValueError("it ends in the middle of an entry, or is some other kind of file")
-        position += count
-        return data[position - count : position]
+        return file.read(count)
 
     def number() -> int:
         return int.from_bytes(take(4), "little", signed=True)
@@ -91,7 +90,7 @@ def _from_legacy(data: bytes) -> Imatrix:
         name, calls = take(number()).decode(), number()
         sums[name] = np.frombuffer(take(4 * number()), "<f4")[None]
         counts[name] = np.array([max(calls, 1)], np.float32)
-    chunk_count = max(number(), 0) if position < len(data) else 0
+    chunk_count = max(number(), 0) if file.tell() < len(data) else 0
     # This form counts calls, not tokens, which a chunk size of 1 expresses.
     return Imatrix(sums, counts, chunk_count, chunk_size=1)
 
@@ -103,9 +102,8 @@ def parse_imatrix(data: bytes, where: str) -> Imatrix:
         if not imatrix.sums:
             raise ValueError("it has no entries")
         for name, sums in imatrix.sums.items():
-            if not all(
-                np.isfinite(array).all() and (array >= 0).all() for array in (sums, imatrix.counts[name])
-            ):
+            arrays = sums, imatrix.counts[name]
+            if not all(np.isfinite(array).all() and (array >= 0).all() for array in arrays):
                 raise ValueError(f"{name} has negative or non-finite values")
     except ValueError as error:
         raise InputError(

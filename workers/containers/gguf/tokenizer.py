@@ -3,23 +3,65 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 from unicodedata import normalize
 
-from gguf import TokenType
+from gguf import GGUFValueType, TokenType
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 
 from cluster.errors import InputError
-from workers.containers.gguf.header import Metadata
-from workers.containers.gguf.splitting import byte_level_tokenizer
-from workers.containers.gguf.vocabulary import vocabulary_fields
-from workers.tokenizer import SourceTokenizer, read_tokenizer
-from workers.tokenizer.encoder import Encoder
+from workers.containers.gguf.header import Metadata, Typed
+from workers.containers.gguf.splitting import byte_level_tokenizer, llama_cpp_splitter, prepends_space
+from workers.tokenizer import Encoder, SourceTokenizer, read_tokenizer
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _MATCHED_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 _STOPS_BY_TEXT = re.compile(r"<\|(endoftext|end_of_text|eom_id|eot_id|im_end)\|>|<end_of_turn>")
+_NEVER_MERGED = -1e9
+
+
+def _token_type(text: str, model: dict[str, Any], is_special: dict[str, bool]) -> int:
+    if model["byte_fallback"] and text == model["unk_token"]:
+        return TokenType.UNKNOWN
+    if model["byte_fallback"] and re.fullmatch(r"<0x[0-9A-F]{2}>", text):
+        return TokenType.BYTE
+    if text in is_special:
+        is_control = is_special[text] or re.fullmatch(r"<\|.*\|>", text)
+        return TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+    return TokenType.NORMAL if text in model["vocab"] else TokenType.UNUSED
+
+
+def _scores(tokenizer: SourceTokenizer, merges: list[list[str]]) -> list[float]:
+    """llama.cpp merges by score. Those of tokenizer.model serve if they follow the order of the merges."""
+    from sentencepiece import SentencePieceProcessor
+
+    merged = ["".join(pair) for pair in merges]
+    scores = {text: -float(rank) for rank, text in reversed(list(enumerate(merged)))}
+    with suppress(RuntimeError):  # There is no such file, or it is of another kind.
+        model = SentencePieceProcessor(model_proto=tokenizer.sentencepiece or b"none")
+        own = {model.id_to_piece(index): model.get_score(index) for index in range(len(model))}
+        if own.keys() >= scores.keys() and all(own[a] >= own[b] for a, b in pairwise(merged)):
+            scores = own
+    return [scores.get(text, _NEVER_MERGED) for text in tokenizer.tokens]
+
+
+def _vocabulary_fields(tokenizer: SourceTokenizer) -> Metadata:
+    """Keys under `tokenizer.ggml.`."""
+    described = json.loads(tokenizer.encoder.file)
+    model = described["model"]
+    if model["type"] != "BPE":
+        raise InputError(f"A GGUF needs a BPE tokenizer, not {model['type']}. Make a safetensors variant.")
+    is_special = {token["content"]: token["special"] for token in described["added_tokens"]}
+    types = [_token_type(text, model, is_special) for text in tokenizer.tokens]
+    listed: Metadata = {"tokens": tokenizer.tokens, "token_type": Typed(GGUFValueType.INT32, types)}
+    if not model["byte_fallback"]:
+        merges = [" ".join(pair) for pair in model["merges"]]
+        return {"model": "gpt2", "pre": llama_cpp_splitter(described), "merges": merges, **listed}
+    settings: Metadata = {"model": "llama", "pre": "default", "add_space_prefix": prepends_space(described)}
+    return {**settings, **listed, "scores": Typed(GGUFValueType.FLOAT32, _scores(tokenizer, model["merges"]))}
 
 
 def _stop_fields(tokenizer: SourceTokenizer) -> Metadata:
@@ -38,7 +80,7 @@ def _stop_fields(tokenizer: SourceTokenizer) -> Metadata:
 def tokenizer_metadata(tokenizer: SourceTokenizer) -> Metadata:
     """Raises InputError where llama.cpp would give other ids."""
     fields = {
-        **vocabulary_fields(tokenizer),
+        **_vocabulary_fields(tokenizer),
         **{f"{_ROLES[role]}_token_id": index for role, index in tokenizer.special_ids.items()},
         "add_bos_token": tokenizer.encoder.bos is not None,
         "add_eos_token": tokenizer.adds_eos,

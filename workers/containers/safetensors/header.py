@@ -20,7 +20,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _entry(name: str, fields: dict[str, Any], data_start: int) -> TensorEntry:
+def _entry(name: str, fields: dict[str, Any], base: int) -> TensorEntry:
     shape, (begin, end) = fields["shape"], fields["data_offsets"]
     if len(shape) > MAX_DIMENSIONS or not all(type(n) is int and n >= 0 for n in [*shape, begin, end]):
         raise ValueError(f"{name} has an impossible shape or offset")
@@ -28,9 +28,7 @@ def _entry(name: str, fields: dict[str, Any], data_start: int) -> TensorEntry:
         raise ValueError(f"{name} has the unknown type {fields['dtype']}")
     if math.prod(shape) * ELEMENT_BYTES[fields["dtype"]] != end - begin:
         raise ValueError(f"the size of {name} disagrees with its shape")
-    return TensorEntry(
-        name=name, type=fields["dtype"], shape=shape, offset=data_start + begin, size=end - begin
-    )
+    return TensorEntry(name=name, type=fields["dtype"], shape=shape, offset=base + begin, size=end - begin)
 
 
 def read_safetensors_header(read: Callable[[int, int], bytes], size: int, where: str) -> list[TensorEntry]:
@@ -47,9 +45,8 @@ def read_safetensors_header(read: Callable[[int, int], bytes], size: int, where:
         raise damaged(f"it has {size:,} bytes and declares a header of {length:,}")
     try:
         header = json.loads(read(8, length), object_pairs_hook=_without_repeats)
-        entries = [
-            _entry(name, fields, 8 + length) for name, fields in header.items() if name != "__metadata__"
-        ]
+        tensors = ((name, fields) for name, fields in header.items() if name != "__metadata__")
+        entries = [_entry(name, fields, 8 + length) for name, fields in tensors]
     except ValueError as error:
         raise damaged(f"its header is not valid ({error})") from None
     except (KeyError, TypeError, AttributeError, RecursionError):

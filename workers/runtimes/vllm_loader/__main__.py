@@ -1,34 +1,33 @@
-"""Takes a folder that holds request.json. Writes N.json, and N.npz, there for the Nth checkpoint."""
+"""Takes a folder that holds request.json. Writes N.json there for the Nth checkpoint, and logits in N.npy."""
 
+import gc
 import json
 import os
 import sys
 import traceback
-from dataclasses import asdict
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
-
-from .findings import Findings
-
-
-def record(findings: Findings, stem: Path) -> None:
-    np.savez(stem.with_suffix(".npz"), allow_pickle=False, **findings.arrays)
-    findings.arrays = {}
-    stem.with_suffix(".json").write_text(json.dumps(asdict(findings)))
 
 
 def main(exchange: Path) -> None:
     request = json.loads((exchange / "request.json").read_text())
-    from .imports import prepare_imports
-
-    prepare_imports()
+    # Vision models import torchvision, but loading calls none of its operators. This module alone
+    # needs them, and they do not link against a CPU build of torch.
+    sys.modules["torchvision._meta_registrations"] = ModuleType("torchvision._meta_registrations")
+    gc.disable()  # Importing vLLM makes millions of objects and no garbage.
     from .loading import check, start
 
     start(exchange)
+    gc.freeze()
+    gc.enable()
     (exchange / "started").touch()
     for number, folder in enumerate(request["folders"]):
-        record(check(folder, request["tokens"], request["want_parameters"]), exchange / str(number))
+        found = vars(check(folder, request["tokens"]))
+        if (logits := found.pop("logits")) is not None:
+            np.save(exchange / f"{number}.npy", logits)
+        (exchange / f"{number}.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
-from .weights import has_weight_only_nvfp4, is_cache_scales, is_nvfp4
+from .weights import has_weight_only_nvfp4, is_nvfp4
 
 # Floats are marked with NaN. Any integer is a valid code, so only a whole row of these counts.
 _INTEGER_MARKS = {torch.uint8: 0x9E, torch.int8: -0x62}
@@ -28,10 +29,12 @@ def _required(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     """Each parameter that the checkpoint must fill: its layer's path, the layer, its name, its data."""
     seen = set()
     for path, layer in model.named_modules():
+        if isinstance(getattr(layer, "quant_method", None), BaseKVCacheMethod):
+            continue  # Attention layers hold only the KV cache's scales, for which vLLM has defaults.
         for name, parameter in layer.named_parameters(recurse=False):
             unused = name.endswith(("input_scale", "input_global_scale")) and has_weight_only_nvfp4(layer)
             unused |= name.endswith("_weight_shape") and type(layer).__name__.startswith("GptOss")
-            if not (unused or is_cache_scales(layer) or id(parameter) in seen or parameter.numel() == 0):
+            if not (unused or id(parameter) in seen or parameter.numel() == 0):
                 seen.add(id(parameter))
                 yield path, layer, name, parameter.data
 

@@ -14,20 +14,21 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_fn, torch
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.kernels import linear as choices
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.activation import get_act_and_mul_fn
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.quantization import modelopt
-from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_embedding import (
-    CompressedTensorsEmbeddingWNA16Int,
-)
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
+from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import ref_nvfp4_quant_dequant
 from vllm.platforms import PlatformEnum
 from vllm.utils.torch_utils import LayerName
 
-from .weights import decode_integers, decode_nvfp4
+from .weights import decode_integers, decode_matrix, decode_nvfp4, has_weight_only_nvfp4, is_nvfp4
 
 REPLACED_ATTENTION = (Attention, QwenGatedDeltaNetAttention)
 _LAYERS = "vllm.model_executor.layers"
@@ -81,6 +82,39 @@ class DynamicFp8Kernel(_RunsAnywhere, choices.FP8ScaledMMLinearKernel):
     apply_scaled_mm = None  # Abstract, but called only by the method that is replaced above.
 
 
+class PlainExperts(FusedMoEMethodBase):
+    """Takes over after loading, before the weights would be repacked. Routing stays vLLM's own."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer.moe_config)
+        self.rounds_to_nvfp4 = is_nvfp4(layer) and not has_weight_only_nvfp4(layer)
+
+    create_weights = None  # Abstract, but the layer has its weights already.
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """Only vLLM's kernels read it."""
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
+        if self.moe.has_bias or layer.swiglu_limit or layer.apply_router_weight_on_input:
+            raise NotImplementedError("the loader check has no experts with biases, clamps or weighted input")
+        activation = get_act_and_mul_fn(layer.activation.value)
+        mixed = torch.zeros_like(x)
+        for expert in topk_ids.unique().tolist():
+            tokens, ranks = torch.where(topk_ids == expert)
+            inner = activation(self._project(layer, "w13_", expert, x[tokens]))
+            mixed[tokens] += self._project(layer, "w2_", expert, inner) * topk_weights[tokens, ranks, None]
+        return mixed
+
+    def _project(self, layer: Any, matrix: str, expert: int, x: Tensor) -> Tensor:
+        if self.rounds_to_nvfp4:  # As in vLLM's emulation, the widest range of any expert serves them all.
+            x = ref_nvfp4_quant_dequant(x, getattr(layer, f"{matrix}input_global_scale").min(), block_size=16)
+        elif hasattr(layer, "w2_weight") and layer.w2_weight.dtype == torch.float8_e4m3fn:
+            x = round_to_fp8(x)
+        stacks = layer.named_parameters(recurse=False)
+        own = {name.removeprefix(matrix): stack[expert] for name, stack in stacks if name.startswith(matrix)}
+        return linear(x, decode_matrix(own))
+
+
 def round_to_fp8(x: Tensor) -> Tensor:
     step = x.abs().amax(-1, keepdim=True).clamp(min=1 / 512) / _FP8_MAX
     return (x / step).to(torch.float8_e4m3fn).float() * step
@@ -92,10 +126,9 @@ def _attend(self: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__:
     visible = torch.ones(count, count, dtype=torch.bool).tril()
     if self.sliding_window:
         visible = visible.triu(1 - self.sliding_window)
-    heads = (self.num_heads, self.num_kv_heads, self.num_kv_heads)
-    q, k, v = (
-        x.reshape(count, n, -1).transpose(0, 1) for x, n in zip((query, key, value), heads, strict=True)
-    )
+    q = query.reshape(count, self.num_heads, -1).transpose(0, 1)
+    k = key.reshape(count, self.num_kv_heads, -1).transpose(0, 1)
+    v = value.reshape(count, self.num_kv_heads, -1).transpose(0, 1)
     mixed = scaled_dot_product_attention(q, k, v, visible, scale=self.impl.scale, enable_gqa=True)
     return mixed.transpose(0, 1).reshape(count, -1)
 
@@ -140,7 +173,7 @@ def install() -> None:
     _replace(layer_utils.__name__, "dispatch_cpu_unquantized_gemm", _use_plain_matmul)
     Attention.forward = _attend
     _replace(f"{_LAYERS}.mamba.ops.cpu.gdn_attention", "cpu_gdn_attention_core", _delta_rule)
-    CompressedTensorsEmbeddingWNA16Int.embedding = _look_up
+    compressed_tensors_embedding.CompressedTensorsEmbeddingWNA16Int.embedding = _look_up
     # It is ModelOpt's GPU kernels that want 16 bits, not its loader.
     modelopt.ModelOptNvFp4Config.get_supported_act_dtypes = lambda _: [torch.float32]
 

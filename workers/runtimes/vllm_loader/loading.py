@@ -22,10 +22,7 @@ from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from . import audit, kernels
-from .experts import PlainExperts
-from .findings import LOGITS, Findings
-from .weights import parameters_of
+from . import Loaded, audit, kernels
 
 _METHODS = (None, "compressed-tensors", "modelopt_fp4")
 # How vLLM says that the fault lies with itself or with this machine, and not with the checkpoint.
@@ -48,21 +45,19 @@ def start(scratch: Path) -> None:
     with set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{scratch}/group", 0, backend="gloo")
         ensure_model_parallel_initialized(1, 1)
-    gc.freeze()
-    gc.enable()
 
 
-def check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
+def check(folder: str, tokens: list[int]) -> Loaded:
     try:
-        return _check(folder, tokens, want_parameters)
+        return _check(folder, tokens)
     except Exception as error:
         traceback.print_exc()
         cause = _describe(error)
         if unknown := _unknown_architecture(folder):
-            return Findings(unsupported=f"vLLM has no architecture {unknown}. A plugin can add it. {cause}")
+            return Loaded(unsupported=f"vLLM has no architecture {unknown}. A plugin can add it. {cause}")
         if isinstance(error, ImportError) or any(sign in str(error) for sign in _NOT_THE_CHECKPOINTS_FAULT):
-            return Findings(unsupported=cause)
-        return Findings(problems=[f"vLLM cannot load it: {cause}"])
+            return Loaded(unsupported=cause)
+        return Loaded(problems=[f"vLLM cannot load it: {cause}"])
     finally:
         gc.collect()
 
@@ -77,7 +72,7 @@ def _unknown_architecture(folder: str) -> str | None:
 
 
 @torch.no_grad()
-def _check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
+def _check(folder: str, tokens: list[int]) -> Loaded:
     arguments = EngineArgs(
         model=folder,
         dtype="float32",
@@ -89,7 +84,7 @@ def _check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
         model_loader_extra_config={"enable_weights_track": False},
     )
     if (method := arguments.create_model_config().quantization) not in _METHODS:
-        return Findings(unsupported=f"The loader check has no kernels for {method} checkpoints.")
+        return Loaded(unsupported=f"The loader check has no kernels for {method} checkpoints.")
     config = arguments.create_engine_config()
 
     with set_current_vllm_config(config), set_default_torch_dtype(torch.float32):
@@ -98,41 +93,38 @@ def _check(folder: str, tokens: list[int], want_parameters: bool) -> Findings:
         audit.mark(model)
         _load(loader, model, config)
         if problems := audit.audit(model):
-            return Findings(problems=problems)
-        findings = Findings(arrays=parameters_of(model) if want_parameters else {})
-        _predict(model, config, tokens, findings)
-    return findings
+            return Loaded(problems=problems)
+        return _predict(model, config, tokens)
 
 
 def _load(loader: Any, model: nn.Module, config: Any) -> None:
-    """Many of the loader's errors are bare assertions, so this adds the name of the tensor in hand."""
+    """Many of the loader's errors are bare assertions, so this adds the name of the tensor being loaded."""
     read_all = loader.get_all_weights
-    in_hand = None
+    current_name = None
 
     def read_and_note(*arguments: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        nonlocal in_hand
+        nonlocal current_name
         for name, tensor in read_all(*arguments):
-            in_hand = name
+            current_name = name
             yield name, tensor
-        in_hand = None
+        current_name = None
 
     loader.get_all_weights = read_and_note
     try:
         loader.load_weights(model, config.model_config)
     except Exception as error:
-        if in_hand:
-            error.add_note(f"(at the tensor {in_hand})")
+        if current_name:
+            error.add_note(f"(at the tensor {current_name})")
         raise
 
 
-def _predict(model: Any, config: Any, tokens: list[int], findings: Findings) -> None:
+def _predict(model: Any, config: Any, tokens: list[int]) -> Loaded:
     for layer in model.modules():
         if isinstance(layer, RoutedExperts):
-            vars(layer)["quant_method"] = PlainExperts(layer)  # torch would want a module for a module.
+            vars(layer)["quant_method"] = kernels.PlainExperts(layer)  # setattr would demand an nn.Module.
         # With no cache, such a layer would skip its work and raise nothing.
         elif isinstance(layer, AttentionLayerBase) and not isinstance(layer, kernels.REPLACED_ATTENTION):
-            findings.no_logits_because = f"The loader check has no kernel for {type(layer).__name__}."
-            return
+            return Loaded(no_logits_because=f"The loader check has no kernel for {type(layer).__name__}.")
     process_weights_after_loading(model, config.model_config, torch.device("cpu"))
     positions = torch.arange(len(tokens))
     if config.model_config.uses_mrope:  # Text has the same position in time, height and width.
@@ -143,11 +135,9 @@ def _predict(model: Any, config: Any, tokens: list[int], findings: Findings) -> 
             logits = model.compute_logits(hidden).float().numpy()
     except Exception as error:  # The weights are in place, so what is lacking is some kernel.
         traceback.print_exc()
-        findings.no_logits_because = f"Its forward pass does not run on the CPU: {_describe(error)}"
-        return
-    findings.arrays[LOGITS] = logits
-    if not np.isfinite(logits).all():
-        findings.problems.append("Its logits are not all finite.")
+        return Loaded(no_logits_because=f"Its forward pass does not run on the CPU: {_describe(error)}")
+    problems = [] if np.isfinite(logits).all() else ["Its logits are not all finite."]
+    return Loaded(problems=problems, logits=logits)
 
 
 def _describe(error: Exception) -> str:
