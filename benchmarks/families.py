@@ -53,10 +53,10 @@ def try_family(model: Path, work: Path) -> tuple[str, str]:
     theirs = transformers_perplexity(
         model, [tokens[at : at + WIDTH] for at in range(0, WINDOWS * WIDTH, WIDTH)]
     )
-    error, kl = abs(variant.quality.source_perplexity / theirs - 1), variant.quality.kl_mean
-    is_right = error < 1e-3 and 0 < kl < _MAX_KL and variant.method in ("gptq", "awq+gptq")
+    gap, kl = abs(variant.quality.source_perplexity / theirs - 1), variant.quality.kl_mean
+    is_right = gap < 1e-3 and 0 < kl < _MAX_KL and variant.method in ("gptq", "awq+gptq")
     details = (
-        f"{variant.method}, {variant.bits_per_weight:.1f} bits, KL {kl:.4f}, perplexity off by {error:.0e}"
+        f"{variant.method}, {variant.bits_per_weight:.1f} bits, KL {kl:.4f}, perplexity off by {gap:.0e}"
     )
     return "right" if is_right else "wrong", details
 

@@ -1,6 +1,6 @@
-"""One real model, from its Hub id to a Q4_K_M and a W4A16 that have been measured and tried in their runtimes.
+"""One real model, from its Hub id to a Q4_K_M and a W4A16 that are measured and tried in their runtimes.
 
-    python -m benchmarks.real_model --model ibm-granite/granite-3.1-1b-a400m-instruct --calibration A --eval-text B
+    python -m benchmarks.real_model --model HuggingFaceTB/SmolLM3-3B --calibration A --eval-text B --store S
 
 It also compares llama.cpp's perplexity on the BF16 GGUF with that of transformers' whole model in float32.
 Set QUANTFLEET_LLAMA_CPP and QUANTFLEET_VLLM, or the runtimes' gates do not run.
@@ -48,9 +48,8 @@ def main() -> None:
     start = llama_cpp.tokenize(file, "")  # A BOS, if the model has one, goes over each window's first token.
     windows = [start + tokens[at + len(start) : at + WIDTH] for at in range(0, count * WIDTH, WIDTH)]
     print(f"Perplexity, as measured a block at a time: {manifest.variants[0].quality.source_perplexity:.4f}")
-    print(
-        f"By llama.cpp on the BF16 GGUF: {llama_cpp.perplexity(file, Path(keys['eval_text']), count, WIDTH):.4f}"
-    )
+    theirs = llama_cpp.perplexity(file, Path(keys["eval_text"]), count, WIDTH)
+    print(f"By llama.cpp on the BF16 GGUF: {theirs:.4f}")
     print(f"By transformers: {transformers_perplexity(download_checkpoint(keys['model']), windows):.4f}")
 
 

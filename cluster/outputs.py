@@ -1,6 +1,5 @@
 """Outputs: the things that tasks make, each named by the hash of everything that decides it."""
 
-from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -71,7 +70,13 @@ class Output(Value):
         """For making a changed copy. `model_copy` would carry the old key along."""
         return {name: getattr(self, name) for name in type(self).model_fields}
 
+    def make(self, context: Context) -> Value:
+        raise NotImplementedError
+
     @classmethod
-    @abstractmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Value]]:
-        """Make one task's missing outputs, yielding each as it is done so that a crash loses little."""
+        """Make one task's missing outputs, yielding each as it is done so that a crash loses little.
+
+        Outputs that share work replace this. The others only have `make`.
+        """
+        return ((output, output.make(context)) for output in batch)

@@ -3,8 +3,7 @@
 Tasks that form a chain would otherwise each begin with a download, one after another.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Self
+from collections.abc import Mapping, Sequence
 
 from cluster.blobs import Blob
 from cluster.documents import Value
@@ -20,11 +19,9 @@ class Fetch(Output):
 
     blobs: tuple[Blob, ...]
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Value]]:
-        for output in batch:
-            context.blobs.store.each(lambda blob: len(context.blobs.get(blob)), output.blobs)
-            yield output, Value()
+    def make(self, context: Context) -> Value:
+        context.blobs.store.each(lambda blob: len(context.blobs.get(blob)), self.blobs)
+        return Value()
 
 
 class Prefetcher:

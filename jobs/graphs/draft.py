@@ -8,6 +8,7 @@ from cluster.cache import Cache
 from cluster.graph import Graph
 from cluster.outputs import Ref, V
 from jobs.planner.plan import Plan
+from workers.containers.base import Activations, Slot
 from workers.model.specs import Role, TensorSpec
 from workers.tensors import StoredTensor
 from workers.weights import Weight, Weights
@@ -23,6 +24,12 @@ def stand_in(label: str, size: int) -> Blob:
 def weight_of(spec: TensorSpec, **where: Any) -> Weight:
     measured = spec.role == Role.MATRIX and spec.is_reached
     return Weight(module=spec.module, block=spec.block, measured=measured, **where)
+
+
+def weight_in(slot: Slot, activations: Activations | None = None) -> Weight:
+    """For a tensor that is read back from a file."""
+    stored = {"place": slot.key, "shape": slot.shape, "transform": slot.transform}
+    return weight_of(slot.spec, activations=activations, **stored)
 
 
 class Draft:

@@ -8,7 +8,7 @@ from cluster.blobs import Blob
 from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
-from jobs.graphs.draft import weight_of
+from jobs.graphs.draft import weight_in
 from jobs.graphs.ingest import add_attachment
 from jobs.graphs.quantize import QuantizeTasks, VariantEncoding
 from jobs.planner.variants import PlannedVariant
@@ -33,18 +33,8 @@ class Exported:
         return [file for file in (self.files | self.side_files).values() if isinstance(file, Ref)]
 
     def weights(self, specs: Iterable[TensorSpec]) -> Weights:
-        names = {spec.name for spec in specs}
-        tensors = {
-            tensor.spec.name: weight_of(
-                tensor.spec,
-                place=tensor.slot.key,
-                shape=tensor.slot.shape,
-                transform=tensor.slot.transform,
-                activations=tensor.choice.activations,
-            )
-            for tensor in self.variant.tensors
-            if tensor.spec.name in names
-        }
+        slots, choices = self.variant.placement.slots, self.variant.choices
+        tensors = {spec.name: weight_in(slots[spec.name], choices[spec.name].activations) for spec in specs}
         return Weights(tensors=tensors, files=tuple(self.files.values()), container=self.variant.container)
 
 
@@ -60,12 +50,9 @@ def add_export(tasks: QuantizeTasks, variant: PlannedVariant, label: str | None 
         (tensor,) = tensors
         if (source := draft.stored(tensor.spec)).type == tensor.type and encoding.values(tensor).is_as_stored:
             return source
-        result = (
-            encoding.add_input_scale(tensor)
-            if filling.field == "input divisor"
-            else encoded(tensor.spec.name)
-        )
-        return FieldOf(result=result, field=filling.field, key=tensor.slot.key)
+        if filling.field == "input divisor":
+            return FieldOf(result=encoding.add_input_scale(tensor), field=filling.field, key=tensor.slot.key)
+        return FieldOf(result=encoded(tensor.spec.name), field=filling.field, key=tensor.slot.key)
 
     files = {}
     for file in variant.files:

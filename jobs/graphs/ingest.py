@@ -7,7 +7,7 @@ from cluster.errors import InputError
 from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
-from jobs.graphs.draft import Draft, WeightsOf, stand_in, weight_of
+from jobs.graphs.draft import Draft, WeightsOf, stand_in, weight_in
 from workers.containers.gguf.container import Gguf
 from workers.containers.gguf.names import gguf_slots
 from workers.containers.safetensors.declarations import CompressedTensors
@@ -95,11 +95,7 @@ def add_candidate(draft: Draft) -> tuple[list[IngestedFile], dict[str, WeightsOf
     added = [add_file(draft, file, container.apart(file.tensors)) for file in parts]
 
     def weights(specs: Iterable[TensorSpec]) -> Weights:
-        slots = {spec.name: gguf_slots(model)[spec.name] for spec in specs}
-        tensors = {
-            name: weight_of(slot.spec, place=slot.key, shape=slot.shape, transform=slot.transform)
-            for name, slot in slots.items()
-        }
+        tensors = {spec.name: weight_in(gguf_slots(model)[spec.name]) for spec in specs}
         # llama.cpp uses a head of its own wherever a file has one, even if the model ties it.
         head = tensors.get(model.network.head_weight)
         if head and any("output.weight" in file.tensors for _, file in added):

@@ -34,10 +34,8 @@ def _computing(working: int, staged: int, device: str) -> Needs:
 def forward_pass(model: Model, blocks: range, windows: int, width: int, device: str) -> Needs:
     specs = [spec for block in blocks for spec in model.blocks[block]]
     held = 2 * max(parameters(model.blocks[block]) for block in blocks) + parameters(model.around_blocks)
-    widest, states = (
-        max(max(spec.shape, default=1) for spec in specs),
-        4 * windows * width * model.description.state_width,
-    )
+    widest = max(max(spec.shape, default=1) for spec in specs)
+    states = 4 * windows * width * model.description.state_width
     # One block at work and the next being read; states in, out and being stored.
     working = 4 * held + 4 * states + 4 * 4 * width * widest
     return _computing(working, 4 * max(parameters([spec]) for spec in specs) * 2 + 2 * states, device)

@@ -116,22 +116,13 @@ def add_evaluations(draft: Draft, tokens: Tokens, subjects: Mapping[str, Weights
     model, qualities = draft.model, {}
     reference = _add_passes(draft, Predict, tokens, "source", draft.source_weights)[-1]
     required = needs.scoring(model, draft.recipe.shard_windows, tokens.corpus.width, draft.device)
-    source = {
-        "network": model.network,
-        "weights": draft.source_weights(model.around_head),
-        "device": draft.device,
-    }
+    source = {"network": model.network, "weights": draft.source_weights(model.around_head)}
     for name, weights_of in subjects.items():
         candidate, scores = _add_passes(draft, Predict, tokens, f"variant {name}", weights_of)[-1], []
         weights = weights_of(model.around_head)
         for index, shard in enumerate(tokens.shards):
-            output = Score(
-                tokens=shard,
-                reference=reference[index],
-                candidate=candidate[index],
-                candidate_weights=weights,
-                **source,
-            )
+            both = {"reference": reference[index], "candidate": candidate[index]}
+            output = Score(tokens=shard, candidate_weights=weights, device=draft.device, **source, **both)
             label = f"variant {name}, logits of shard {index + 1}"
             scores.append(draft.graph.add(output, Task("evaluate", label, required, locality=f"{name} head")))
         summary = Task("evaluate", f"variant {name}, summary", needs.SMALL)

@@ -1,8 +1,8 @@
-"""The verify stage of a graph: each file's structure, and each variant in its runtime if that is installed."""
+"""The verify stage of a graph: each file's structure, and each variant in its runtime, if installed."""
 
 import os
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeVar
 
 from cluster import settings
@@ -106,28 +106,16 @@ def _in_llama_cpp(draft: Draft, export: Exported, runtime: Runtime) -> Evidence:
         head_inputs=add_whole_pass(draft, tokens, "source", draft.source_weights),
         stop_ids=model.tokenizer.stop_ids,
     )
-    opinions = draft.graph.add(
-        judge,
-        Task(
-            "verify",
-            f"replies of {variant.name}",
-            needs.scoring(model, len(rows), tokens.corpus.width, "cpu"),
-        ),
-    )
+    required = needs.scoring(model, len(rows), tokens.corpus.width, "cpu")
+    opinions = draft.graph.add(judge, Task("verify", f"replies of {variant.name}", required))
     return Evidence(runtime, trial, output, opinions=opinions)
 
 
 def _served(tasks: QuantizeTasks, export: Exported, runtime: Runtime, options: Vllm) -> Evidence:
     draft, variant = tasks.draft, export.variant
-    panel = (
-        Canary(
-            messages=(Message(role="user", content=text),),
-            expect=answer,
-            chat_template_kwargs={"enable_thinking": False},
-        )
-        for text, answer in QUESTIONS.items()
-    )
-    canaries = (*panel, *options.canaries)
+    direct = partial(Canary, chat_template_kwargs={"enable_thinking": False})
+    questions = (direct(messages=[Message(role="user", content=q)], expect=a) for q, a in QUESTIONS.items())
+    canaries = (*questions, *options.canaries)
 
     def serve(folder: Exported, label: str) -> tuple[ServeInVllm, ServingTrial | None]:
         output = ServeInVllm(
@@ -165,9 +153,8 @@ def _loaded(draft: Draft, export: Exported, runtime: Runtime, options: Vllm) -> 
         ours = OurDecode(
             network=model.network, weights=export.weights(model.around_head), head_inputs=head_inputs
         )
-    files = export.files | export.side_files
     output = LoadInVllm(
-        files=files,
+        files=export.files | export.side_files,
         version=runtime.version,
         runtime=runtime,
         plugins=options.plugins,

@@ -67,10 +67,8 @@ def _add_backward(draft: Draft, tokens: Tokens) -> _Backward:
     by_range = [sampled]
     for blocks in reversed(forward.ranges):
         weights, place = draft.source_weights(tensors_of_range(model, blocks)), locality("source", blocks)
-        ends, required = (
-            {"first_block": blocks.start, "end_block": blocks.stop},
-            needs.forward_pass(model, blocks, *sizes),
-        )
+        ends = {"first_block": blocks.start, "end_block": blocks.stop}
+        required = needs.forward_pass(model, blocks, *sizes)
         refs = []
         for index, (inputs, above) in enumerate(
             zip(forward.add_inputs_of(blocks.start), by_range[-1], strict=True)
@@ -131,20 +129,13 @@ def _add_allocations(
     """The few mixes whose estimated KL is least. None while the draft waits for them."""
     draft, encoding = tasks.draft, VariantEncoding(tasks, estimate)
     planner = VariantPlanner(draft.inputs, draft.model, estimate.settings, estimate.placement, None)
-    candidates = {
-        slot.spec: Candidates(
-            name=name,
-            values=encoding.values(encoding.tensors[slot.spec.name]),
-            encoded={
-                kind: encoding.add(planner.tensor(slot, Choice(kind, "")))
-                for kind in types
-                if not FORMATS[kind].is_float
-            },
-        )
-        for name, types in target.options.items()
-        for slot in estimate.placement.stacks[name]
-        if len(types) > 1
-    }
+    candidates = {}
+    for name, types in target.options.items():
+        quantized = [kind for kind in types if not FORMATS[kind].is_float]
+        for slot in estimate.placement.stacks[name] if len(types) > 1 else ():
+            encoded = {kind: encoding.add(planner.tensor(slot, Choice(kind, ""))) for kind in quantized}
+            values = encoding.values(encoding.tensors[slot.spec.name])
+            candidates[slot.spec] = Candidates(name=name, values=values, encoded=encoded)
     costs = _add_costs(
         draft, _add_backward(draft, some_windows(draft, calibration, _for_gradients)), candidates
     )
@@ -179,9 +170,7 @@ def add_measured_mixes(tasks: QuantizeTasks, calibration: Mapping[Corpus, Tokens
     for variant in variants:
         if variant.target and isinstance(variant.statistics, Corpus):
             tokens = calibration[variant.statistics]
-            found[variant.name] = (
-                _add_allocations(tasks, variant, variant.target, tokens) or [variant],
-                tokens,
-            )
+            rivals = _add_allocations(tasks, variant, variant.target, tokens)
+            found[variant.name] = rivals or [variant], tokens
     tasks.draft.next_phase()
     return [_best(tasks, *found[variant.name]) if variant.name in found else variant for variant in variants]

@@ -58,11 +58,8 @@ def _settled(recipe: Recipe, model: Model, variant: Variant) -> tuple[Variant, l
     is_default = not (variant.method or recipe.method)
     if isinstance(model.runnable, Unstreamable) and settled.uses_data and not settled.imatrix:
         raise InputError(f"{model.runnable} Without data, --method rtn can still make a weight-only variant.")
-    if (
-        is_default
-        and not (model.can_run or settled.calibration or settled.imatrix)
-        and variant.type in SCHEMES
-    ):
+    has_data = settled.calibration or settled.imatrix
+    if is_default and not (model.can_run or has_data) and variant.type in SCHEMES:
         return settled.model_copy(update={"method": RTN.name}), []
     if not (model.can_run and settled.solver.folds) or model.folds:
         return settled, []
@@ -79,9 +76,10 @@ def _check_mostly_quantized(planned: PlannedVariant) -> None:
     share = parameters(tensor.spec for tensor in kept) / max(parameters(tensor.spec for tensor in counted), 1)
     if share > 0.5 and planned.settings.type not in FLOAT_TYPES:
         largest = max(kept, key=lambda tensor: parameters([tensor.spec]))
+        why = "; ".join([largest.choice.rule, *largest.choice.fallbacks])
         raise InputError(
-            f"{planned.name} would leave {share:.0%} of the blocks' weights unquantized, such as {largest.slot.name} "
-            f"({'; '.join([largest.choice.rule, *largest.choice.fallbacks])}). Choose another variant."
+            f"{planned.name} would leave {share:.0%} of the blocks' weights unquantized, "
+            f"such as {largest.slot.name} ({why}). Choose another variant."
         )
 
 
@@ -115,12 +113,8 @@ def _statistics(
     if variant.imatrix:
         raise InputError(f"{variant.label} needs calibration text for its activation scales, not an imatrix.")
     if not model.can_run:
-        way_out = (
-            "Pass --imatrix or --method rtn."
-            if model.header
-            else "Make a weight-only variant by --method rtn."
-        )
-        raise InputError(f"{variant.label} needs to run the model. {model.runnable} {way_out}")
+        way_out = "Pass --imatrix or" if model.header else "Make a weight-only variant by"
+        raise InputError(f"{variant.label} needs to run the model. {model.runnable} {way_out} --method rtn.")
     if needs_inputs and (
         unreached := next((t for t in planned.tensors if t.solver and not t.spec.is_reached), None)
     ):
@@ -132,16 +126,12 @@ def _statistics(
 
 def _attachments(inputs: Inputs, planned: PlannedVariant) -> dict[str, RemoteFile]:
     variant = planned.settings
-    paths = [
-        *variant.attach,
-        *([variant.mmproj] if variant.mmproj and "mmproj" in planned.container.recipe_keys else []),
-    ]
+    takes_projector = variant.mmproj and "mmproj" in planned.container.recipe_keys
+    paths = [*variant.attach, *([str(variant.mmproj)] if takes_projector else [])]
     files = [inputs.request.attachments[path] for path in dict.fromkeys(paths)]
     names = [posixpath.basename(file.name) for file in files]
-    check_paths(
-        f"{planned.name}/{name}"
-        for name in [*planned.layout.side_files, *(f.name for f in planned.files), *names]
-    )
+    everything = [*planned.layout.side_files, *(file.name for file in planned.files), *names]
+    check_paths(f"{planned.name}/{name}" for name in everything)
     return dict(zip(names, files, strict=True))
 
 

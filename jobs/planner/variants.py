@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 
 from jobs.planner.corpus import Corpus
@@ -72,6 +73,10 @@ class PlannedVariant:
     @property
     def files(self) -> list[PlannedFile]:
         return self.layout.files
+
+    @cached_property
+    def choices(self) -> dict[str, Choice]:
+        return {tensor.spec.name: tensor.choice for tensor in self.tensors}
 
     @property
     def size(self) -> int:

@@ -50,7 +50,7 @@ def header(monkeypatch):
         monkeypatch.setattr(
             gguf_container,
             "model_metadata",
-            lambda *model: {k: v for k, v in (sound(*model) | changes).items() if v is not None},
+            lambda *given: {k: v for k, v in (sound(*given) | changes).items() if v is not None},
         )
 
     return change

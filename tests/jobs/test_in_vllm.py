@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import jobs
+from benchmarks.tiny_models import save_tiny_model
 from jobs.policy.schemes import SCHEMES
 from tests.support.checkpoints import decoded, folder_of
 from tests.support.models import SMOLLM, add_mtp, edit_weights, make_model
@@ -84,6 +85,9 @@ def tiny(ray_session, small_data, tmp_path_factory):
             jobs.load_recipe(model=str(model), variants=variants, **data | split), store=root / "store"
         )
         folders |= {f"{name} {variant.name}": folder_of(variant) for variant in result.variants}
+    save_tiny_model("gpt_oss", root / "gpt_oss")
+    recipe = jobs.load_recipe(model=str(root / "gpt_oss"), variants="W4A16", group_size=32, **data)
+    folders["gpt_oss"] = folder_of(jobs.submit(recipe, store=root / "store").variants[0])
     for name, (case, change, _) in DAMAGE.items():
         edit_weights(folders.setdefault(name, shutil.copytree(folders[case], root / name)), change)
     loaded = load_with_parameters(runtime, list(folders.values()), TOKENS, root)
@@ -108,6 +112,10 @@ def test_vllm_predicts_as_transformers_does_with_our_decode(tiny, case):
     assert loaded.no_logits_because is None
     limit = 1 if SCHEMES[case.split()[1]].activations else 0.005  # The gate's.
     assert kl_from(model_holding(folder, decoded(folder)), TOKENS, loaded.logits) < limit
+
+
+def test_gpt_oss_experts_fill_every_parameter(tiny):
+    assert (tiny["gpt_oss"][1].unsupported, tiny["gpt_oss"][1].problems) == (None, [])
 
 
 @pytest.mark.parametrize("name", DAMAGE)

@@ -39,6 +39,6 @@ def expected_parameters(tensors):
 
 def _renamed(name, has_tower):
     if not has_tower:
-        return name.replace("model.language_model.", "model.")
+        return name.replace("model.language_model.", "model.").replace(".router.layer.", ".gate.")
     name = re.sub(r"^lm_head\.", "language_model.lm_head.", name)
     return name.replace("model.language_model.", "language_model.model.").replace("model.visual.", "visual.")

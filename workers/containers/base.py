@@ -1,4 +1,4 @@
-"""What every container does: name a model's tensors, lay them out in files to the byte, and read them back."""
+"""What every container does: name tensors, lay them out in files to the byte, and read them back."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping

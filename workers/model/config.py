@@ -1,4 +1,4 @@
-"""Reduces config.json to settings. What names code, or leaves the logits alone, never reaches transformers."""
+"""Reduces config.json to settings. What names code, or changes no logit, never reaches transformers."""
 
 import re
 from typing import Any

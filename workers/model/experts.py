@@ -63,7 +63,8 @@ def saved_experts(mixture: nn.Module, entry: TensorEntry, to: Destination) -> di
     if is_apart:
         own = re.findall(r"\.(\d+)\.", entry.name)[-1]
         return {f"{own}.{parts[0]}": cut_apart(entry, [entry.name], **layout)[0]}
-    written, experts = [_FUSED_IN_VLLM[part] for part in parts] if holds_interleaved(mixture) else parts, {}
+    experts: dict[str, TensorEntry] = {}
+    written = [_FUSED_IN_VLLM[part] for part in parts] if holds_interleaved(mixture) else parts
     for number, run in enumerate(unstack(entry)):
         pieces = cut_apart(run, [expert_name(entry.name, number, part) for part in written], **layout)
         experts |= {f"{number}.{part}": piece for part, piece in zip(parts, pieces, strict=True)}

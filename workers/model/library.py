@@ -38,7 +38,7 @@ def is_transposed(module: nn.Module) -> bool:
 
 
 def empty_model(config_json: str, rope_divisors: Sequence[float], device: torch.device) -> tuple[Any, Any]:
-    """The model, with the buffers that it computes for itself on `device`, and all that a checkpoint fills."""
+    """The model, with only the buffers that it computes for itself, and all that a checkpoint fills."""
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         Path(folder, "config.json").write_text(config_json)

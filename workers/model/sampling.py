@@ -57,7 +57,7 @@ def continue_prompts(
     width: int,
     seed: int,
 ) -> np.ndarray:
-    """Return [prompts, width] tokens. Blocks are dealt out to the devices in order; all else is on the first."""
+    """Return [prompts, width] tokens. Blocks are dealt out to the devices; all else is on the first."""
     first, skeleton = devices[0], Skeleton(network.config, network.rope_divisors, devices[0])
     dtype = torch.float32 if first.type == "cpu" else torch.bfloat16  # bfloat16 is slow on CPUs.
     homes = {n: devices[n * len(devices) // network.block_count] for n in range(network.block_count)}

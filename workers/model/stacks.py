@@ -32,16 +32,9 @@ def is_stack(entry: TensorEntry) -> bool:
 def unstack(entry: TensorEntry) -> list[TensorEntry]:
     """Each expert's run, named as in `ffn_up_exps.weight[3]`."""
     size = entry.size // entry.shape[0]
-    return [
-        TensorEntry(
-            name=f"{entry.name}[{expert}]",
-            type=entry.type,
-            shape=entry.shape[1:],
-            offset=entry.offset + expert * size,
-            size=size,
-        )
-        for expert in range(entry.shape[0])
-    ]
+    one = {"type": entry.type, "shape": entry.shape[1:], "size": size}
+    experts = range(entry.shape[0])
+    return [TensorEntry(name=f"{entry.name}[{n}]", offset=entry.offset + n * size, **one) for n in experts]
 
 
 def expert_name(stack: str, expert: int, part: str) -> str:

@@ -1,7 +1,6 @@
 """Spends a size budget where it saves the most KL: a multiple-choice knapsack, solved by HiGHS."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Self
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -52,15 +51,13 @@ class Allocate(Output):
     budget: int
     slack: int
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Allocations]]:
-        for output in batch:
-            costs: dict[str, dict[str, float]] = {}
-            for ref in output.costs:
-                costs |= context.load(ref, Costs).by_tensor
-            trials = [(1, {}), (_CAUTION, {}), *([(1, output.floor)] if output.floor else [])]
-            found = [output._solve(costs, *trial) for trial in trials]
-            yield output, Allocations(types=[each for i, each in enumerate(found) if each not in found[:i]])
+    def make(self, context: Context) -> Allocations:
+        costs: dict[str, dict[str, float]] = {}
+        for ref in self.costs:
+            costs |= context.load(ref, Costs).by_tensor
+        trials = [(1, {}), (_CAUTION, {}), *([(1, self.floor)] if self.floor else [])]
+        found = [self._solve(costs, *trial) for trial in trials]
+        return Allocations(types=[each for i, each in enumerate(found) if each not in found[:i]])
 
     def _solve(
         self, costs: Mapping[str, Mapping[str, float]], caution: float, floor: Mapping[str, int]

@@ -84,15 +84,12 @@ class Collect(Pass):
                 states = [runner.step(block, state) for state in states]
             mixtures |= {name: runner.store(routed.pop(name)) for name in list(routed)}
         head_inputs = [runner.head_inputs(state) for state in states] if self.is_last else []
-        for inputs in head_inputs:
-            totals.add(self.network.head, (inputs,))
+        for window in head_inputs:
+            totals.add(self.network.head, (window,))
         windows = runner.store(head_inputs or states)
-        return (
-            Collected(sums=store_sums(dict(totals.sums()), context), windows=windows),
-            BlockInputs(
-                windows=len(states), blocks=blocks, mixtures=mixtures, head=windows if head_inputs else None
-            ),
-        )
+        head = windows if head_inputs else None
+        inputs = BlockInputs(windows=len(states), blocks=blocks, mixtures=mixtures, head=head)
+        return Collected(sums=store_sums(dict(totals.sums()), context), windows=windows), inputs
 
 
 class MergeShards(Output):
@@ -102,9 +99,7 @@ class MergeShards(Output):
 
     shards: tuple[Ref, ...]
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Merged]]:
-        for output in batch:
-            merged = add_sums([load_sums(shard, context) for shard in output.shards])
-            tokens = {module: int(sums.tokens) for module, sums in merged.items()}
-            yield output, Merged(sums=store_sums(merged, context), tokens=tokens)
+    def make(self, context: Context) -> Merged:
+        merged = add_sums([load_sums(shard, context) for shard in self.shards])
+        tokens = {module: int(sums.tokens) for module, sums in merged.items()}
+        return Merged(sums=store_sums(merged, context), tokens=tokens)

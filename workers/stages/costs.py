@@ -1,10 +1,10 @@
 """Estimates the KL that each candidate type of each matrix would add."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -84,18 +84,16 @@ class EstimateBlockCosts(ModelOutput):
     gradients: tuple[Ref, ...]
     candidates: dict[str, Candidates]  # By module.
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Costs]]:
-        for output in batch:
-            totals: dict[str, dict[str, float]] = defaultdict(dict)
-            with running(output.network, output.weights, context) as runner:
-                for module, seen in output._replay(runner, context).items():
-                    own = output.candidates[module]
-                    for kind, cost in _costs(
-                        own, partial(_matrix_gradients, seen), context, runner.device
-                    ).items():
-                        totals[own.name][kind] = cost + totals[own.name].get(kind, 0)
-            yield output, Costs(by_tensor=totals)
+    def make(self, context: Context) -> Costs:
+        totals: dict[str, dict[str, float]] = defaultdict(dict)
+        with running(self.network, self.weights, context) as runner:
+            for module, seen in self._replay(runner, context).items():
+                own = self.candidates[module]
+                for kind, cost in _costs(
+                    own, partial(_matrix_gradients, seen), context, runner.device
+                ).items():
+                    totals[own.name][kind] = cost + totals[own.name].get(kind, 0)
+        return Costs(by_tensor=totals)
 
     def _replay(self, runner: "Runner", context: Context) -> dict[str, list[tuple["Tensor", "Tensor"]]]:
         """Each matrix's inputs, and the gradient at its outputs, in each window that reaches it."""
@@ -111,11 +109,8 @@ class EstimateBlockCosts(ModelOutput):
             for block in runner.blocks([self.block]):
                 for module in seen:
                     hooks.enter_context(runner.module(module).register_forward_hook(partial(watch, module)))
-                for inputs, gradients in zip(self.inputs, self.gradients, strict=True):
-                    blobs = (
-                        context.load(inputs, BlockInputs).blocks,
-                        context.load(gradients, Gradients).blocks,
-                    )
+                for inputs, above in zip(self.inputs, self.gradients, strict=True):
+                    blobs = context.load(inputs, BlockInputs).blocks, context.load(above, Gradients).blocks
                     for window in zip(*(runner.load(each[block]) for each in blobs), strict=True):
                         runner.step_back(block, *window)
         return seen
@@ -130,12 +125,10 @@ class EstimateVocabularyCosts(ModelOutput):
     lookups: tuple[tuple[Blob, Ref], ...]  # For each shard, its tokens and the first range's Gradients.
     predictions: tuple[Ref, ...]  # For each shard, its Sampled.
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Costs]]:
-        for output in batch:
-            with running(output.network, output.weights, context) as runner:
-                costs = _costs(output.candidates, output._gradients(runner, context), context, runner.device)
-            yield output, Costs(by_tensor={output.candidates.name: costs})
+    def make(self, context: Context) -> Costs:
+        with running(self.network, self.weights, context) as runner:
+            costs = _costs(self.candidates, self._gradients(runner, context), context, runner.device)
+        return Costs(by_tensor={self.candidates.name: costs})
 
     def _gradients(self, runner: "Runner", context: Context) -> GradientsOf:
         import torch

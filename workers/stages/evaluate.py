@@ -1,7 +1,7 @@
 """Compares an exported file's predictions with the source's, at llama-perplexity's positions."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,18 +28,14 @@ class Predict(Pass):
 
     every_position: bool = False  # Or else only those that are scored.
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Hidden]]:
-        for output in batch:
-            with running(output.network, output.weights, context) as runner:
-                states = output.begin(runner, context)
-                for block in runner.blocks(output.blocks):
-                    states = [runner.step(block, state) for state in states]
-                kept = (
-                    slice(None) if output.every_position else scored_positions(states[0]["tokens"].shape[1])
-                )
-                windows = [runner.head_inputs(state)[kept] for state in states] if output.is_last else states
-            yield output, Hidden(windows=runner.store(windows))
+    def make(self, context: Context) -> Hidden:
+        with running(self.network, self.weights, context) as runner:
+            states = self.begin(runner, context)
+            for block in runner.blocks(self.blocks):
+                states = [runner.step(block, state) for state in states]
+            kept = slice(None) if self.every_position else scored_positions(states[0]["tokens"].shape[1])
+            windows = [runner.head_inputs(state)[kept] for state in states] if self.is_last else states
+        return Hidden(windows=runner.store(windows))
 
 
 class Scores(Value):
@@ -56,30 +52,26 @@ class Score(ModelOutput):
     candidate: Ref
     candidate_weights: Weights
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Scores]]:
+    def make(self, context: Context) -> Scores:
         import torch
 
         from quantfleet_kernels.metrics import compare_logits
 
-        for output in batch:
-            tokens = unpack_array(context.blobs.get(output.tokens))
-            following = tokens[:, 1:][:, scored_positions(tokens.shape[1])]
-            with (
-                running(output.network, output.weights, context) as source,
-                running(output.network, output.candidate_weights, context) as variant,
-            ):
-                theirs, ours = (
-                    _logits(source, output.reference, context),
-                    _logits(variant, output.candidate, context),
-                )
-                slices = (torch.stack(pair) for pair in zip(theirs, ours, strict=True))
-                targets = torch.tensor(following.reshape(-1), dtype=torch.long, device=source.device)
-                scores = torch.stack(compare_logits(slices, targets)).cpu().numpy()
-            is_ruined = ~np.isfinite(scores).all(axis=0)
-            scores = np.nan_to_num(scores, nan=_RUINED, posinf=_RUINED, neginf=_RUINED)
-            scores[3, is_ruined] = 0
-            yield output, Scores(by_position=context.blobs.put(pack_array(scores)))
+        tokens = unpack_array(context.blobs.get(self.tokens))
+        following = tokens[:, 1:][:, scored_positions(tokens.shape[1])]
+        with (
+            running(self.network, self.weights, context) as source,
+            running(self.network, self.candidate_weights, context) as variant,
+        ):
+            theirs = _logits(source, self.reference, context)
+            ours = _logits(variant, self.candidate, context)
+            slices = (torch.stack(pair) for pair in zip(theirs, ours, strict=True))
+            targets = torch.tensor(following.reshape(-1), dtype=torch.long, device=source.device)
+            scores = torch.stack(compare_logits(slices, targets)).cpu().numpy()
+        is_ruined = ~np.isfinite(scores).all(axis=0)
+        scores = np.nan_to_num(scores, nan=_RUINED, posinf=_RUINED, neginf=_RUINED)
+        scores[3, is_ruined] = 0
+        return Scores(by_position=context.blobs.put(pack_array(scores)))
 
 
 def _logits(runner: "Runner", head_inputs: Ref, context: Context) -> Iterator["Tensor"]:
@@ -108,26 +100,19 @@ class Summarize(Output):
 
     scores: tuple[Ref, ...]
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Quality]]:
-        for output in batch:
-            blobs = (context.load(ref, Scores).by_position for ref in output.scores)
-            kl, source_loss, loss, same_top = np.hstack(
-                [unpack_array(context.blobs.get(blob)) for blob in blobs]
-            )
-            # A ruined model's perplexity must still be a number that JSON can hold.
-            perplexity, source_perplexity = np.exp(np.minimum([loss.mean(), source_loss.mean()], 600))
-            yield (
-                output,
-                Quality(
-                    positions=len(kl),
-                    kl_mean=kl.mean(),
-                    kl_mean_error=kl.std(ddof=1) / len(kl) ** 0.5,
-                    kl_median=np.median(kl),
-                    kl_p99=np.quantile(kl, 0.99),
-                    top_token_agreement=same_top.mean(),
-                    perplexity=perplexity,
-                    perplexity_error=perplexity * loss.std(ddof=1) / len(loss) ** 0.5,
-                    source_perplexity=source_perplexity,
-                ),
-            )
+    def make(self, context: Context) -> Quality:
+        blobs = (context.load(ref, Scores).by_position for ref in self.scores)
+        kl, source_loss, loss, same_top = np.hstack([unpack_array(context.blobs.get(blob)) for blob in blobs])
+        # A ruined model's perplexity must still be a number that JSON can hold.
+        perplexity, source_perplexity = np.exp(np.minimum([loss.mean(), source_loss.mean()], 600))
+        return Quality(
+            positions=len(kl),
+            kl_mean=kl.mean(),
+            kl_mean_error=kl.std(ddof=1) / len(kl) ** 0.5,
+            kl_median=np.median(kl),
+            kl_p99=np.quantile(kl, 0.99),
+            top_token_agreement=same_top.mean(),
+            perplexity=perplexity,
+            perplexity_error=perplexity * loss.std(ddof=1) / len(loss) ** 0.5,
+            source_perplexity=source_perplexity,
+        )

@@ -1,7 +1,6 @@
 """Writes the files that users get. It only joins results, and never rounds again."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from pydantic import SerializeAsAny
@@ -47,11 +46,6 @@ class Export(Output):
     # For each entry: part of an encoding, a tensor of the source as it is, or a few numbers.
     contents: dict[str, FieldOf | StoredTensor | tuple[float, ...]]
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, ExportedFile]]:
-        for output in batch:
-            yield output, output._write(context)
-
     def _pieces(self, entry: TensorEntry, context: Context) -> Iterable[Piece]:
         content = self.contents[entry.name]
         if isinstance(content, StoredTensor):
@@ -61,13 +55,11 @@ class Export(Output):
         if content.field == "input divisor":
             return [np.float32(1 / context.load(content.result, InputScale).multiplier).tobytes]
         tensor = context.load(content.result, EncodedTensor).tensor
-        return (
-            tensor.pieces
-            if content.field == "rows"
-            else field_pieces(tensor, content.field, entry.type, context)
-        )
+        if content.field == "rows":
+            return tensor.pieces
+        return field_pieces(tensor, content.field, entry.type, context)
 
-    def _write(self, context: Context) -> ExportedFile:
+    def make(self, context: Context) -> ExportedFile:
         header = context.blobs.get(self.header)
         # The header is read back, so that tensors lie where a runtime will look for them.
         listed = self.container.read_header(
@@ -96,20 +88,15 @@ class Export(Output):
             yield bytes(self.size - position)
 
         file = context.blobs.put_stream(chunks())
-        tensors = {
-            entry.name: StoredTensor(
-                type=entry.type,
-                shape=entry.shape,
-                pieces=tuple(
-                    Span(file=file, offset=at, size=size, sha256=sha) for at, size, sha in runs[entry.name]
-                ),
-            )
-            for entry in entries
-        }
-        copied = [name for name, each in self.contents.items() if isinstance(each, StoredTensor)]
+        tensors = {}
+        for entry in entries:
+            spans = (Span(file=file, offset=at, size=size, sha256=sha) for at, size, sha in runs[entry.name])
+            tensors[entry.name] = StoredTensor(type=entry.type, shape=entry.shape, pieces=tuple(spans))
+        contents = {entry.name: self.contents[entry.name] for entry in entries}
+        copied = [name for name, each in contents.items() if isinstance(each, StoredTensor)]
         encoded = {
             each.key: context.load(each.result, EncodedTensor)
-            for each in self.contents.values()
+            for each in contents.values()
             if isinstance(each, FieldOf) and each.field in ("rows", "codes")
         }
         return ExportedFile(

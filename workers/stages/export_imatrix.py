@@ -1,8 +1,5 @@
 """Writes the calibration's importance matrix in both of llama.cpp's forms."""
 
-from collections.abc import Iterator, Sequence
-from typing import Self
-
 import numpy as np
 
 from cluster.blobs import Blob
@@ -33,18 +30,16 @@ class ExportImatrix(Output):
     head: str  # Every token reaches this module.
     datasets: tuple[str, ...]
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, ImatrixFiles]]:
-        for output in batch:
-            found = {name: each for ref in output.ranges for name, each in load_sums(ref, context).items()}
-            squares, counts = {}, {}
-            for name, entry in output.entries.items():
-                zeros = np.zeros(entry.columns, np.float32)
-                stack = [found.get(module, Sums(zeros, zeros, zeros[0])) for module in entry.modules]
-                rows, counts[name] = np.stack([s.squares for s in stack]), np.stack([s.tokens for s in stack])
-                squares[name] = entry.order.to_gguf(rows) if entry.order else rows
-            whole = Imatrix(
-                squares, counts, int(found[output.head].tokens) // output.width, output.width, output.datasets
-            )
-            put = context.blobs.put
-            yield output, ImatrixFiles(gguf=put(whole.to_gguf()), legacy=put(whole.to_legacy()))
+    def make(self, context: Context) -> ImatrixFiles:
+        found = {name: each for ref in self.ranges for name, each in load_sums(ref, context).items()}
+        squares, counts = {}, {}
+        for name, entry in self.entries.items():
+            zeros = np.zeros(entry.columns, np.float32)
+            stack = [found.get(module, Sums(zeros, zeros, zeros[0])) for module in entry.modules]
+            rows, counts[name] = np.stack([s.squares for s in stack]), np.stack([s.tokens for s in stack])
+            squares[name] = entry.order.to_gguf(rows) if entry.order else rows
+        whole = Imatrix(
+            squares, counts, int(found[self.head].tokens) // self.width, self.width, self.datasets
+        )
+        put = context.blobs.put
+        return ImatrixFiles(gguf=put(whole.to_gguf()), legacy=put(whole.to_legacy()))

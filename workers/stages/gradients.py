@@ -3,9 +3,6 @@
 Labels are sampled from the model itself, so squared gradients estimate its Fisher information.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Self
-
 from cluster.blobs import Blob
 from cluster.outputs import Context, Ref
 from workers.data.windows import scored_positions
@@ -27,28 +24,26 @@ class SampleLabels(ModelOutput):
     inputs: Ref  # The Hidden of the last range.
     seed: int
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Sampled]]:
+    def make(self, context: Context) -> Sampled:
         import torch
 
         from quantfleet_kernels.metrics import sample_labels
 
-        for output in batch:
-            with running(output.network, output.weights, context) as runner:
-                whole = torch.stack(runner.load(context.load(output.inputs, Hidden).windows))
-                scored = scored_positions(whole.shape[1])
-                hidden, gradient = whole[:, scored].flatten(0, 1), torch.zeros_like(whole)
-                drawn = sample_labels(runner.logit_slices(hidden), output.seed)
-                for start, rows in runner.head_rows():
-                    at_inputs = runner.product_gradient(hidden @ rows.T, start, *drawn) @ rows
-                    gradient[:, scored] += at_inputs.unflatten(0, (len(whole), -1))
-            by_window = list(zip(*(each.chunk(len(whole)) for each in (hidden, *drawn)), strict=True))
-            windows = runner.store([[each] for each in gradient])
-            yield output, Sampled(windows=windows, predictions=runner.store(by_window))
+        with running(self.network, self.weights, context) as runner:
+            whole = torch.stack(runner.load(context.load(self.inputs, Hidden).windows))
+            scored = scored_positions(whole.shape[1])
+            hidden, gradient = whole[:, scored].flatten(0, 1), torch.zeros_like(whole)
+            drawn = sample_labels(runner.logit_slices(hidden), self.seed)
+            for start, rows in runner.head_rows():
+                at_inputs = runner.product_gradient(hidden @ rows.T, start, *drawn) @ rows
+                gradient[:, scored] += at_inputs.unflatten(0, (len(whole), -1))
+        by_window = list(zip(*(each.chunk(len(whole)) for each in (hidden, *drawn)), strict=True))
+        windows = runner.store([[each] for each in gradient])
+        return Sampled(windows=windows, predictions=runner.store(by_window))
 
 
 class Gradients(Hidden):
-    """A window's gradient has a tensor for each float tensor of its State. `windows` is at the range's start."""
+    """One for each float tensor of a window's State. `windows` has those where the range starts."""
 
     blocks: dict[int, Blob]  # At each block's output, or for the last block, at the head's inputs.
 
@@ -59,14 +54,12 @@ class PassBack(RangeOutput):
     inputs: Ref  # BlockInputs
     above: Ref  # The Hidden that holds the gradient where the range ends.
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Gradients]]:
-        for output in batch:
-            inputs, kept = context.load(output.inputs, BlockInputs), {}
-            with running(output.network, output.weights, context) as runner:
-                gradients = runner.load(context.load(output.above, Hidden).windows)
-                for block in runner.blocks(output.blocks[::-1]):
-                    kept[block] = runner.store(gradients)
-                    windows = zip(runner.load(inputs.blocks[block]), gradients, strict=True)
-                    gradients = [runner.step_back(block, *window) for window in windows]
-            yield output, Gradients(windows=runner.store(gradients), blocks=kept)
+    def make(self, context: Context) -> Gradients:
+        inputs, kept = context.load(self.inputs, BlockInputs), {}
+        with running(self.network, self.weights, context) as runner:
+            gradients = runner.load(context.load(self.above, Hidden).windows)
+            for block in runner.blocks(self.blocks[::-1]):
+                kept[block] = runner.store(gradients)
+                windows = zip(runner.load(inputs.blocks[block]), gradients, strict=True)
+                gradients = [runner.step_back(block, *window) for window in windows]
+        return Gradients(windows=runner.store(gradients), blocks=kept)

@@ -4,12 +4,11 @@ import hashlib
 import io
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
-from typing import Self
 
 import numpy as np
 from pydantic import Field
 
-from cluster.blobs import Blob, Blobs
+from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.errors import InputError
 from cluster.outputs import Context, Output
@@ -108,24 +107,17 @@ class StoredFile(Value):
 class Attach(FromOutside):
     """A file that rides along unchanged."""
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, StoredFile]]:
-        for output in batch:
-            check_unchanged(output.file)
-            blob = context.blobs.put_stream(stream_file(output.file))
-            output.check_read(blob.sha256)
-            yield output, StoredFile(file=blob)
+    def make(self, context: Context) -> StoredFile:
+        check_unchanged(self.file)
+        blob = context.blobs.put_stream(stream_file(self.file))
+        self.check_read(blob.sha256)
+        return StoredFile(file=blob)
 
 
 class Ingest(FromOutside):
     tensors: tuple[TensorEntry, ...]  # In file order.
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, IngestedFile]]:
-        for output in batch:
-            yield output, output._copy(context.blobs)
-
-    def _copy(self, blobs: Blobs) -> IngestedFile:
+    def make(self, context: Context) -> IngestedFile:
         check_unchanged(self.file)
         stream = _Stream(self.file)
         peaks: dict[str, float] = {}
@@ -136,7 +128,7 @@ class Ingest(FromOutside):
                     peaks[entry.name] = max(self._finite_peak(part, entry), peaks.get(entry.name, 0))
                 yield part
 
-        stored = map_in_order(blobs.put, parts(), blobs.store.streams)
+        stored = map_in_order(context.blobs.put, parts(), context.blobs.store.streams)
         tensors = {
             entry.name: StoredTensor(
                 type=entry.type, shape=entry.shape, pieces=tuple(islice(stored, len(piece_rows(entry.shape))))

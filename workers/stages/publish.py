@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
-from typing import Self
 
 from cluster.blobs import Blob
 from cluster.documents import Value
@@ -31,11 +30,9 @@ class PlaceFile(Output):
     file: Blob
     destination: str
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Value]]:
-        for output in batch:
-            context.blobs.store.write(output.destination, read_ahead(context.blobs.stream(output.file)))
-            yield output, Value()
+    def make(self, context: Context) -> Value:
+        context.blobs.store.write(self.destination, read_ahead(context.blobs.stream(self.file)))
+        return Value()
 
 
 def _runs(start: int, size: int) -> list[tuple[int, int]]:

@@ -1,8 +1,5 @@
 """Asks the source what it thinks of a runtime's replies. It reads them, so it need not fit in memory."""
 
-from collections.abc import Iterator, Sequence
-from typing import Self
-
 import numpy as np
 
 from cluster.blobs import Blob
@@ -29,24 +26,21 @@ class JudgeReplies(ModelOutput):
     head_inputs: Ref
     stop_ids: tuple[int, ...]
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Opinions]]:
+    def make(self, context: Context) -> Opinions:
         import torch
         from scipy.special import softmax
 
-        for output in batch:
-            tokens = unpack_array(context.blobs.get(output.tokens))
-            with running(output.network, output.weights, context) as runner:
-                windows = runner.load(context.load(output.head_inputs, Hidden).windows)
-                hidden = [
-                    each[start - 1 : end - 1]
-                    for each, (start, end) in zip(windows, output.spans, strict=True)
-                ]
-                everything = np.hstack(list(runner.logit_slices(torch.cat(hidden))))
-            by_reply = np.split(everything, np.cumsum([end - start for start, end in output.spans])[:-1])
-            opinions = []
-            for logits, window, (start, end) in zip(by_reply, tokens, output.spans, strict=True):
-                gaps = logits.max(axis=1) - logits[np.arange(len(logits)), window[start:end]]
-                stopping = softmax(logits, axis=1)[:, list(output.stop_ids)].sum(axis=1)
-                opinions.append(Opinion(gaps=gaps.tolist(), would_stop=bool((stopping > 0.5).any())))
-            yield output, Opinions(replies=opinions)
+        tokens = unpack_array(context.blobs.get(self.tokens))
+        with running(self.network, self.weights, context) as runner:
+            windows = runner.load(context.load(self.head_inputs, Hidden).windows)
+            hidden = [
+                each[start - 1 : end - 1] for each, (start, end) in zip(windows, self.spans, strict=True)
+            ]
+            everything = np.hstack(list(runner.logit_slices(torch.cat(hidden))))
+        by_reply = np.split(everything, np.cumsum([end - start for start, end in self.spans])[:-1])
+        opinions = []
+        for logits, window, (start, end) in zip(by_reply, tokens, self.spans, strict=True):
+            gaps = logits.max(axis=1) - logits[np.arange(len(logits)), window[start:end]]
+            stopping = softmax(logits, axis=1)[:, list(self.stop_ids)].sum(axis=1)
+            opinions.append(Opinion(gaps=gaps.tolist(), would_stop=bool((stopping > 0.5).any())))
+        return Opinions(replies=opinions)

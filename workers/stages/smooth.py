@@ -96,13 +96,9 @@ class ScaleInputs(Output):
     sums: Ref
     foldings: dict[str, Folding | None]  # By module: each expert, or the one matrix.
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, InputScale]]:
-        for output in batch:
-            sums, peak = load_sums(output.sums, context), 0.0
-            for module in output.foldings.keys() & sums.keys():
-                folding = output.foldings[module]
-                peak = max(
-                    peak, float((sums[module].peaks / (folding.load(context) if folding else 1)).max())
-                )
-            yield output, InputScale(multiplier=input_scale(peak))
+    def make(self, context: Context) -> InputScale:
+        sums, peak = load_sums(self.sums, context), 0.0
+        for module in self.foldings.keys() & sums.keys():
+            folding = self.foldings[module]
+            peak = max(peak, float((sums[module].peaks / (folding.load(context) if folding else 1)).max()))
+        return InputScale(multiplier=input_scale(peak))

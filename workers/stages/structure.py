@@ -1,7 +1,6 @@
 """Reads an exported file back from its own header: every tensor accounted for, finite and of a sane size."""
 
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Iterator
 
 import numpy as np
 from pydantic import SerializeAsAny
@@ -40,14 +39,12 @@ class CheckStructure(Output):
     container: SerializeAsAny[Container]
     expected: tuple[TensorInfo, ...]
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Problems]]:
-        for output in batch:
-            exported = context.load(output.file, ExportedFile)
-            # Values come first: reading them finds damage to the store, which is then repaired.
-            with np.errstate(all="ignore"):
-                problems = [*output._wrong_values(exported, context), *output._unaccounted(exported, context)]
-            yield output, Problems(problems=problems[:_MAX_PROBLEMS])
+    def make(self, context: Context) -> Problems:
+        exported = context.load(self.file, ExportedFile)
+        # Values come first: reading them finds damage to the store, which is then repaired.
+        with np.errstate(all="ignore"):
+            problems = [*self._wrong_values(exported, context), *self._unaccounted(exported, context)]
+        return Problems(problems=problems[:_MAX_PROBLEMS])
 
     def _unaccounted(self, exported: ExportedFile, context: Context) -> Iterator[str]:
         def read(start: int, length: int) -> bytes:
@@ -64,11 +61,8 @@ class CheckStructure(Output):
         expected = {tensor[0]: tensor for tensor in self.expected}
         yield from (f"{name} is missing" for name in expected if name not in found)
         yield from (f"{name} is not in the plan" for name in found if name not in expected)
-        yield from (
-            f"{name} has another type or shape"
-            for name in found
-            if found[name] != expected.get(name, found[name])
-        )
+        changed = (name for name in found if found[name] != expected.get(name, found[name]))
+        yield from (f"{name} has another type or shape" for name in changed)
         yield from self.container.problems(
             exported.tensors.keys() - exported.row_sizes.keys(), exported.tensors
         )

@@ -1,8 +1,7 @@
 """Makes token windows from text files."""
 
 import heapq
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -67,11 +66,9 @@ class TokenizeText(Output):
     count: int  # At most this many windows.
     spread: bool  # Taken evenly from all the text, or else from its start.
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Windows]]:
-        for output in batch:
-            encoder = Encoder(context.blobs.get(output.tokenizer), output.bos)
-            yield output, output.cut(encoder, [context.blobs.get(t.content).decode() for t in output.texts])
+    def make(self, context: Context) -> Windows:
+        encoder = Encoder(context.blobs.get(self.tokenizer), self.bos)
+        return self.cut(encoder, [context.blobs.get(t.content).decode() for t in self.texts])
 
     def cut(self, encoder: Encoder, texts: Sequence[str]) -> Windows:
         enough, sizes = self.count * self.width * CHARACTERS_PER_TOKEN, [len(text) for text in texts]

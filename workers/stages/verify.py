@@ -70,18 +70,16 @@ class TryInLlamaCpp(InRuntime):
     chat: tuple[dict[str, str], ...]
     max_tokens: int
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, LlamaCppTrial]]:
-        for output in batch:
-            runtime = output.installed()
-            with _on_disk(output.files, context) as folder:
-                asked = folder / min(output.files), output.probes, output.prompts, output.chat
-                try:
-                    tried = try_gguf(runtime, *asked, max_tokens=output.max_tokens, threads=context.threads)
-                    trial = LlamaCppTrial(tried=tried)
-                except QuantfleetError as error:
-                    trial = LlamaCppTrial(error=_without_paths(error, folder))
-            yield output, trial
+    def make(self, context: Context) -> LlamaCppTrial:
+        runtime = self.installed()
+        with _on_disk(self.files, context) as folder:
+            asked = folder / min(self.files), self.probes, self.prompts, self.chat
+            try:
+                tried = try_gguf(runtime, *asked, max_tokens=self.max_tokens, threads=context.threads)
+                trial = LlamaCppTrial(tried=tried)
+            except QuantfleetError as error:
+                trial = LlamaCppTrial(error=_without_paths(error, folder))
+        return trial
 
 
 class InVllm(InRuntime):
@@ -102,19 +100,17 @@ class ServeInVllm(InVllm):
     canaries: tuple[Canary, ...]
     device: str
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, ServingTrial]]:
-        for output in batch:
-            runtime = output.installed()
-            with _on_disk(output.files, context) as folder:
-                given: dict[str, Any] = dict(output.extensions(folder), flags=output.flags, gpus=context.gpus)
-                try:
-                    trial = ServingTrial(served=serve(runtime, folder, output.canaries, **given))
-                except InputError:
-                    raise
-                except QuantfleetError as error:
-                    trial = ServingTrial(error=_without_paths(error, folder))
-            yield output, trial
+    def make(self, context: Context) -> ServingTrial:
+        runtime = self.installed()
+        with _on_disk(self.files, context) as folder:
+            given: dict[str, Any] = dict(self.extensions(folder), flags=self.flags, gpus=context.gpus)
+            try:
+                trial = ServingTrial(served=serve(runtime, folder, self.canaries, **given))
+            except InputError:
+                raise
+            except QuantfleetError as error:
+                trial = ServingTrial(error=_without_paths(error, folder))
+        return trial
 
 
 class OurDecode(Value):

@@ -1,8 +1,5 @@
 """Makes token windows by letting the source model write."""
 
-from collections.abc import Iterator, Sequence
-from typing import Self
-
 from cluster.outputs import Context, Output
 from workers.data.windows import Windows
 from workers.model.network import Network
@@ -21,15 +18,11 @@ class WriteText(Output):
     seed: int
     device: str
 
-    @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Windows]]:
+    def make(self, context: Context) -> Windows:
         from workers.devices import assigned_devices
         from workers.model.sampling import continue_prompts
 
-        for output in batch:
-            with assigned_devices(context) as devices:
-                weights = WeightReader(output.weights, context)
-                tokens = continue_prompts(
-                    output.network, weights, devices, output.prompts, output.width, output.seed
-                )
-            yield output, Windows.of(tokens)
+        with assigned_devices(context) as devices:
+            weights = WeightReader(self.weights, context)
+            tokens = continue_prompts(self.network, weights, devices, self.prompts, self.width, self.seed)
+        return Windows.of(tokens)

@@ -42,10 +42,8 @@ class ImportanceReader:
             sums = self._sums(wanted.sums).get(wanted.module)
             return sums and sums.squares / sums.tokens
         imatrix, expert = self._imatrix(wanted.imatrix), wanted.expert or 0
-        rows, counts = (
-            imatrix.importance(wanted.entry).reshape(-1, wanted.columns),
-            imatrix.counts[wanted.entry],
-        )
+        rows = imatrix.importance(wanted.entry).reshape(-1, wanted.columns)
+        counts = imatrix.counts[wanted.entry]
         if not counts[expert % len(counts)]:
             return None
         row = rows[expert % len(rows)]

@@ -187,6 +187,7 @@ def write_checkpoint(folder, kind, scheme=None, group=64, also=(), kept=()):
 def model_holding(folder, decoded):
     """transformers' model for the folder's config, with these weights by checkpoint name."""
     config = transformers.AutoConfig.from_pretrained(folder)
+    decoded = {name.replace(".router.layer.", ".router."): each for name, each in decoded.items()}
     has_tower = hasattr(config, "vision_config")
     auto = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     model = auto.from_config(config, dtype=torch.float32).requires_grad_(False)

@@ -43,12 +43,8 @@ def described_gguf(model: Model) -> Model:
     slots = named_slots(description.specs.values(), family, description)
     shapes = {slot.key: slot.shape for slot in slots.values()}
     rest = [spec_from_gguf_name(entry) for key, entry in found.items() if key not in shapes]
-    predicting = [
-        replace(spec, part=Part.PREDICTION)
-        for spec in rest
-        if spec.block == description.network.block_count
-        and metadata.get(f"{family.name}.nextn_predict_layers")
-    ]
+    after_last = description.network.block_count if f"{family.name}.nextn_predict_layers" in metadata else -1
+    predicting = [replace(spec, part=Part.PREDICTION) for spec in rest if spec.block == after_last]
     if extra := sorted({spec.name for spec in rest} - {ROPE_DIVISORS, *(spec.name for spec in predicting)}):
         raise Unsupported(f"{name} has tensors that {family.name} does not have here: {some(extra)}.")
     check_complete([key for key in shapes if key not in found], name)
@@ -60,11 +56,8 @@ def described_gguf(model: Model) -> Model:
     entries = {each: found[slot.key] for each, slot in slots.items()} | {
         s.name: found[s.name] for s in predicting
     }
-    return replace(
-        model,
-        checkpoint=replace(
-            model.checkpoint, tensors=[*description.specs.values(), *predicting], entries=entries
-        ),
-        source_transforms={each: slot.transform for each, slot in slots.items() if slot.transform},
-        runnable=(description, tokenizer),
+    checkpoint = replace(
+        model.checkpoint, tensors=[*description.specs.values(), *predicting], entries=entries
     )
+    done = {each: slot.transform for each, slot in slots.items() if slot.transform}
+    return replace(model, checkpoint=checkpoint, source_transforms=done, runnable=(description, tokenizer))

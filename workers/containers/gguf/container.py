@@ -98,11 +98,8 @@ class Gguf(Container):
                 f"llama.cpp would run {model.source.id} wrongly: {reason}. Make a safetensors variant."
             )
         slots, everything = gguf_slots(model), [*model.tensors, *model.checkpoint.others]
-        towers = {
-            spec.name: "a GGUF holds no tower; attach an mmproj file"
-            for spec in everything
-            if spec.part == Part.TOWER
-        }
+        in_towers = (spec.name for spec in everything if spec.part == Part.TOWER)
+        towers = dict.fromkeys(in_towers, "a GGUF holds no tower; attach an mmproj file")
         if lost := [spec.name for spec in everything if spec.name not in slots and spec.name not in towers]:
             raise no_place_for(lost, model.source.id, model.model_type)
         warnings = tokenizer_warnings(model.tokenizer)
@@ -147,9 +144,6 @@ class Gguf(Container):
         for name in sorted(added):
             stem, _, suffix = name.rpartition(".")
             weight = tensors.get(f"{stem}.weight") or tensors.get(f"{stem}.weight[0]")
-            if (
-                suffix in ("scale", "input_scale")
-                and weight
-                and (weight.type != "NVFP4" or stem == "token_embd")
-            ):
+            takes_none = weight and (weight.type != "NVFP4" or stem == "token_embd")
+            if suffix in ("scale", "input_scale") and takes_none:
                 yield f"{name} is a scale for a tensor that takes none"

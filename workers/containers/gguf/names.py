@@ -11,6 +11,7 @@ from gguf import MODEL_ARCH_NAMES, TensorNameMap, get_tensor_name_map
 from workers.containers.base import Slot
 from workers.containers.gguf.families import FAMILIES
 from workers.containers.gguf.families.base import Family
+from workers.containers.gguf.transforms import Transform
 from workers.model.model import Model
 from workers.model.specs import Part, Role, TensorSpec, module_of
 
@@ -60,12 +61,13 @@ def _name(spec: TensorSpec, family: Family, description: "Description") -> tuple
     ), None
 
 
-def _no_scale_because(spec: TensorSpec, name: str, family: Family | None) -> str | None:
+def _slot(spec: TensorSpec, name: str, transform: Transform | None, family: Family | None) -> Slot:
+    no_scale_because = None
     if family is None:
-        return "llama.cpp may ignore it in this architecture"
-    if spec.role in (Role.EMBEDDING, Role.ROUTER) or stem_of(name) in family.unscaled_stems():
-        return "llama.cpp would refuse, ignore or misapply it here"
-    return None
+        no_scale_because = "llama.cpp may ignore it in this architecture"
+    elif spec.role in (Role.EMBEDDING, Role.ROUTER) or stem_of(name) in family.unscaled_stems():
+        no_scale_because = "llama.cpp would refuse, ignore or misapply it here"
+    return Slot(spec, name, transform, spec.expert is not None, no_scale_because)
 
 
 def named_slots(specs: Iterable[TensorSpec], family: Family, description: "Description") -> dict[str, Slot]:
@@ -75,13 +77,7 @@ def named_slots(specs: Iterable[TensorSpec], family: Family, description: "Descr
         within, block = _name(spec, family, description)
         if within:
             name = within if block is None else f"blk.{block}.{within}"
-            slots[spec.name] = Slot(
-                replace(spec, block=block),
-                name,
-                transforms.get(stem_of(name)),
-                is_stacked=spec.expert is not None,
-                no_scale_because=_no_scale_because(spec, name, family),
-            )
+            slots[spec.name] = _slot(replace(spec, block=block), name, transforms.get(stem_of(name)), family)
     return slots
 
 
@@ -93,13 +89,4 @@ def gguf_slots(model: Model) -> dict[str, Slot]:
         specs = [*model.tensors, *model.checkpoint.others]
         return named_slots(specs, family, model.description) if family else {}
     names = {spec: model.source_name(spec).partition("[")[0] for spec in model.tensors}
-    return {
-        spec.name: Slot(
-            spec,
-            name,
-            model.source_transforms.get(spec.name),
-            is_stacked=spec.expert is not None,
-            no_scale_because=_no_scale_because(spec, name, family),
-        )
-        for spec, name in names.items()
-    }
+    return {s.name: _slot(s, name, model.source_transforms.get(s.name), family) for s, name in names.items()}

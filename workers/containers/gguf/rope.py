@@ -1,4 +1,4 @@
-"""How GGUF states rotary position settings. `rope` is a config's `rope_parameters`, as transformers fills it."""
+"""How GGUF states rotary position settings. `rope` is the `rope_parameters` of transformers' config."""
 
 import math
 from collections.abc import Mapping

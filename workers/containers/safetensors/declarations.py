@@ -88,7 +88,7 @@ class ModelOpt(Safetensors):
         }
 
     def _excluded(self, slots: Slots) -> list[str]:
-        """ModelOpt knows a layer's experts as one module, and takes an entry to match any name that holds it."""
+        """To ModelOpt a layer's experts are one module, and an entry matches any name that holds it."""
         quantized = {module_of(slot.name) for slot, kind in slots.items() if is_quantized(kind)}
         everything, excluded = "\n".join(quantized | set(map(vllm_module, quantized))), dict[str, None]()
         for module, role in _unquantized(slots).items():

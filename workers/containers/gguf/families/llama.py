@@ -34,10 +34,8 @@ class Llama(Family):
 
     @property
     def head_size(self) -> int:
-        return (
-            getattr(self.config, "head_dim", None)
-            or self.config.hidden_size // self.config.num_attention_heads
-        )
+        config = self.config
+        return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
     @property
     def rope(self) -> Mapping[str, Any]:
