@@ -12,7 +12,7 @@ from jobs.graphs.draft import weight_in
 from jobs.graphs.ingest import add_attachment
 from jobs.graphs.quantize import QuantizeTasks, VariantEncoding
 from jobs.planner.variants import PlannedVariant
-from workers.containers.base import Filling, Placement
+from workers.containers.base import Filling, TensorMap
 from workers.containers.gguf.names import gguf_slots
 from workers.containers.gguf.transforms import column_order
 from workers.model.specs import Role, TensorSpec
@@ -33,7 +33,7 @@ class Exported:
         return [file for file in (self.files | self.side_files).values() if isinstance(file, Ref)]
 
     def weights(self, specs: Iterable[TensorSpec]) -> Weights:
-        slots, choices = self.variant.placement.slots, self.variant.choices
+        slots, choices = self.variant.tensor_map.slots, self.variant.choices
         tensors = {spec.name: weight_in(slots[spec.name], choices[spec.name].activations) for spec in specs}
         return Weights(tensors=tensors, files=tuple(self.files.values()), container=self.variant.container)
 
@@ -80,7 +80,7 @@ def add_imatrix_files(tasks: QuantizeTasks) -> list[Ref]:
     if draft.inputs.request.kind != "imatrix":
         return []
     ((corpus, statistics),) = tasks.statistics.items()
-    for name, stack in Placement(model, gguf_slots(model)).stacks.items():
+    for name, stack in TensorMap(model, gguf_slots(model)).stacks.items():
         first = stack[0].spec
         if first == model.head or (first.role == Role.MATRIX and first.is_reached):
             modules = tuple(model.input_module(slot.spec) for slot in stack)

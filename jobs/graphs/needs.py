@@ -48,7 +48,10 @@ def scoring(model: Model, windows: int, width: int, device: str) -> Needs:
 def writing_text(model: Model, windows: int, width: int, device: str) -> Needs:
     keys_and_values = 2 * windows * width * model.description.state_width // model.queries_per_key
     elements = model.parameters + keys_and_values * model.network.block_count
-    way_out = "The model must fit one node to write its own text: pass --calibration and --eval-text files."
+    way_out = (
+        "The model must fit one node to write its own text: pass --calibration and --eval-text files. "
+        "With --eval-tokens 0, a variant that is made without data needs neither."
+    )
     staged = 4 * parameters(model.around_head)
     needs = _computing((4 if device == "cpu" else 2) * elements, staged, device)
     return replace(needs, way_out=way_out, spans_gpus=True)

@@ -133,7 +133,7 @@ def _served(tasks: QuantizeTasks, export: Exported, runtime: Runtime, options: V
     output, trial = serve(export, variant.name)
     source_trial = None
     if options.serve_source:
-        planner = VariantPlanner(draft.inputs, draft.model, variant.settings, variant.placement, None)
+        planner = VariantPlanner(draft.inputs, draft.model, variant.settings, variant.tensor_map, None)
         as_saved = {
             t.slot.name: Choice(draft.model.source_type(t.spec), "the source") for t in variant.tensors
         }

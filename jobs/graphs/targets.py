@@ -126,13 +126,13 @@ def _encoded_weights(tasks: QuantizeTasks, variant: PlannedVariant) -> WeightsOf
 def _add_allocations(
     tasks: QuantizeTasks, estimate: PlannedVariant, target: Target, calibration: Tokens
 ) -> list[PlannedVariant]:
-    """The few mixes whose estimated KL is least. None while the draft waits for them."""
+    """The few mixes whose estimated KL is least. Empty until their task has run."""
     draft, encoding = tasks.draft, VariantEncoding(tasks, estimate)
-    planner = VariantPlanner(draft.inputs, draft.model, estimate.settings, estimate.placement, None)
+    planner = VariantPlanner(draft.inputs, draft.model, estimate.settings, estimate.tensor_map, None)
     candidates = {}
     for name, types in target.options.items():
         quantized = [kind for kind in types if not FORMATS[kind].is_float]
-        for slot in estimate.placement.stacks[name] if len(types) > 1 else ():
+        for slot in estimate.tensor_map.stacks[name] if len(types) > 1 else ():
             encoded = {kind: encoding.add(planner.tensor(slot, Choice(kind, ""))) for kind in quantized}
             values = encoding.values(encoding.tensors[slot.spec.name])
             candidates[slot.spec] = Candidates(name=name, values=values, encoded=encoded)

@@ -2,7 +2,7 @@
 
 from cluster.errors import InputError
 from jobs.planner.request import Request
-from workers.containers.base import Placement
+from workers.containers.base import TensorMap
 from workers.containers.gguf.container import computed_tensors, scale_names
 from workers.containers.gguf.names import gguf_slots
 from workers.model.model import Model
@@ -17,9 +17,9 @@ def check_candidate(request: Request, model: Model) -> None:
     mismatch = f"{name} was not made from {model.source.id}"
     advice = "Give the model that it was made from as --model."
     entries = {entry.name: entry for file in request.candidate for entry in file.tensors}
-    placement = Placement(model, gguf_slots(model))
-    shapes = {name: placement.shape(name) for name in placement.stacks}
-    if missing := sorted({placement.slots[name].name for name in model.description.specs} - entries.keys()):
+    tensor_map = TensorMap(model, gguf_slots(model))
+    shapes = {name: tensor_map.shape(name) for name in tensor_map.stacks}
+    if missing := sorted({tensor_map.slots[name].name for name in model.description.specs} - entries.keys()):
         raise InputError(f"{mismatch}, or parts of it are missing: it lacks {missing[0]}. {advice}")
     shapes["output.weight"] = model.description.specs[model.network.head_weight].shape
     for weight, shape in list(shapes.items()):

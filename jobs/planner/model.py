@@ -62,17 +62,16 @@ def _described(model: Model, entries: Mapping[str, TensorEntry]) -> Model:
     except InputError as error:
         if isinstance(classes, list) and classes and not str(classes[0]).endswith(_WRITES_TEXT):
             raise Unsupported(f"{name} is a {classes[0]}, which does not predict tokens.") from None
-        raise error
+        if "auto_map" in model.config:  # The model's own code may hold other tensors than transformers' does.
+            raise Unsupported(str(error)) from None
+        raise
     for spec in model.tensors:
         kind = model.source_type(spec)
         if kind not in FLOAT_TYPES and not (spec.role == Role.VECTOR and can_decode(kind)):
             raise InputError(
                 f"{model.source_name(spec)} of {name} is {kind}. Give weights in {', '.join(FLOAT_TYPES)}."
             )
-    try:
-        tokenizer = read_tokenizer(model.side_files, description.vocabulary_size)
-    except InputError as error:
-        return replace(model, runnable=Unsupported(f"{name}: {error}"))
+    tokenizer = read_tokenizer(model.side_files, description.vocabulary_size)
     return replace(model, runnable=(description, tokenizer))
 
 
@@ -110,7 +109,11 @@ def _from_gguf(inputs: Inputs, entries: Mapping[str, TensorEntry], metadata: byt
 def read_model(inputs: Inputs) -> Model:
     """A model that we cannot run is not refused here, but by whatever needs to run it."""
     source = inputs.request.source
-    dropped = dropped_on_request(entries := entries_by_name(source), inputs.request.recipe.drop_tensors)
+    entries = entries_by_name(source)
+    cuts = gguf_cuts(entries.values()) if source.gguf_metadata else cuts_by_shape(entries)
+    stack_of = {name: name for name in entries} | {e.name: name for name in cuts for e in cuts[name]}
+    named = dropped_on_request(stack_of, inputs.request.recipe.drop_tensors)
+    dropped = {stack_of[name]: why for name, why in named.items()}
     entries = {name: entry for name, entry in entries.items() if name not in dropped}
     try:
         if source.gguf_metadata:

@@ -47,7 +47,7 @@ class Plan:
     @property
     def dropped_tensors(self) -> dict[str, str]:
         by_variants = {
-            name: why for variant in self.variants for name, why in variant.placement.dropped.items()
+            name: why for variant in self.variants for name, why in variant.tensor_map.dropped.items()
         }
         return self.model.checkpoint.dropped | by_variants
 
@@ -84,7 +84,7 @@ def _check_mostly_quantized(planned: PlannedVariant) -> None:
 
 
 def _typed(planner: VariantPlanner) -> PlannedVariant:
-    model, variant, slots = planner.model, planner.variant, planner.placement.slots
+    model, variant, slots = planner.model, planner.variant, planner.tensor_map.slots
     if variant.type == MEASURED:
         return plan_target(planner)
     if variant.type in SCHEMES:
@@ -94,7 +94,7 @@ def _typed(planner: VariantPlanner) -> PlannedVariant:
     else:
         is_calibrated = variant.solver.uses_importance
         mix = GgufPolicy(
-            model, planner.placement, variant.type, variant.rules, bool(variant.pure), is_calibrated
+            model, planner.tensor_map, variant.type, variant.rules, bool(variant.pure), is_calibrated
         )
         mix.check_rules()
         planned = planner.with_types(mix.choose_all(), MIXES[variant.type].file_type)
@@ -173,7 +173,7 @@ def make_plan(inputs: Inputs) -> Plan:
     calibrations = list(dict.fromkeys(v.statistics for v in variants if isinstance(v.statistics, Corpus)))
     evaluation = None
     if request.kind != "quantize" and not gguf_slots(model):
-        Gguf().place(model)  # Says why the model has no names in GGUF, which these jobs go by.
+        Gguf().map_tensors(model)  # Says why the model has no names in GGUF, which these jobs go by.
     if request.kind == "imatrix":
         calibrations = [
             plan_corpus(inputs, model, "calibration", recipe.calibration, recipe.calibration_weights)

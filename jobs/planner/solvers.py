@@ -10,7 +10,7 @@ from jobs.policy.methods import IMATRIX, RTN
 from jobs.policy.rules import Choice
 from jobs.recipes.recipe import Variant
 from quantfleet_kernels.formats import ALL_FORMATS
-from workers.containers.base import Naming, Placement, Slot
+from workers.containers.base import Naming, Slot, TensorMap
 from workers.containers.gguf.imatrix import Imatrix, parse_imatrix
 from workers.containers.gguf.names import gguf_slots
 from workers.model.model import Model
@@ -24,7 +24,7 @@ class VariantPlanner:
     inputs: Inputs
     model: Model
     variant: Variant
-    placement: Placement
+    tensor_map: TensorMap
     given: Imatrix | None
 
     @classmethod
@@ -36,8 +36,8 @@ class VariantPlanner:
                 raise InputError(
                     f"{path} names no tensor of {model.source.id}. It was made for another model."
                 )
-        placement = variant.container.place(model, text_only=bool(variant.text_only))
-        return cls(inputs, model, variant, placement, given)
+        tensor_map = variant.container.map_tensors(model, text_only=bool(variant.text_only))
+        return cls(inputs, model, variant, tensor_map, given)
 
     def _entry_in(self, imatrix: Imatrix, spec: TensorSpec) -> str | None:
         if not (slot := gguf_slots(self.model).get(spec.name)):
@@ -70,12 +70,12 @@ class VariantPlanner:
     def with_types(self, choices: Mapping[str, Choice], file_type: int = 0) -> PlannedVariant:
         """`choices` are by Slot.name."""
         request, container = self.inputs.request, self.variant.container
-        tensors = [self.tensor(slot, choices[slot.name]) for slot in self.placement.slots.values()]
+        tensors = [self.tensor(slot, choices[slot.name]) for slot in self.tensor_map.slots.values()]
         naming = Naming(request.name, self.variant.label, request.recipe.split_size, file_type)
-        layout = container.lay_out(self.placement, choices, naming)
+        layout = container.lay_out(self.tensor_map, choices, naming)
         measured = {tensor.spec.module for tensor in tensors if tensor.uses_importance}
         folds = self.model.folds if self.variant.solver.folds and measured else []
         folds = [fold for fold in folds if not measured.isdisjoint(fold.consumers)]
         return PlannedVariant(
-            self.variant, self.placement, tensors, layout, folds, warnings=list(self.placement.warnings)
+            self.variant, self.tensor_map, tensors, layout, folds, warnings=list(self.tensor_map.warnings)
         )

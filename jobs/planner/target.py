@@ -32,7 +32,7 @@ def ladder(columns: int) -> tuple[str, ...]:
 def _lay_out(planner: VariantPlanner, choices: Mapping[str, Choice]) -> PlannedVariant:
     """The header names the mix whose main type holds the most weights."""
     weights: Counter[str] = Counter()
-    for slot in planner.placement.slots.values():
+    for slot in planner.tensor_map.slots.values():
         weights[choices[slot.name].type] += slot.shape[0] * slot.shape[-1] if slot.shape[1:] else 0
     main = weights.most_common(1)[0][0]
     file_type = next(mix.file_type for mix in reversed(MIXES.values()) if mix.default == main)
@@ -57,31 +57,31 @@ def with_measured_types(
 
 def plan_target(planner: VariantPlanner) -> PlannedVariant:
     """Until the costs are measured, the largest fixed mix that fits stands in."""
-    model, variant, placement = planner.model, planner.variant, planner.placement
+    model, variant, tensor_map = planner.model, planner.variant, planner.tensor_map
     if variant.imatrix or variant.pure or variant.solver.folds or not variant.solver.uses_importance:
         raise InputError(
             f"{variant.label} measures each tensor on calibration text, by the method gptq or imatrix. "
             "Remove --imatrix, --pure, or the other method."
         )
     rules = variant.rules
-    GgufPolicy(model, placement, _FIXED_MIXES[0], rules, False, True).check_rules()
+    GgufPolicy(model, tensor_map, _FIXED_MIXES[0], rules, False, True).check_rules()
 
     def size_of(name: str, kind: str) -> int:
-        return padded_size((name, kind, placement.shape(name)))
+        return padded_size((name, kind, tensor_map.shape(name)))
 
     def mixed(mix: str) -> dict[str, Choice]:
-        return GgufPolicy(model, placement, mix, rules, False, True).choose_all()
+        return GgufPolicy(model, tensor_map, mix, rules, False, True).choose_all()
 
     narrowest = mixed(_FIXED_MIXES[-1])
     options = {
         name: {kind: size_of(name, kind) for kind in ladder(stack[0].shape[-1])}
-        for name, stack in placement.stacks.items()
+        for name, stack in tensor_map.stacks.items()
         if stack[0].spec.is_reached and not narrowest[name].is_fixed
     }
     smallest = narrowest | {name: Choice(next(iter(types)), "") for name, types in options.items()}
     least = _lay_out(planner, smallest)
     headers = sum(len(file.header) for file in least.files)
-    size = variant.target_size or headers + int((variant.target_bpw or 0) * placement.parameters / 8)
+    size = variant.target_size or headers + int((variant.target_bpw or 0) * tensor_map.parameters / 8)
     if size < least.size:
         raise InputError(
             f"{model.source.id} cannot fit {size:,} bytes. The smallest possible size is "

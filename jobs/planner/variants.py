@@ -12,7 +12,7 @@ from jobs.policy.rules import Choice
 from jobs.recipes.checks import Gates
 from jobs.recipes.recipe import Variant
 from quantfleet_kernels.formats import ALL_FORMATS
-from workers.containers.base import Container, Layout, Placement, PlannedFile, Slot
+from workers.containers.base import Container, Layout, PlannedFile, Slot, TensorMap
 from workers.model.specs import Fold, TensorSpec
 from workers.sources.source import RemoteFile
 from workers.tensors import stored_bytes
@@ -22,7 +22,7 @@ from workers.tensors import stored_bytes
 class PlannedTensor:
     slot: Slot
     choice: Choice
-    solver: Method | None  # Apart from folding. None if it is not quantized.
+    solver: Method | None  # How its codes are chosen, with or without AWQ. None if it is not quantized.
     imatrix_entry: str | None = None  # In an imatrix file that was given.
 
     @property
@@ -49,7 +49,7 @@ class Target:
 @dataclass(frozen=True)
 class PlannedVariant:
     settings: Variant  # With the recipe's filled in.
-    placement: Placement
+    tensor_map: TensorMap
     tensors: list[PlannedTensor]
     layout: Layout
     folds: list[Fold]
@@ -85,7 +85,7 @@ class PlannedVariant:
     @property
     def bits_per_weight(self) -> float:
         entries = (entry for file in self.files for entry in file.table)
-        return 8 * sum(stored_bytes(*entry[1:]) for entry in entries) / self.placement.parameters
+        return 8 * sum(stored_bytes(*entry[1:]) for entry in entries) / self.tensor_map.parameters
 
     @property
     def method(self) -> Method:

@@ -8,7 +8,7 @@ from cluster.errors import InputError
 from jobs.policy.mixes import MIXES, ROW_FALLBACKS, Place
 from jobs.policy.rules import Choice, TypeRule, matches_nothing
 from quantfleet_kernels.formats import FORMATS
-from workers.containers.base import Placement, Slot
+from workers.containers.base import Slot, TensorMap
 from workers.containers.gguf.names import stem_of
 from workers.model.model import Model
 from workers.model.specs import Role
@@ -23,14 +23,14 @@ def _is_always_f32(slot: Slot) -> bool:
 @dataclass(frozen=True)
 class GgufPolicy:
     model: Model
-    placement: Placement
+    tensor_map: TensorMap
     mix_name: str
     rules: Sequence[TypeRule]
     is_pure: bool
     is_calibrated: bool
 
     def check_rules(self) -> None:
-        slots = [stack[0] for stack in self.placement.stacks.values()]
+        slots = [stack[0] for stack in self.tensor_map.stacks.values()]
         for rule in self.rules:
             matched = [slot for slot in slots if rule.pattern.search(slot.name)]
             if not matched:
@@ -49,10 +49,10 @@ class GgufPolicy:
 
     @cached_property
     def _blocks(self) -> int:
-        return 1 + max(slot.spec.block or 0 for slot in self.placement.slots.values())
+        return 1 + max(slot.spec.block or 0 for slot in self.tensor_map.slots.values())
 
     def choose_all(self) -> dict[str, Choice]:
-        return {name: self._choose(stack[0]) for name, stack in self.placement.stacks.items()}
+        return {name: self._choose(stack[0]) for name, stack in self.tensor_map.stacks.items()}
 
     def _choose(self, slot: Slot) -> Choice:
         if _is_always_f32(slot):

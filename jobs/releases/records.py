@@ -132,7 +132,7 @@ def tensor_records(
     """In safetensors, a record covers all the tensors that stand for a matrix. In GGUF, all its experts."""
     folded, records = {module for fold in variant.folds for module in fold.consumers}, []
     planned = {tensor.spec.name: tensor for tensor in variant.tensors}
-    for name, slots in variant.placement.stacks.items():
+    for name, slots in variant.tensor_map.stacks.items():
         stack = [planned[slot.spec.name] for slot in slots]
         first, met = stack[0], [outcomes.get(slot.key, Outcome()) for slot in slots]
         solver = Counter(METHODS.get(each.method or "", first.solver) for each in met).most_common(1)[0][0]
@@ -140,7 +140,7 @@ def tensor_records(
             TensorRecord(
                 name=name,
                 source_name=model.source_name(first.spec),
-                shape=variant.placement.shape(name),
+                shape=variant.tensor_map.shape(name),
                 type=first.type,
                 size=variant.layout.sizes[name],
                 rule=first.choice.rule,

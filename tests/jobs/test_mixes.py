@@ -46,7 +46,7 @@ def test_types_are_llama_quantizes(name, llama_cpp, tmp_path):
         file.truncate(full.variants[0].size)
     sums = {
         name: np.ones((len(stack), stack[0].shape[-1]), np.float32)
-        for name, stack in full.variants[0].placement.stacks.items()
+        for name, stack in full.variants[0].tensor_map.stacks.items()
     }
     imatrix = tmp_path / "imatrix.gguf"
     imatrix.write_bytes(Imatrix(sums, {name: rows[:, 0] for name, rows in sums.items()}, 1, 1).to_gguf())

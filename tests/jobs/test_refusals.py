@@ -1,12 +1,14 @@
 """Bad input exits 2 with its cause, without a traceback, and leaves no release."""
 
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
 
+from jobs import InputError
 from tests.support.models import edit_json, edit_weights, make_model
 from tests.support.runs import cli, process, published
 from tests.support.servers import free_ports
@@ -54,7 +56,7 @@ DAMAGE = {
     ),
     "no place for: mtp.fc.weight": weights(lambda w: w.update({"mtp.fc.weight": torch.ones(2)})),
     "is I8": weights(lambda w: w.update({"lm_head.weight": w["lm_head.weight"].to(torch.int8)})),
-    "has shape [512, 256], but its config calls for [768, 256]": config(intermediate_size=768),
+    "has shape [256, 512], but its config calls for [256, 768]": config(intermediate_size=768),
     "'novel', is not supported": config(model_type="novel"),
     "already quantized": config(quantization_config={"quant_method": "awq"}),
     "transformers cannot run a model with its settings": config(rope_parameters={"rope_type": "novel"}),
@@ -68,6 +70,11 @@ DAMAGE = {
     "not a safe file name": index("../elsewhere.safetensors"),
     "chat template fails": lambda model: (model / "chat_template.jinja").write_text("{% if %}"),
 }
+FINE_IN_SAFETENSORS = {
+    "no place for: mtp.fc.weight",
+    "'novel', is not supported",
+    "transformers cannot run a model with its settings",
+}
 
 
 @pytest.mark.parametrize("cause", DAMAGE)
@@ -75,6 +82,13 @@ def test_a_damaged_model(model, refusal, tmp_path, cause):
     DAMAGE[cause](model)
     assert cause in refusal(model)
     assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize("cause", sorted(DAMAGE.keys() - FINE_IN_SAFETENSORS))
+def test_a_damaged_model_is_not_taken_for_one_that_we_cannot_run(model, plan, cause):
+    DAMAGE[cause](model)
+    with pytest.raises(InputError, match=re.escape(cause)):
+        plan(model, "W4A16", calibration=None)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ from tests.support.checkpoints import decoded, folder_of
 from tests.support.models import edit_json, edit_weights, hollow_model, make_model
 from tests.support.runs import manifest_of
 from workers.model.description import describe
-from workers.model.runner import Runner
+from workers.model.library import needs_full_precision
+from workers.model.runner import BlockRunner
 from workers.model.stacks import cut_apart
 from workers.stages.smooth import SearchScales
 from workers.tensors import TensorEntry
@@ -194,6 +195,37 @@ def test_a_config_cannot_name_code_and_what_changes_no_logit_changes_no_key(mode
     assert second.tasks.ran == 1  # The copy into the new release.
 
 
+def test_a_model_whose_own_code_holds_other_tensors_is_made_without_data(model, plan):
+    edit_weights(model, lambda weights: weights.update({"model.layers.0.own.weight": torch.ones(256, 256)}))
+    edit_json(model / "config.json", auto_map={"AutoModelForCausalLM": "own.Class"})
+    planned = plan(model, "W4A16", calibration=None)
+    assert planned.variants[0].method.name == "rtn"
+    assert "no place for: model.layers.0.own.weight" in planned.warnings[0]
+
+
+def test_a_model_whose_tokenizer_needs_its_own_code_is_made_without_data(model, plan):
+    (model / "tokenizer.json").unlink()
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    edit_json(model / "tokenizer_config.json", **own)
+    planned = plan(model, "W4A16", calibration=None)
+    assert planned.variants[0].method.name == "rtn"
+    assert "need the model's own code" in planned.warnings[0]
+
+
+def test_a_pattern_for_one_experts_name_drops_its_stack(model, plan):
+    stacks = {"mtp.experts.gate_up_proj": torch.ones(2, 8, 4), "mtp.experts.down_proj": torch.ones(2, 4, 4)}
+    edit_weights(model, lambda weights: weights.update(stacks))
+    assert plan(model, drop_tensors=r"experts\.\d").dropped_tensors.keys() == stacks.keys()
+
+
+def test_tables_of_integers_are_not_rounded_to_16_bits(tiny):
+    config = json.loads((tiny("deepseek_v4") / "config.json").read_text())
+    skeleton = describe(config, "tiny").skeleton
+    kinds = {name.rpartition(".")[2] for name in needs_full_precision(skeleton.model, skeleton.saved)}
+    assert "tid2eid" in kinds
+    assert "gate_up_proj" not in kinds
+
+
 @pytest.mark.parametrize("family", ["gemma4", "mamba2"])
 def test_any_family_writes_its_own_text_as_transformers_would(family, tiny, quantize):
     result = quantize(
@@ -222,7 +254,7 @@ def test_gradients_pass_back_through_multipliers_as_in_the_whole_model(quantize,
     planned = make_plan(pin(jobs.load_recipe(model=str(folder), method="rtn", eval_tokens=0)))
     draft = draft_job(planned, Cache(open_store(str(tmp_path / "store"))), "cpu").draft
     weights, context = draft.source_weights(planned.model.tensors), Context(draft.cache.blobs, {})
-    runner = Runner(planned.model.network, weights, context, torch.device("cpu"))
+    runner = BlockRunner(planned.model.network, weights, context, torch.device("cpu"))
     states = runner.start(tokens[None].numpy())
     for block in runner.blocks([0, 1]):
         states.append(runner.step(block, states[-1]))

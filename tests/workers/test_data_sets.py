@@ -130,7 +130,7 @@ def test_alpaca_and_text_rows(rendered):
         ("a.json", '["\\ud800"]', "row 1: .*surrogate"),
         ("a.json", "[" * 10**5, "nested deeper"),
         ("a.json", "[]", "Too little calibration text"),
-        ("a.txt.gz", gzip.compress(b"x" * 999)[:-9], "damaged gzip"),
+        ("a.txt.gz", gzip.compress(b"x" * 999, mtime=0)[:-9], "damaged gzip"),
         ("a.parquet", "PAR1", "not a sound Parquet file"),
     ],
     ids=lambda value: str(value)[:24],

@@ -108,7 +108,7 @@ def test_leaving_out_any_transform_would_show(architecture, quantize, texts, lla
     folder = make_model(tmp_path / "model", architecture)
     file, source = quantize(folder, "F32", eval_tokens=0).variants[0].files[0], tensors_in(folder)
     sound = judge.perplexity(file, texts / "evaluation.txt", 4, 64)
-    slots = make_plan(pin(load_recipe(model=str(folder)))).variants[0].placement.slots.values()
+    slots = make_plan(pin(load_recipe(model=str(folder)))).variants[0].tensor_map.slots.values()
     transformed = {stem_of(slot.name): slot for slot in slots if slot.transform}
     assert transformed
     for slot in transformed.values():

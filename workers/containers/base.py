@@ -46,7 +46,9 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Placement:
+class TensorMap:
+    """Which of a model's tensors a container holds, and under what names."""
+
     model: Model
     slots: dict[str, Slot]  # By TensorSpec.name.
     dropped: dict[str, str] = field(default_factory=dict)  # Tensors that it has no place for, and why.
@@ -111,11 +113,11 @@ class Container(Value):
     recipe_keys: ClassVar[tuple[str, ...]]  # Those that only this container uses.
 
     @abstractmethod
-    def place(self, model: Model, *, text_only: bool) -> Placement:
+    def map_tensors(self, model: Model, *, text_only: bool) -> TensorMap:
         """Refuses a model that the runtime could not load, or would run wrongly."""
 
     @abstractmethod
-    def lay_out(self, placement: Placement, types: Mapping[str, TensorType], naming: Naming) -> Layout:
+    def lay_out(self, tensor_map: TensorMap, types: Mapping[str, TensorType], naming: Naming) -> Layout:
         """`types` are by Slot.name."""
 
     @abstractmethod

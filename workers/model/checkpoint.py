@@ -13,11 +13,11 @@ class Checkpoint:
     tensors: list[TensorSpec]  # The language model's.
     entries: dict[str, TensorEntry]  # By TensorSpec.name, for `others` too.
     others: list[TensorSpec] = field(default_factory=list)  # Towers and the like, known by their names.
-    # The rest is by the names in the files.
-    cuts: dict[str, list[TensorEntry]] = field(default_factory=dict)  # What a tensor is read as instead.
-    spellings: dict[str, str] = field(default_factory=dict)  # With the prefix that suits the config.
-    dropped: dict[str, str] = field(default_factory=dict)  # And why.
-    tied_copies: dict[str, TensorEntry] = field(default_factory=dict)  # What the config says equals it.
+    # These four are keyed by a tensor's name in the source's files.
+    cuts: dict[str, list[TensorEntry]] = field(default_factory=dict)  # The matrices that a stack is read as.
+    spellings: dict[str, str] = field(default_factory=dict)  # The name that the config's class expects.
+    dropped: dict[str, str] = field(default_factory=dict)  # Why it is in no release.
+    tied_copies: dict[str, TensorEntry] = field(default_factory=dict)  # A saved tensor that must equal it.
 
 
 def some(names: list[str]) -> str:

@@ -27,7 +27,7 @@ def is_mixture(module: nn.Module) -> bool:
 
 
 def holds_transposed(mixture: nn.Module) -> bool:
-    """Only Llama 4's experts do not say, and they are [experts, inputs, outputs]."""
+    """Whether stacks are [experts, inputs, outputs]. Only Llama 4 lacks the attribute, and its stacks are."""
     return getattr(mixture, "is_transposed", True)
 
 

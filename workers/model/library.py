@@ -88,6 +88,12 @@ def is_left_out_on_loading(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 
 
+def needs_full_precision(model: Any, saved: Mapping[str, Tensor]) -> set[str]:
+    """The tensors that bfloat16 would spoil: tables of integers, and such as a router's correction."""
+    listed = model._keep_in_fp32_modules_strict or ()
+    return {n for n, tensor in saved.items() if not tensor.is_floating_point() or any(p in n for p in listed)}
+
+
 class Destination(NamedTuple):
     """Where loading puts a saved tensor."""
 

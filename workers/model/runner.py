@@ -34,7 +34,7 @@ def _round_input(kind: str, scale: float, _: nn.Module, inputs: tuple[Tensor, ..
     return round_to_fp8(inputs[0]) if kind == "fp8" else round_to_nvfp4(inputs[0], scale)
 
 
-class Runner(Streamer):
+class BlockRunner(Streamer):
     """Windows run singly, so sharding cannot change a result."""
 
     def __init__(self, network: Network, weights: Weights, context: Context, device: torch.device) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from cluster.errors import InputError
-from workers.model.library import generate
+from workers.model.library import generate, needs_full_precision
 from workers.model.network import Network
 from workers.model.skeleton import Skeleton
 from workers.weights import WeightReader
@@ -65,9 +65,9 @@ def continue_prompts(
         block._apply(lambda tensor, home=homes[number]: tensor if tensor.is_meta else tensor.to(home))
         block.register_forward_pre_hook(partial(_move, homes[number]), with_kwargs=True)
         block.register_forward_hook(lambda module, _, result: _move(first, module, result)[0])
-    held = {}
+    held, exact = {}, needs_full_precision(skeleton.model, skeleton.saved)
     for name, weight in weights.tensors.items():
         home = first if weight.block is None else homes[weight.block]
-        held[name] = torch.from_numpy(weights.whole(name)).to(home, dtype)
+        held[name] = torch.from_numpy(weights.whole(name)).to(home, torch.float32 if name in exact else dtype)
     with skeleton.holding(held):
         return _sample(skeleton.model, prompts, width, seed, first)

@@ -16,7 +16,7 @@ class Role(StrEnum):
 
 
 class Part(StrEnum):
-    """Beside a plain decoder. Safetensors variants leave these unquantized by default."""
+    """What a checkpoint may hold besides a plain decoder. Safetensors leave these unquantized by default."""
 
     TOWER = "a vision or audio tower, or its projector"
     PREDICTION = "multi-token prediction"

@@ -40,7 +40,7 @@ def _written(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, A
 
 
 class Streamer:
-    """`around` are the weights outside the blocks, less the embeddings and the head. A block's are put in."""
+    """Holds `around`: the weights outside the blocks, apart from the embeddings and the head."""
 
     def __init__(self, skeleton: Skeleton, network: Network, around: Mapping[str, Tensor]) -> None:
         self.skeleton, self.network, self._around = skeleton, network, around

@@ -16,7 +16,7 @@ from workers.statistics.sums import StoredSums, Sums, add_sums, load_sums, store
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from workers.model.runner import Runner
+    from workers.model.runner import BlockRunner
 
 
 class Collected(Hidden, StoredSums):
@@ -66,7 +66,7 @@ class Collect(Pass):
             yield output, collected if output.keeps == "sums" else inputs
 
     def _collect(
-        self, runner: "Runner", context: Context, keeps_inputs: bool
+        self, runner: "BlockRunner", context: Context, keeps_inputs: bool
     ) -> tuple[Collected, BlockInputs]:
         totals, blocks, mixtures, states = _Totals(), {}, dict[str, Blob](), self.begin(runner, context)
         routed: dict[str, list[tuple[Tensor, ...]]] = defaultdict(list)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch import device as Device
 
-    from workers.model.runner import Runner
+    from workers.model.runner import BlockRunner
 
 # From a run of a matrix's rows, and where it starts, to its gradients [rows, windows, columns].
 GradientsOf = Callable[["Tensor", int], "Tensor"]
@@ -95,7 +95,7 @@ class EstimateBlockCosts(ModelOutput):
                     totals[own.name][kind] = cost + totals[own.name].get(kind, 0)
         return Costs(by_tensor=totals)
 
-    def _replay(self, runner: "Runner", context: Context) -> dict[str, list[tuple["Tensor", "Tensor"]]]:
+    def _replay(self, runner: "BlockRunner", context: Context) -> dict[str, list[tuple["Tensor", "Tensor"]]]:
         """Each matrix's inputs, and the gradient at its outputs, in each window that reaches it."""
         seen: dict[str, list[tuple[Tensor, Tensor]]] = {module: [] for module in self.candidates}
 
@@ -130,7 +130,7 @@ class EstimateVocabularyCosts(ModelOutput):
             costs = _costs(self.candidates, self._gradients(runner, context), context, runner.device)
         return Costs(by_tensor={self.candidates.name: costs})
 
-    def _gradients(self, runner: "Runner", context: Context) -> GradientsOf:
+    def _gradients(self, runner: "BlockRunner", context: Context) -> GradientsOf:
         import torch
 
         lookups, predictions = list[Any](), list[Any]()

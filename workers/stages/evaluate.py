@@ -15,7 +15,7 @@ from workers.weights import Weights
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from workers.model.runner import Runner
+    from workers.model.runner import BlockRunner
 
 _LOGITS_AT_ONCE = 2**22
 _RUINED = 1000.0  # The KL and loss of a position whose logits are not finite.
@@ -74,7 +74,7 @@ class Score(ModelOutput):
         return Scores(by_position=context.blobs.put(pack_array(scores)))
 
 
-def _logits(runner: "Runner", head_inputs: Ref, context: Context) -> Iterator["Tensor"]:
+def _logits(runner: "BlockRunner", head_inputs: Ref, context: Context) -> Iterator["Tensor"]:
     import torch
 
     hidden = torch.cat(runner.load(context.load(head_inputs, Hidden).windows))

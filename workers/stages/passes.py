@@ -12,7 +12,7 @@ from workers.model.network import Network
 from workers.weights import Weights
 
 if TYPE_CHECKING:
-    from workers.model.runner import Runner
+    from workers.model.runner import BlockRunner
     from workers.model.states import State
 
 
@@ -23,12 +23,12 @@ class Hidden(Value):
 
 
 @contextmanager
-def running(network: Network, weights: Weights, context: Context) -> Iterator["Runner"]:
+def running(network: Network, weights: Weights, context: Context) -> Iterator["BlockRunner"]:
     from workers.devices import assigned_devices
-    from workers.model.runner import Runner
+    from workers.model.runner import BlockRunner
 
     with assigned_devices(context) as (device, *_):
-        yield Runner(network, weights, context, device)
+        yield BlockRunner(network, weights, context, device)
 
 
 class ModelOutput(Output):
@@ -55,7 +55,7 @@ class Pass(RangeOutput):
 
     start: Blob | Ref  # The shard's tokens, or the Hidden that the range before left.
 
-    def begin(self, runner: "Runner", context: Context) -> list["State"]:
+    def begin(self, runner: "BlockRunner", context: Context) -> list["State"]:
         if isinstance(self.start, Blob):
             return runner.start(unpack_array(context.blobs.get(self.start)))
         return list(runner.load(context.load(self.start, Hidden).windows))

@@ -11,12 +11,12 @@ from cluster.memory import release_free_memory
 from cluster.outputs import Context
 from quantfleet_kernels.feedback import Factor, InputMoments, factorize
 from workers.data.windows import held_out_windows
-from workers.model.runner import Runner
+from workers.model.runner import BlockRunner
 from workers.statistics.replay import BlockInputs, MatrixInput, Replay, loop_of
 
 
 def _inputs(
-    replay: Replay, shard: BlockInputs, modules: set[str], runner: Runner
+    replay: Replay, shard: BlockInputs, modules: set[str], runner: BlockRunner
 ) -> Iterator[dict[str, Tensor]]:
     """For each window. An expert that none of its tokens is routed to is left out."""
     if replay.mixture:
@@ -51,7 +51,7 @@ def factors(
     shards = [context.load(shard, BlockInputs) for shard in replay.shards]
     held_out = held_out_windows(sum(shard.windows for shard in shards))
     measuring = {each: _Measuring(each, context, device) for each in inputs}
-    runner, modules = Runner(replay.network, replay.weights, context, device), {i.module for i in inputs}
+    runner, modules = BlockRunner(replay.network, replay.weights, context, device), {i.module for i in inputs}
     for _ in runner.blocks([replay.block or 0]):
         windows = (seen for shard in shards for seen in _inputs(replay, shard, modules, runner))
         for number, seen in enumerate(windows):

@@ -9,6 +9,7 @@ from typing import Any
 
 from cluster.errors import InputError
 from workers.data.text import decode_text, parse_json_object
+from workers.model.network import Unsupported
 
 TOKENIZER_FILE = re.compile(
     r"(added_tokens|chat_template|special_tokens_map|tekken|tokenizer|tokenizer_config|vocab)\.json"
@@ -50,12 +51,13 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
             )
         except Exception as error:  # tokenizers raises nothing narrower.
             cause = " ".join(str(error).replace(folder, "the model").split())[:300]
-            raise InputError(
+            names_code = b'"auto_map"' in files.get("tokenizer_config.json", b"")
+            raise (Unsupported if names_code else InputError)(
                 "The tokenizer's files are damaged or missing, or need the model's own code, which is never "
                 f"run ({type(error).__name__}: {cause}). Give a tokenizer.json that transformers loads."
             ) from None
     if not hasattr(loaded, "backend_tokenizer"):
-        raise InputError(
+        raise Unsupported(
             f"{type(loaded).__name__} is not built on the `tokenizers` library, so it is not supported. "
             "Give a tokenizer.json, and remove tokenizer_class from tokenizer_config.json."
         )

@@ -7,7 +7,7 @@ from gguf import GGUFValueType
 
 from cluster.errors import InputError
 from cluster.outputs import Context
-from workers.containers.base import Container, Filling, Layout, Naming, Placement, PlannedFile, TensorType
+from workers.containers.base import Container, Filling, Layout, Naming, PlannedFile, TensorMap, TensorType
 from workers.containers.gguf.families import FAMILIES
 from workers.containers.gguf.header import Metadata, Typed, pack_header, padding, read_gguf_header
 from workers.containers.gguf.names import family_of, gguf_slots
@@ -33,9 +33,9 @@ def computed_tensors(model: Model) -> dict[str, tuple[float, ...]]:
     return {ROPE_DIVISORS: stated} if (stated := model.network.rope_divisors) else family.computed_tensors()
 
 
-def model_metadata(placement: Placement, naming: Naming) -> Metadata:
+def model_metadata(tensor_map: TensorMap, naming: Naming) -> Metadata:
     ours: Metadata = {"general.file_type": naming.file_type, "general.quantization_version": 2}
-    model = placement.model
+    model = tensor_map.model
     family = family_of(model.description) if model.can_run else None
     if model.header:
         metadata = {
@@ -51,7 +51,7 @@ def model_metadata(placement: Placement, naming: Naming) -> Metadata:
         metadata |= ours | {f"{family.name}.{key}": value for key, value in family.settings().items()}
         metadata |= tokenizer_metadata(model.tokenizer)
     # An MTP layer counts as a block. A source may declare one whose tensors are absent, or dropped.
-    predicting = int(any(slot.spec.part == Part.PREDICTION for slot in placement.slots.values()))
+    predicting = int(any(slot.spec.part == Part.PREDICTION for slot in tensor_map.slots.values()))
     if family and (predicting or f"{family.name}.nextn_predict_layers" in metadata):
         metadata[f"{family.name}.block_count"] = model.network.block_count + predicting
         metadata[f"{family.name}.nextn_predict_layers"] = predicting
@@ -85,9 +85,9 @@ class Gguf(Container):
     decoder = "the gguf package"
     recipe_keys = ("mmproj", "pure")
 
-    def place(self, model: Model, *, text_only: bool = True) -> Placement:
+    def map_tensors(self, model: Model, *, text_only: bool = True) -> TensorMap:
         if model.header:
-            return Placement(model, gguf_slots(model))
+            return TensorMap(model, gguf_slots(model))
         if not (family := family_of(model.description)):
             raise InputError(
                 f"The architecture of {model.source.id}, {model.model_type!r}, is not supported in GGUF. "
@@ -107,14 +107,16 @@ class Gguf(Container):
             warnings.append(
                 f"llama.cpp ignores the sliding window, so it differs from the source after {span:,} tokens."
             )
-        return Placement(model, slots, towers, warnings)
+        return TensorMap(model, slots, towers, warnings)
 
-    def lay_out(self, placement: Placement, types: Mapping[str, TensorType], naming: Naming) -> Layout:
-        contents: dict[str, Filling | tuple[float, ...]] = dict(computed := computed_tensors(placement.model))
+    def lay_out(self, tensor_map: TensorMap, types: Mapping[str, TensorType], naming: Naming) -> Layout:
+        contents: dict[str, Filling | tuple[float, ...]] = dict(
+            computed := computed_tensors(tensor_map.model)
+        )
         groups: list[list[TensorInfo]] = [[(name, "F32", (len(v),))] for name, v in computed.items()]
         extras, sizes = {group[0]: "computed from the config" for group in groups}, {}
-        for name, stack in placement.stacks.items():
-            groups.append([(name, types[name].type, placement.shape(name))])
+        for name, stack in tensor_map.stacks.items():
+            groups.append([(name, types[name].type, tensor_map.shape(name))])
             sizes[name] = stored_bytes(*groups[-1][0][1:])
             contents |= {slot.key: Filling("rows", (slot.spec.name,)) for slot in stack}
             if types[name].is_scaled:
@@ -124,7 +126,7 @@ class Gguf(Container):
                 groups[-1] += [(each, "F32", (len(stack),)) for each in (scale, input_scale)]
                 extras |= dict.fromkeys(groups[-1][1:], "tensor scale")
         parts = into_parts(groups, padded_size, naming.split_size)
-        files = _plan_files(f"{naming.release}-{naming.variant}", model_metadata(placement, naming), parts)
+        files = _plan_files(f"{naming.release}-{naming.variant}", model_metadata(tensor_map, naming), parts)
         return Layout(files, contents, sizes, extras)
 
     def read_header(self, read: ReadRange, size: int, where: str) -> list[TensorEntry]:

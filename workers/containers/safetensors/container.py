@@ -9,7 +9,7 @@ import numpy as np
 from cluster.errors import InputError
 from cluster.outputs import Context
 from quantfleet_kernels.formats import ALL_FORMATS
-from workers.containers.base import Container, Field, Filling, Layout, Naming, Placement, Slot, TensorType
+from workers.containers.base import Container, Field, Filling, Layout, Naming, Slot, TensorMap, TensorType
 from workers.containers.safetensors.folder import carried_files, entry_size, index_file, json_file, shard
 from workers.containers.safetensors.header import read_safetensors_header
 from workers.containers.safetensors.packed import packed_parts, unpack
@@ -50,7 +50,7 @@ class Safetensors(Container):
     def declare(self, slots: Mapping[Slot, TensorType]) -> tuple[dict[str, Any], dict[str, bytes]]:
         """The `quantization_config` of config.json, and any files that repeat it."""
 
-    def place(self, model: Model, *, text_only: bool) -> Placement:
+    def map_tensors(self, model: Model, *, text_only: bool) -> TensorMap:
         """Names must agree with the class that the config declares."""
         if model.header:
             raise InputError("Safetensors need a config and tokenizer, which a GGUF lacks. Give the folder.")
@@ -81,7 +81,7 @@ class Safetensors(Container):
                     f"{spec.name} and {other.spec.name} would both be {slot.name}. Use --drop-tensors."
                 )
         dropped = {} if keeps_towers else dict.fromkeys(towers, "left out of text-only variants")
-        return Placement(model, {slot.spec.name: slot for slot in slots.values()}, dropped, warnings)
+        return TensorMap(model, {slot.spec.name: slot for slot in slots.values()}, dropped, warnings)
 
     def _entries(self, kind: TensorType, rows: int, columns: int, dtype: str) -> Entries:
         """What stands for a quantized matrix. `dtype` is the model's."""
@@ -105,8 +105,8 @@ class Safetensors(Container):
             entries["weight_zero_point"] = ("I32", (-(-rows // 8), groups), "zero points")
         return entries
 
-    def lay_out(self, placement: Placement, types: Mapping[str, TensorType], naming: Naming) -> Layout:
-        model, slots = placement.model, {slot: types[slot.name] for slot in placement.slots.values()}
+    def lay_out(self, tensor_map: TensorMap, types: Mapping[str, TensorType], naming: Naming) -> Layout:
+        model, slots = tensor_map.model, {slot: types[slot.name] for slot in tensor_map.slots.values()}
         groups, contents = {}, {}
         for slot, kind in slots.items():
             entries: Entries = {slot.name: (kind.type, slot.shape, "rows")}
