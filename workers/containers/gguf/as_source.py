@@ -1,5 +1,6 @@
 """Reads a GGUF as the transformers model that it stands for."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from workers.model.checkpoint import check_complete, check_shapes, some
 from workers.model.description import describe
 from workers.model.model import Model
 from workers.model.network import Unsupported
-from workers.model.specs import Part
+from workers.model.specs import Part, TensorSpec
 
 
 def _config(metadata: Mapping[str, Any], names: Mapping[str, object], model: str) -> dict[str, Any]:
@@ -31,6 +32,12 @@ def _config(metadata: Mapping[str, Any], names: Mapping[str, object], model: str
         raise Unsupported(f"The header of {model} lacks a setting, or has a wrong one: {error}.") from None
 
 
+def _predicting(spec: TensorSpec) -> TensorSpec:
+    """transformers does not run this block, so only the names tell which matrices read one input."""
+    first_reader = re.sub(r"attn_[kv]\.", "attn_q.", spec.name).replace("ffn_up", "ffn_gate")
+    return replace(spec, part=Part.PREDICTION, input=first_reader)
+
+
 def described_gguf(model: Model) -> Model:
     """`model` knows its tensors by their names alone."""
     assert model.header is not None
@@ -44,7 +51,7 @@ def described_gguf(model: Model) -> Model:
     shapes = {slot.key: slot.shape for slot in slots.values()}
     rest = [spec_from_gguf_name(entry) for key, entry in found.items() if key not in shapes]
     after_last = description.network.block_count if f"{family.name}.nextn_predict_layers" in metadata else -1
-    predicting = [replace(spec, part=Part.PREDICTION) for spec in rest if spec.block == after_last]
+    predicting = [_predicting(spec) for spec in rest if spec.block == after_last]
     if extra := sorted({spec.name for spec in rest} - {ROPE_DIVISORS, *(spec.name for spec in predicting)}):
         raise Unsupported(f"{name} has tensors that {family.name} does not have here: {some(extra)}.")
     check_complete([key for key in shapes if key not in found], name)
