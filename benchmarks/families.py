@@ -63,6 +63,7 @@ def try_family(model: Path, work: Path) -> tuple[str, str]:
 
 def main() -> None:
     outcomes: Counter[str] = Counter()
+    transformers.logging.disable_progress_bar()
     with embedded_ray():
         for family in sys.argv[1:] or families():
             with tempfile.TemporaryDirectory() as work:

@@ -63,7 +63,7 @@ def needless_or_missing_actions(policy):
     operations = {
         node.args[0].value
         for node in ast.walk(ast.parse((CHECKOUT / "cluster/store/s3.py").read_text()))
-        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("_call", "_pages")
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("_call", "_list")
     }
     granted = {action for grant in grants(policy) for action in grant["Action"]}
     return granted ^ {ACTION_OF[operation] for operation in operations}

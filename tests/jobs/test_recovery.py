@@ -26,7 +26,7 @@ def test_a_corrupt_blob_is_made_again_and_nothing_else_is(model, quantize, tmp_p
     before = results(store)
     records = {path: Result.from_bytes(path.read_bytes(), "") for path in before if path.parent.name == stage}
     victim = max(
-        (path for path in records if not {"hidden", "blocks"} & records[path].value.keys()),
+        (path for path in records if "windows" not in records[path].value),
         key=lambda p: records[p].blobs[0].size,
     )
     blob = store / blob_key(records[victim].blobs[0].sha256)

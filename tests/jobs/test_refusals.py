@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import torch
 
-from jobs import InputError
+from jobs import InputError, dry_run, load_recipe
 from tests.support.models import edit_json, edit_weights, make_model
 from tests.support.runs import cli, process, published
 from tests.support.servers import free_ports
@@ -85,10 +85,10 @@ def test_a_damaged_model(model, refusal, tmp_path, cause):
 
 
 @pytest.mark.parametrize("cause", sorted(DAMAGE.keys() - FINE_IN_SAFETENSORS))
-def test_a_damaged_model_is_not_taken_for_one_that_we_cannot_run(model, plan, cause):
+def test_a_damaged_model_is_not_taken_for_one_that_we_cannot_run(model, tmp_path, cause):
     DAMAGE[cause](model)
     with pytest.raises(InputError, match=re.escape(cause)):
-        plan(model, "W4A16", calibration=None)
+        dry_run(load_recipe(model=str(model), variants="W4A16"), store=tmp_path / "store")
 
 
 @pytest.mark.parametrize(

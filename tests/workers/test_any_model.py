@@ -199,7 +199,7 @@ def test_a_model_whose_own_code_holds_other_tensors_is_made_without_data(model, 
     edit_weights(model, lambda weights: weights.update({"model.layers.0.own.weight": torch.ones(256, 256)}))
     edit_json(model / "config.json", auto_map={"AutoModelForCausalLM": "own.Class"})
     planned = plan(model, "W4A16", calibration=None)
-    assert planned.variants[0].method.name == "rtn"
+    assert planned.variants[0].method == "rtn"
     assert "no place for: model.layers.0.own.weight" in planned.warnings[0]
 
 
@@ -208,7 +208,7 @@ def test_a_model_whose_tokenizer_needs_its_own_code_is_made_without_data(model, 
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     edit_json(model / "tokenizer_config.json", **own)
     planned = plan(model, "W4A16", calibration=None)
-    assert planned.variants[0].method.name == "rtn"
+    assert planned.variants[0].method == "rtn"
     assert "need the model's own code" in planned.warnings[0]
 
 
