@@ -81,9 +81,9 @@ class QuantizeTasks:
     def _make_replay(self, corpus: Corpus, unit: _Unit) -> Replay:
         model, specs = self.draft.model, []
         if unit.mixture:
-            specs = self._units[unit] + [
-                spec for spec in model.blocks[unit.block] if spec.module == unit.mixture
-            ]
+            # A mixture may hold more than its experts, such as a norm that follows each of them.
+            inside, rest = f"{unit.mixture}.", self._units[_Unit(unit.block)]
+            specs = self._units[unit] + [spec for spec in rest if spec.name.startswith(inside)]
         elif unit.block is not None:
             reads_experts = unit.block in model.description.blocks_that_read_experts
             specs = model.around_blocks + (model.blocks[unit.block] if reads_experts else self._units[unit])

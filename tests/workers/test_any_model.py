@@ -39,6 +39,7 @@ UNLIKE = {
     "mamba2": "no attention",
     "granitemoe": "fused experts under names of their own, and a logit scale",
     "sarvam_moe": "Q, K and V saved as one tensor, and split on loading",
+    "ergo": "a norm inside the mixture, after each expert",
     "opt": "learned positions and biases",
     "phi": "parallel attention and feed-forward layers, and a head with a bias",
 }
@@ -91,6 +92,15 @@ def test_a_variant_that_would_stay_mostly_unquantized_is_refused(tiny, plan):
         jobs.InputError, match=r"leave \d\d% of the blocks' weights unquantized, such as .*experts"
     ):
         plan(tiny("dbrx"))
+
+
+def test_an_indexer_is_quantized_only_by_a_rule_that_names_it(tiny, plan):
+    def quantized(**keys):
+        tensors = plan(tiny("glm_moe_dsa"), **keys).variants[0].tensors
+        return {t.name.split(".")[-2] for t in tensors if ".indexer." in t.name and "INT4" in t.type}
+
+    assert quantized() == set()
+    assert quantized(tensor_types=["wq_b=INT4"]) == {"wq_b"}
 
 
 def test_without_a_place_to_fold_the_default_is_gptq_and_the_plan_says_so(tiny, plan):

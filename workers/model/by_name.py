@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from workers.model.specs import Part, Role, TensorSpec, module_of
+from workers.model.specs import IN_BLOCKS, Part, Role, TensorSpec, module_of
 from workers.tensors import TensorEntry
 
 # From a multimodal checkpoint's names to those of its language model alone.
@@ -20,6 +20,7 @@ _PARTS = {
     Part.TOWER: r"(^|[._])(vision|visual|audio|speech|image|video|vit|projector|merger|connector)[._]",
     Part.PREDICTION: r"(^|\.)(mtp|nextn)[._]",
     Part.LINEAR_ATTENTION: r"\.(linear_attn|mamba|ssm|gated_delta\w*)\.|\.(in|x|dt)_proj\.",
+    Part.INDEXER: r"\.indexer\.",
 }
 _ROLES = {
     Role.ROUTER: r"\.(gate|shared_expert_gate)\.weight$|router",
@@ -74,7 +75,7 @@ def spec_from_name(entry: TensorEntry) -> TensorSpec:
     if len(entry.shape) == 2 and name.endswith(".weight") and all(entry.shape):
         role = next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), Role.MATRIX)
     part = next((part for part, pattern in _PARTS.items() if re.search(pattern, name)), None)
-    block = _number_after("", name) if part in (None, Part.LINEAR_ATTENTION) else None
+    block = _number_after("", name) if part in IN_BLOCKS else None
     if role == Role.MATRIX and block is None:
         part = part or Part.OUTSIDE
     module, expert = module_of(name), _number_after("experts", name)

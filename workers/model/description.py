@@ -95,6 +95,8 @@ class Description:
             return Part.UNUSED
         if self.network.block_of(name) is None:
             return Part.OUTSIDE if role == Role.MATRIX else None
+        if role == Role.MATRIX and ".indexer." in name:
+            return Part.INDEXER
         beside = self.skeleton.model.get_submodule(module_of(module_of(name))).children()
         is_recurrent = role == Role.MATRIX and any(isinstance(each, nn.Conv1d) for each in beside)
         return Part.LINEAR_ATTENTION if is_recurrent else None

@@ -21,8 +21,12 @@ class Part(StrEnum):
     TOWER = "a vision or audio tower, or its projector"
     PREDICTION = "multi-token prediction"
     LINEAR_ATTENTION = "linear attention"
+    INDEXER = "the indexer of sparse attention"  # vLLM loads some of its matrices only as floats.
     UNUSED = "not used for text"
     OUTSIDE = "outside the language model's blocks"
+
+
+IN_BLOCKS = (None, Part.LINEAR_ATTENTION, Part.INDEXER)
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class TensorSpec:
     @property
     def is_reached(self) -> bool:
         """Whether calibration sees its inputs."""
-        return self.part in (None, Part.LINEAR_ATTENTION)
+        return self.part in IN_BLOCKS
 
 
 @dataclass(frozen=True)
