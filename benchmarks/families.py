@@ -21,7 +21,7 @@ from cluster.store import open_store
 from jobs.releases.manifest import MANIFEST_NAME
 
 WIDTH, WINDOWS = 64, 2
-_MAX_KL = 0.5  # Rounding costs these models a tenth of it. Weights in the wrong place cost more.
+_MAX_KL = 0.5  # Most reach a tenth of it. Plain rounding costs the touchiest random model nearly all.
 
 
 def try_family(model: Path, work: Path) -> tuple[str, str]:

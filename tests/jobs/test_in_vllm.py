@@ -44,6 +44,8 @@ MODELS = {
         ],
     ),
 }
+LOADED_WITHOUT_LOGITS = ["gpt_oss", "granitemoehybrid"]
+NEED_A_GPU = ["glm_moe_dsa", "nemotron_h"]
 CASES = [
     f"{name} {v['type'] if isinstance(v, dict) else v}"
     for name, (_, variants) in MODELS.items()
@@ -85,9 +87,11 @@ def tiny(ray_session, small_data, tmp_path_factory):
             jobs.load_recipe(model=str(model), variants=variants, **data | split), store=root / "store"
         )
         folders |= {f"{name} {variant.name}": folder_of(variant) for variant in result.variants}
-    save_tiny_model("gpt_oss", root / "gpt_oss")
-    recipe = jobs.load_recipe(model=str(root / "gpt_oss"), variants="W4A16", group_size=32, **data)
-    folders["gpt_oss"] = folder_of(jobs.submit(recipe, store=root / "store").variants[0])
+    for name in LOADED_WITHOUT_LOGITS + NEED_A_GPU:
+        save_tiny_model(name, root / name)
+        keys = {"variants": "W4A16", "group_size": 32, "method": "rtn", "eval_tokens": 0}
+        result = jobs.submit(jobs.load_recipe(model=str(root / name), **keys), store=root / "store")
+        folders[name] = folder_of(result.variants[0])
     for name, (case, change, _) in DAMAGE.items():
         edit_weights(folders.setdefault(name, shutil.copytree(folders[case], root / name)), change)
     loaded = load_with_parameters(runtime, list(folders.values()), TOKENS, root)
@@ -114,8 +118,15 @@ def test_vllm_predicts_as_transformers_does_with_our_decode(tiny, case):
     assert kl_from(model_holding(folder, decoded(folder)), TOKENS, loaded.logits) < limit
 
 
-def test_gpt_oss_experts_fill_every_parameter(tiny):
-    assert (tiny["gpt_oss"][1].unsupported, tiny["gpt_oss"][1].problems) == (None, [])
+@pytest.mark.parametrize("name", LOADED_WITHOUT_LOGITS)
+def test_every_parameter_is_filled(tiny, name):
+    assert (tiny[name][1].unsupported, tiny[name][1].problems) == (None, [])
+
+
+@pytest.mark.parametrize("name", NEED_A_GPU)
+def test_a_family_that_vllm_builds_only_on_a_gpu_is_not_refused(tiny, name):
+    assert tiny[name][1].problems == []
+    assert tiny[name][1].unsupported.startswith("NotImplementedError")
 
 
 @pytest.mark.parametrize("name", DAMAGE)

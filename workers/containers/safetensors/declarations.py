@@ -21,6 +21,8 @@ def _unquantized(slots: Slots) -> dict[str, Role]:
         for slot, kind in slots.items()
         if not is_quantized(kind) and slot.name.endswith(".weight") and len(slot.shape) > 1
     }
+    # vLLM looks Granite's Mamba layers up under another name than it loads them by.
+    kept |= {module.replace(".mamba.", ".mixer."): role for module, role in kept.items()}
     has_head = any(slot.spec.role == Role.HEAD for slot in slots)
     return kept if has_head else kept | {"lm_head": Role.HEAD}
 

@@ -34,6 +34,12 @@ _NOT_THE_CHECKPOINTS_FAULT = (
     "currently not supported in cpu",
     "MoE backend supports",
     "_OpNamespace",
+    "not supported on CPU",
+    "supported only for CUDA",
+    "on a non-GPU platform",
+    "requires the Triton kernels",
+    "no valid sparse MLA backend",
+    "dummy base class",  # One of torch.cuda's, in a build without CUDA.
 )
 
 
