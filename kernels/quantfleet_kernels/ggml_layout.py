@@ -168,7 +168,8 @@ def pack(symbols: NDArray[np.uint16], fmt: Format) -> NDArray[np.uint8]:
 def unpack(packed: NDArray[np.uint8], fmt: Format) -> NDArray[np.uint16]:
     """Return the symbols of ggml's rows, as uint16 [rows * blocks, SymbolMap.total]."""
     at, stored = symbol_map(fmt), packed.reshape(-1, fmt.block_bytes).T.astype(np.uint16, order="C")
-    symbols = np.zeros((at.total, stored.shape[1]), np.uint16)
+    # Rows a power of two apart compete for the same cache lines, which makes transposing four times as slow.
+    symbols = np.zeros((at.total, stored.shape[1] + 32), np.uint16)[:, :-32]
     for byte, runs in zip(stored, LAYOUTS[fmt.name](at), strict=True):
         for bits in runs:
             symbols[bits.symbol] |= (byte & ((1 << bits.width) - 1)) << bits.first
