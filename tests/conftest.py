@@ -24,6 +24,8 @@ os.environ.update(
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{S3_PORT}",
     QUANTFLEET_CACHE=str(SCRATCH / "cache"),
     QUANTFLEET_DEVICE="cpu",
+    # Tests share the cores, so torch's and llama.cpp's idle threads must sleep and not spin.
+    OMP_WAIT_POLICY="passive",
     # Jobs start a runtime only in the tests that ask for one.
     QUANTFLEET_LLAMA_CPP="none",
     QUANTFLEET_VLLM="",
