@@ -48,11 +48,11 @@ def _time_stages(plan: Plan) -> dict[str, tuple[float, float]]:
     seconds, watch = dict[str, tuple[float, float]](), _Quiet()
     with tempfile.TemporaryDirectory() as store, Runner(Cache(open_store(store)), watch) as runner:
         while (draft := draft_job(plan, runner.cache, "cpu").draft).waiting:
-            runner.run(draft.graph, draft.waiting)
+            runner.run(runner.make(draft.graph, draft.waiting))
         for stage in ("collect", "quantize"):
             targets = [Ref(key=key) for key, node in draft.graph.nodes.items() if node.task.stage == stage]
             started, watch.task_seconds = time.perf_counter(), 0
-            runner.run(draft.graph, targets)
+            runner.run(runner.make(draft.graph, targets))
             seconds[stage] = time.perf_counter() - started, watch.task_seconds
     return seconds
 
@@ -111,7 +111,7 @@ def overhead() -> None:
                 for number in range(count):
                     output = _Nothing(number=number, after=refs[-1] if number % 10 else None)
                     refs.append(graph.add(output, Task("nothing", str(number))))
-                runner.run(graph, refs[9::10])
+                runner.run(runner.make(graph, refs[9::10]))
                 each = (time.perf_counter() - started) / count
             if count > 200:  # The first round only starts the workers.
                 print(f"{count:,} tasks: {1000 * each:.2f} ms each")

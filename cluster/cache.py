@@ -1,10 +1,12 @@
 """The task cache: result records in the store, by output key."""
 
+import time
 from collections.abc import Iterable, Sequence
 
 from cluster.blobs import Blob, Blobs
 from cluster.documents import DamagedDocument, instances_in
-from cluster.outputs import Context, Output, Result
+from cluster.memory import release_free_memory
+from cluster.outputs import Context, Done, Output, Result
 from cluster.store import Store
 
 RESULTS = "results"
@@ -56,7 +58,6 @@ class Cache:
 
 
 def make_outputs(batch: Sequence[Output], context: Context) -> dict[str, Result]:
-    """The body of every task, wherever it runs."""
     results = {}
     for output, value in type(batch[0]).build(batch, context):
         blobs = tuple(dict.fromkeys(instances_in(value, Blob)))
@@ -66,3 +67,12 @@ def make_outputs(batch: Sequence[Output], context: Context) -> dict[str, Result]
     if unmade := [output.key for output in batch if output.key not in results]:
         raise RuntimeError(f"{type(batch[0]).__name__}.build left out {unmade}")
     return results
+
+
+def run_task(batch: Sequence[Output], context: Context, node: str) -> Done:
+    """The body of every task, wherever it runs."""
+    started = time.perf_counter()
+    try:
+        return Done(make_outputs(batch, context), time.perf_counter() - started, node, len(context.gpus))
+    finally:
+        release_free_memory()

@@ -8,9 +8,8 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
-from unittest import mock
 
 from cluster import settings
 from cluster.errors import InputError
@@ -23,6 +22,8 @@ LOOPBACK_ENVIRONMENT = {
 }
 # A reused worker cannot change its visible GPUs once CUDA has started, so it sees all and picks by index.
 WORKER_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+# Ray would end a spare worker after a second idle, and the next would pay for starting torch and CUDA.
+NODE_ENVIRONMENT = {"RAY_idle_worker_killing_time_threshold_ms": "120000"}
 # Tensors travel through the store. Ray's own object store carries only small records.
 _OBJECT_STORE_BYTES = 128 * 2**20
 
@@ -31,14 +32,19 @@ def ray_is_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
-def machine_gpu_memory() -> int:
-    """The size of the smallest GPU that torch could use, or 0, without the cost of starting torch or Ray."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if hidden or not shutil.which("nvidia-smi") or version("torch").endswith("+cpu"):
-        return 0
+def machine_gpus() -> list[int]:
+    """The memory of each GPU that torch could use, without the cost of starting torch or Ray."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1") or not shutil.which("nvidia-smi") or version("torch").endswith("+cpu"):
+        return []
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     lines = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
-    return min((int(line) for line in lines if line.strip().isdecimal()), default=0) * 2**20
+    sizes = sorted(int(line) * 2**20 for line in lines if line.strip().isdecimal())
+    return sizes[: len(visible.split(","))] if visible else sizes
+
+
+def machine_gpu_memory() -> int:
+    return min(machine_gpus(), default=0)
 
 
 def memory_per_gpu() -> int:
@@ -56,47 +62,45 @@ def choose_device() -> str:
     return "cuda" if has_gpu else "cpu"
 
 
+def _replace(owner: object, name: str, value: object, until: ExitStack) -> None:
+    until.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
 @contextmanager
 def embedded_ray(cpus: int | None = None) -> Iterator[None]:
     # Ray would also count GPUs that torch cannot use, and later jobs would choose them.
     may_use_gpus = machine_gpu_memory() or choose_device() == "cuda"
-    environment = {
-        **LOOPBACK_ENVIRONMENT,
-        **WORKER_ENVIRONMENT,
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Or Ray writes one into the home folder.
-    }
+    token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}  # Or Ray writes one into the home folder.
     # Socket paths are limited to about 100 bytes, which a deep TMPDIR would exceed.
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
-    with (
-        mock.patch.dict(os.environ, environment),
-        tempfile.TemporaryDirectory(prefix="qf-", dir=parent, ignore_cleanup_errors=True) as folder,
-    ):
+    with ExitStack() as stack:
+        stack.callback(os.environ.update, dict(os.environ))
+        for name, value in (LOOPBACK_ENVIRONMENT | WORKER_ENVIRONMENT | NODE_ENVIRONMENT | token).items():
+            os.environ[name] = value
+            stack.callback(os.environ.pop, name, None)
+        folder = tempfile.TemporaryDirectory(prefix="qf-", dir=parent, ignore_cleanup_errors=True)
+        stack.enter_context(folder)
         import ray
         from ray._private import node, ray_constants
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+        # The constant is read at import, which a program that embeds us may have done already.
+        _replace(ray_constants, "ENABLE_RAY_CLUSTER", False, stack)
+        # That server probes cloud metadata addresses even without a dashboard, and has no switch.
+        _replace(node.Node, "start_api_server", lambda *_, **__: None, stack)
         # Ray reads its token once for each process, and another Ray may come before or after this one.
-        forget_token = AuthenticationTokenLoader.instance().reset_cache
-
-        with (
-            # The constant is read at import, which a program that embeds us may have done already.
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            # That server probes cloud metadata addresses even without a dashboard, and has no switch.
-            mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-        ):
-            try:
-                forget_token()
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    num_gpus=None if may_use_gpus else 0,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    _temp_dir=folder,
-                )
-                yield
-            finally:
-                ray.shutdown()
-                forget_token()
+        (forget_token := AuthenticationTokenLoader.instance().reset_cache)()
+        stack.callback(forget_token)
+        stack.callback(ray.shutdown)
+        ray.init(
+            address="local",
+            num_cpus=cpus,
+            num_gpus=None if may_use_gpus else 0,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=folder.name,
+        )
+        yield

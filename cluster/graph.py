@@ -1,7 +1,7 @@
 """A graph of outputs, and the tasks that would make the ones the cache lacks."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cluster.blobs import Blob
 from cluster.cache import Cache
@@ -18,6 +18,12 @@ class Needs:
     gpu_memory: int = 0  # Above zero asks for a share of a GPU.
     way_out: str = "Add a larger node."
     spans_gpus: bool = False  # Whether several GPUs may hold `gpu_memory` between them.
+    disk: int = 0  # Scratch files, beyond the node's cache.
+
+    def __or__(self, other: "Needs") -> "Needs":
+        """Enough for either."""
+        amounts = ("memory", "cpus", "gpu_memory", "disk")
+        return replace(self, **{name: max(getattr(self, name), getattr(other, name)) for name in amounts})
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,10 @@ class Task:
     needs: Needs = field(default=Needs(), compare=False)
     # Tasks that read the same weights name them here, and prefer the node that read them last.
     locality: str | None = field(default=None, compare=False)
+    model: str = ""  # The graph fills this in, so that the tasks of many models can run side by side.
 
     def __str__(self) -> str:
-        return f"{self.stage} {self.label}"
+        return f"{self.stage} {self.label}" + (f" of {self.model}" if self.model else "")
 
 
 @dataclass(frozen=True)
@@ -43,8 +50,10 @@ class Node:
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, model: str = "") -> None:
+        self.model = model
         self.nodes: dict[str, Node] = {}
+        self._needs: dict[Task, Needs] = {}  # The most that any of a task's outputs asked for.
         self.given: dict[Blob, bytes] = {}
         self._makers: dict[Blob, str] = {}
 
@@ -52,6 +61,8 @@ class Graph:
         if output.key not in self.nodes:
             refs = frozenset(ref.key for ref in instances_in(output, Ref))
             self.nodes[output.key] = Node(output, task, refs, frozenset(instances_in(output, Blob)))
+            needs = self._needs.setdefault(task, task.needs)
+            self._needs[task] = needs if needs is task.needs else needs | task.needs
         return Ref(key=output.key)
 
     def give(self, data: bytes) -> Blob:
@@ -74,8 +85,12 @@ class Graph:
         node = self.nodes[key]
         return {maker for maker in map(self.maker_of, node.blobs) if maker and maker != key} | node.refs
 
+    def _settled(self, task: Task) -> Task:
+        locality = task.locality and f"{self.model}: {task.locality}"
+        return replace(task, needs=self._needs[task], locality=locality, model=self.model)
+
     def tasks(self) -> list[Task]:
-        return list(dict.fromkeys(node.task for node in self.nodes.values()))
+        return list(map(self._settled, self._needs))
 
     def missing(self, targets: Iterable[Ref], cache: Cache) -> dict[Task, list[Output]]:
         """Walk back from the targets to what must run, in the order added.
@@ -94,4 +109,4 @@ class Graph:
         for key, node in self.nodes.items():
             if key in absent:
                 batches.setdefault(node.task, []).append(node.output)
-        return batches
+        return {self._settled(task): batch for task, batch in batches.items()}

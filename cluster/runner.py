@@ -1,26 +1,28 @@
-"""Runs the tasks of a graph whose results the store lacks. Ray starts only when there is one."""
+"""Runs the tasks whose results the store lacks, for one model or many. Ray starts only when there is one."""
 
-import bisect
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol, Self
+from functools import cached_property
+from typing import Protocol, Self, TypeVar
 
 from cluster.cache import Cache
 from cluster.embedded import embedded_ray, ray_is_running
 from cluster.errors import DamagedBlob, InputError, OutOfMemory, QuantfleetError, Unavailable
-from cluster.graph import Graph, Needs, Task
-from cluster.outputs import Done, Output, Ref
-from cluster.placement import Assignment
-from cluster.prefetch import Fetch, Prefetcher
+from cluster.graph import Graph, Task
+from cluster.outputs import Done, Ref
+from cluster.pool import InlinePool, Pool
+from cluster.prefetch import Prefetcher
+from cluster.schedule import Round, Schedule, Step
 
-if TYPE_CHECKING:
-    from cluster.ray_pool import RayPool
+T = TypeVar("T")
+# A model's part of a job. Whenever it waits for tasks, it lets the others go on.
+Work = Generator[Round, None, T]
 
 MAX_ATTEMPTS = 4
-CANDIDATES = 64  # How far down the ready tasks to look for one whose weights a free node holds.
+MODELS_AT_ONCE = 4  # The driver holds a graph for each.
 _POLL_SECONDS = 1
 _NODE_RETURN_SECONDS = 120  # How long tasks wait for a node after the last one that fits has gone.
 
@@ -37,164 +39,157 @@ class Observer(Protocol):
     def note(self, message: str) -> None: ...
 
     def tick(self) -> None:
-        """Called at least every second while tasks run. Raising stops them."""
+        """Called between tasks, and with Ray at least every second. Raising stops them."""
 
 
 class Runner:
-    """Uses the Ray that this process has joined, or else starts a private one."""
+    """Unless `inline`, it uses the Ray that this process has joined, or else starts a private one."""
 
-    def __init__(self, cache: Cache, observer: Observer) -> None:
-        self.cache = cache
-        self.observer = observer
+    def __init__(self, cache: Cache, observer: Observer, *, inline: bool = False) -> None:
+        self.cache, self.observer, self.inline = cache, observer, inline
+        self.schedule, self._prefetcher = Schedule(), Prefetcher()
         self._exit_stack = ExitStack()
-        self._pool: RayPool | None = None
+        self._last_fit = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._exit_stack.close()
+        with self._exit_stack:
+            for step in self.schedule.running:
+                self.pool.cancel(step)
 
-    @property
-    def pool(self) -> "RayPool":
-        if self._pool is None:
-            if not ray_is_running():
-                self.observer.note("Starting Ray")
-                self._exit_stack.enter_context(embedded_ray())
-            from cluster.ray_pool import RayPool
+    @cached_property
+    def pool(self) -> Pool:
+        if self.inline:
+            return InlinePool(self.cache.store)
+        if not ray_is_running():
+            self.observer.note("Starting Ray")
+            self._exit_stack.enter_context(embedded_ray())
+        from cluster.ray_pool import RayPool
 
-            self._pool = RayPool(self.cache.store.uri)
-        return self._pool
+        return RayPool(self.cache.store.uri)
 
     def check_fits(self, tasks: Iterable[Task]) -> None:
         for task in {task.needs: task for task in tasks}.values():
-            self.pool.check_fits(task)
+            if refusal := self.pool.fleet.refusal(task):
+                raise InputError(refusal)
 
-    def run(self, graph: Graph, targets: Sequence[Ref]) -> None:
+    def make(self, graph: Graph, targets: Sequence[Ref]) -> Work[None]:
         """Put every target's result in the cache. A failed task stops only the tasks that need it."""
         damaged: Counter[str] = Counter()
         self.observer.starting(graph)
         while batches := graph.missing(targets, self.cache):
             self.check_fits(batches)
-            self._store_given(graph, batches)
-            self.observer.planned(list(batches))
-            try:
-                errors = _Round(graph, batches, self).run()
-            finally:
-                self.pool.cancel_all()
-            if not errors:
+            given = {
+                blob for batch in batches.values() for blob in graph.blobs_of(batch) if blob in graph.given
+            }
+            self.cache.store.each(self.cache.blobs.put, [graph.given[b] for b in self.cache.absent(given)])
+            steps = self.schedule.add(waiting := Round(graph), batches)
+            self.observer.planned([step.task for step in steps])
+            if not (self.inline or self.cache.store.is_local):
+                self._prefetcher.add(graph, batches)
+            yield waiting
+            if waiting.is_whole:
                 return
             # The reader removed each damaged blob, so the next round makes it again.
-            lost = {error.sha256 for error in errors if isinstance(error, DamagedBlob)}
+            lost = {error.sha256 for error in waiting.errors if isinstance(error, DamagedBlob)}
             damaged.update(lost)
-            for error in errors:
+            for error in waiting.errors:
                 if not isinstance(error, DamagedBlob) or damaged[error.sha256] >= MAX_ATTEMPTS:
                     raise error
-            self.observer.note(f"Damaged or missing in the store: {len(lost)} blobs. Making them again.")
+            if lost:
+                self.observer.note(f"Damaged or missing in the store: {len(lost)} blobs. Making them again.")
 
-    def _store_given(self, graph: Graph, batches: dict[Task, list[Output]]) -> None:
-        used = {blob for batch in batches.values() for blob in graph.blobs_of(batch)}
-        absent = self.cache.absent(used & graph.given.keys())
-        self.cache.store.each(self.cache.blobs.put, [graph.given[blob] for blob in absent])
+    def run(self, work: Work[T]) -> T:
+        (result,) = self.run_all([work])
+        return result
 
+    def run_all(self, works: Iterable[Work[T]]) -> Iterator[T]:
+        """Yield what each work returns, as it does. Another begins whenever nodes would be idle."""
+        unbegun, waiting = deque(works), dict[Work[T], Round]()
+        while unbegun or waiting:
+            if waiting:
+                self._dispatch()
+            due = next((work for work, awaited in waiting.items() if not awaited.left), None)
+            if not due and unbegun and len(waiting) < MODELS_AT_ONCE and not self.schedule.ready:
+                due = unbegun.popleft()
+            if not due:
+                self._await_a_task()
+                continue
+            if self.schedule.ready:  # Drafting a graph takes seconds, for which the nodes need tasks in hand.
+                self._dispatch(queued=2 * len(self.schedule.running))
+            try:
+                waiting[due] = next(due)
+            except StopIteration as end:
+                waiting.pop(due, None)
+                yield end.value
 
-class _Round:
-    """One pass over a set of tasks. The work for each task does not grow with their number."""
+    def _dispatch(self, queued: int = 0) -> None:
+        fleet = self.pool.fleet
+        while started := self.schedule.start_next(fleet, queued):
+            step, node = started
+            nodes = step.rounds[0].graph.nodes
+            inputs = {key: self.cache.results[key] for each in step.batch for key in nodes[each.key].refs}
+            self._prefetcher.overtaken_by(step.task)
+            self.pool.submit(step, self.schedule.running[step], node, inputs)
+        request = fleet.request(Prefetcher.needs)
+        while self.schedule.has_room(fleet, request) and (fetch := self._prefetcher.next(len(fleet.nodes))):
+            self.schedule.running[fetch] = request
+            self.pool.submit(fetch, request, None, {})
 
-    def __init__(self, graph: Graph, batches: dict[Task, list[Output]], runner: Runner) -> None:
-        self.graph, self.batches = graph, batches
-        self.cache, self.pool, self.observer = runner.cache, runner.pool, runner.observer
-        self.prefetcher = Prefetcher(graph, {} if runner.cache.store.is_local else batches)
-        self.tasks = list(batches)
-        self.rank = {task: rank for rank, task in enumerate(self.tasks)}
-        self.needs = [task.needs for task in self.tasks]
-        self.attempts: Counter[Task] = Counter()
-        self.errors: list[Exception] = []
-        self.unmet: dict[Task, int] = {}
-        self.followers: dict[Task, list[Task]] = defaultdict(list)
-        makers = {output.key: task for task, batch in batches.items() for output in batch}
-        for task, batch in batches.items():
-            inputs = {key for output in batch for key in graph.inputs_of(output.key)}
-            sources = {makers[key] for key in inputs if key in makers}
-            self.unmet[task] = len(sources)
-            for source in sources:
-                self.followers[source].append(task)
-        self.ready = [self.rank[task] for task in self.tasks if not self.unmet[task]]
-        self.last_fit = time.monotonic()
-
-    def run(self) -> list[Exception]:
-        while self.ready or self.pool.is_busy:
-            while assignment := self.pool.choose(self._candidates()):
-                self._submit(assignment)
-            while assignment := self.pool.placement.choose(self._fetches()):
-                self.pool.submit(assignment, [self.prefetcher.begin(assignment.task)], {})
-            self.observer.tick()
-            match self.pool.wait(_POLL_SECONDS):
-                case None:
-                    self._check_nodes_remain()
-                case (task, _) if task.stage == Fetch.stage:
-                    pass  # Whatever stopped a fetch, the task that needs the blobs will meet and report.
-                case (task, Done() as done):
-                    self.cache.results.update(done.results)
-                    self.observer.finished(task, done)
-                    self._release_followers(task)
-                case (task, Exception() as error):
-                    self._failed(task, error)
-        if not self.errors and any(self.unmet.values()):
+    def _await_a_task(self) -> None:
+        if not (self.schedule.running or self.schedule.ready):
             raise RuntimeError("The tasks wait for each other in a circle.")
-        return self.errors
-
-    def _candidates(self) -> list[tuple[Task, Needs]]:
-        return [(self.tasks[rank], self.needs[rank]) for rank in self.ready[:CANDIDATES]]
-
-    def _fetches(self) -> list[tuple[Task, Needs]]:
-        return self.prefetcher.upcoming(len(self.pool.placement.nodes))
-
-    def _submit(self, assignment: Assignment) -> None:
-        task = assignment.task
-        self.ready.remove(self.rank[task])
-        batch = self.batches[task]
-        refs = {key for output in batch for key in self.graph.nodes[output.key].refs}
-        inputs = {key: self.cache.results[key] for key in refs}
-        self.attempts[task] += 1
-        self.prefetcher.overtaken_by(task)
-        self.pool.submit(assignment, batch, inputs)
-
-    def _release_followers(self, task: Task) -> None:
-        self.last_fit = time.monotonic()
-        for follower in self.followers[task]:
-            self.unmet[follower] -= 1
-            if not self.unmet[follower]:
-                bisect.insort(self.ready, self.rank[follower])
-
-    def _failed(self, task: Task, error: Exception) -> None:
-        if not isinstance(error, Unavailable):
-            self.errors.append(error)
+        self.observer.tick()
+        if not (ended := self.pool.wait(_POLL_SECONDS)):
+            self._check_nodes_remain()
             return
-        if self.attempts[task] >= MAX_ATTEMPTS:
-            self.errors.append(QuantfleetError(f"{error} Gave up after {MAX_ATTEMPTS} tries."))
-            return
+        step, outcome = ended
+        self.schedule.stopped(step, outcome.node if isinstance(outcome, Done) else None)
+        if not step.rounds:
+            return  # Whatever stopped a fetch, the task that needs the blobs will meet and report.
+        if isinstance(outcome, Done):
+            self._last_fit = time.monotonic()
+            self.cache.results.update(outcome.results)
+            self.observer.finished(step.task, outcome)
+            self.schedule.made(step, step.batch)
+        elif not isinstance(outcome, Unavailable):
+            self.schedule.give_up(step, outcome)
+        elif step.attempts >= MAX_ATTEMPTS:
+            self.schedule.give_up(step, QuantfleetError(f"{outcome} Gave up after {MAX_ATTEMPTS} tries."))
+        else:
+            self._try_again(step, outcome)
+
+    def _try_again(self, step: Step, error: Unavailable) -> None:
         self.observer.note(f"{error} Trying again.")
         if isinstance(error, OutOfMemory):
-            needs = self.needs[self.rank[task]]
-            doubled = replace(needs, memory=2 * needs.memory)
-            larger = replace(doubled, gpu_memory=2 * needs.gpu_memory), doubled
-            self.needs[self.rank[task]] = next(filter(self.pool.placement.could_run, larger), needs)
-        saved = self.cache.find_whole(output.key for output in self.batches[task] if output.cached)
-        self.batches[task] = [output for output in self.batches[task] if output.key not in saved]
-        if self.batches[task]:
-            bisect.insort(self.ready, self.rank[task])
-        else:
-            self._release_followers(task)
+            doubled = replace(step.needs, memory=2 * step.needs.memory)
+            larger = replace(doubled, gpu_memory=2 * doubled.gpu_memory), doubled
+            step.needs = next(filter(self.pool.fleet.could_run, larger), step.needs)
+        saved = self.cache.find_whole(output.key for output in step.batch if output.cached)
+        self.schedule.made(step, [output for output in step.batch if output.key in saved])
+        if step.batch:
+            self.schedule.make_ready(step)
 
     def _check_nodes_remain(self) -> None:
-        try:
-            for task in [*self.pool.running(), *(task for task, _ in self._candidates())]:
-                self.pool.check_fits(task)
-            for rank in self.ready[:CANDIDATES]:
-                if not self.pool.placement.could_run(self.needs[rank]):
-                    self.needs[rank] = self.tasks[rank].needs  # The node for a larger second try has gone.
-            self.last_fit = time.monotonic()
-        except InputError as error:
-            if time.monotonic() - self.last_fit > _NODE_RETURN_SECONDS:
-                raise QuantfleetError(f"The cluster lost nodes. {error}") from None
+        fleet, steps = self.pool.fleet, [*self.schedule.running, *self.schedule.ready]
+        for step in steps:
+            if step.needs != step.task.needs and not fleet.could_run(step.needs):
+                step.needs = step.task.needs  # The node for a larger second try has gone.
+                self._withdraw(step)
+                self.schedule.make_ready(step)
+        refused = {step: why for step in steps if step.rounds and (why := fleet.refusal(step.task))}
+        if not refused:
+            self._last_fit = time.monotonic()
+        elif time.monotonic() - self._last_fit > _NODE_RETURN_SECONDS:
+            for step, why in refused.items():
+                self._withdraw(step)
+                self.schedule.give_up(step, QuantfleetError(f"The cluster lost nodes. {why}"))
+
+    def _withdraw(self, step: Step) -> None:
+        if step in self.schedule.running:
+            self.pool.cancel(step)
+            self.schedule.stopped(step)
+        else:
+            self.schedule.ready.remove(step)

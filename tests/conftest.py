@@ -24,6 +24,7 @@ os.environ.update(
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{S3_PORT}",
     QUANTFLEET_CACHE=str(SCRATCH / "cache"),
     QUANTFLEET_DEVICE="cpu",
+    QUANTFLEET_ADDRESS="inline",  # Tests of Ray itself say so.
     # Tests share the cores, so torch's and llama.cpp's idle threads must sleep and not spin.
     OMP_WAIT_POLICY="passive",
     # Jobs start a runtime only in the tests that ask for one.
@@ -32,7 +33,7 @@ os.environ.update(
     # Workers unpickle the outputs that tests define.
     PYTHONPATH=str(Path(__file__).parent.parent),
 )
-for name in ("QUANTFLEET_STORE", "QUANTFLEET_ADDRESS", "RAY_ADDRESS", "AWS_PROFILE", "AWS_ENDPOINT_URL_S3"):
+for name in ("QUANTFLEET_STORE", "RAY_ADDRESS", "AWS_PROFILE", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)
 os.environ.pop("QUANTFLEET_WEBHOOK", None)  # A test's nightly must not post to a real one.
 
@@ -77,15 +78,6 @@ def s3_uri(s3_client):
 
 
 @pytest.fixture(scope="session")
-def ray_session():
-    """One Ray for the whole run. Jobs in this process use it instead of starting their own."""
-    from cluster.embedded import embedded_ray
-
-    with embedded_ray():
-        yield
-
-
-@pytest.fixture(scope="session")
 def texts(tmp_path_factory):
     from tests.support.models import CALIBRATION_TEXT, EVALUATION_TEXT
 
@@ -122,7 +114,7 @@ def small_data(texts):
 
 
 @pytest.fixture
-def quantize(ray_session, small_data, tmp_path):
+def quantize(small_data, tmp_path):
     """Runs a job on small data, in this test's own store."""
     import jobs
 

@@ -12,7 +12,11 @@ def takes(metavar: str, description: str, *flags: str, **more: Any) -> Any:
 
 Store = Annotated[str | None, takes("DIR|S3-URI", "Default: $QUANTFLEET_STORE, or ./quantfleet-store.")]
 Address = Annotated[
-    str | None, takes("URL", "A Ray cluster's dashboard. Default: $QUANTFLEET_ADDRESS, or embedded Ray.")
+    str | None,
+    takes(
+        "URL",
+        "A Ray cluster's dashboard, or `inline` for no Ray. Default: $QUANTFLEET_ADDRESS, or embedded Ray.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 Detach = Annotated[bool, Option("--detach", help="Return at once, and leave the job running.")]

@@ -38,7 +38,7 @@ class Draft:
     def __init__(self, plan: Plan, cache: Cache, device: str) -> None:
         self.plan, self.cache, self.device = plan, cache, device
         self.inputs, self.model, self.recipe = plan.inputs, plan.model, plan.inputs.request.recipe
-        self.graph = Graph()
+        self.graph = Graph(plan.inputs.request.name)
         self.graph.given.update(plan.inputs.contents)
         self.waiting: list[Ref] = []
         self.later: list[Ref] = []  # It will wait for these too, once their keys are known.

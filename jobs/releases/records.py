@@ -4,7 +4,8 @@ import platform
 import posixpath
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from importlib.metadata import version
+from importlib.metadata import distributions
+from itertools import islice
 from typing import Any
 
 from cluster.blobs import Blob
@@ -153,7 +154,8 @@ def tensor_records(
 
 def provenance(plan: Plan, job: str, device: str, digests: Sequence[str]) -> Provenance:
     """Its id is left empty, since that is a hash of the finished document."""
-    tools = {"python": platform.python_version(), **{tool: version(tool) for tool in _TOOLS}}
+    installed = {tool: found.version for tool in _TOOLS for found in islice(distributions(name=tool), 1)}
+    tools = {"python": platform.python_version(), **installed}
     name, source = plan.inputs.request.name, _source_record(plan, digests)
     return Provenance(name=name, id="", job=job, created=now(), tools=tools, device=device, source=source)
 

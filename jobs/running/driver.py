@@ -1,7 +1,7 @@
 """Drives one plan to its published result. The driver holds no weights."""
 
 from cluster.embedded import choose_device
-from cluster.runner import Runner
+from cluster.runner import Runner, Work
 from jobs.graphs.job import JobGraph, draft_job
 from jobs.graphs.tokens import keep_written_text
 from jobs.planner.plan import Plan
@@ -15,7 +15,7 @@ from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
 
 
-def _settle(plan: Plan, runner: Runner) -> JobGraph:
+def _settle(plan: Plan, runner: Runner) -> Work[JobGraph]:
     """Run what the keys of later tasks depend on, until a draft holds no estimates."""
     device = choose_device()
     built = draft_job(plan, runner.cache, device)
@@ -23,30 +23,32 @@ def _settle(plan: Plan, runner: Runner) -> JobGraph:
         # Learn now, not after hours, that a later stage cannot run here.
         runner.check_fits(built.tasks_to_run())
     while built.draft.waiting:
-        runner.run(built.draft.graph, built.draft.waiting)
+        yield from runner.make(built.draft.graph, built.draft.waiting)
         built = draft_job(plan, runner.cache, device)
     return built
 
 
-def _place(built: JobGraph, files: list[File], folder: str, runner: Runner, monitor: Monitor) -> None:
+def _place(built: JobGraph, files: list[File], folder: str, runner: Runner, monitor: Monitor) -> Work[None]:
     for ref in built.files:
         built.draft.graph.credit(ref, runner.cache.results[ref.key].blobs)
     monitor.extend_lease(folders={folder})
     wait_for_deletion(runner.cache.store, folder, monitor.tick)
-    runner.run(built.draft.graph, add_placements(built.draft.graph, runner.cache.store, folder, files))
+    yield from runner.make(
+        built.draft.graph, add_placements(built.draft.graph, runner.cache.store, folder, files)
+    )
     monitor.check_cancelled()
 
 
-def _publish_release(built: JobGraph, runner: Runner, monitor: Monitor) -> JobResult:
+def _publish_release(built: JobGraph, runner: Runner, monitor: Monitor) -> Work[JobResult]:
     store, manifest = runner.cache.store, describe_release(built, monitor.job)
     check_layout(manifest)
-    _place(built, manifest.all_files, release_folder(manifest.name, manifest.id), runner, monitor)
+    yield from _place(built, manifest.all_files, release_folder(manifest.name, manifest.id), runner, monitor)
     manifest, refusals = with_regressions(built, manifest, latest_manifest(store, manifest.name))
     publication = publish(store, manifest, built.draft.inputs.request.pinned_at, refusals)
     return job_result(store, monitor.job, publication)
 
 
-def _publish_report(built: JobGraph, runner: Runner, monitor: Monitor) -> JobResult:
+def _publish_report(built: JobGraph, runner: Runner, monitor: Monitor) -> Work[JobResult]:
     store, candidate = runner.cache.store, built.draft.inputs.request.candidate
     report = describe_report(built, monitor.job)
     folder = f"{'evaluations' if candidate else 'imatrices'}/{report.name}/{report.id}"
@@ -55,7 +57,7 @@ def _publish_report(built: JobGraph, runner: Runner, monitor: Monitor) -> JobRes
         size = sum(entry.size for file in candidate for entry in file.tensors)
         bits = 8 * size / built.draft.model.parameters
         own_files, variants = [], [variant_summary(candidate[0].name, report.files, bits, report.quality, "")]
-    _place(built, own_files, folder, runner, monitor)
+    yield from _place(built, own_files, folder, runner, monitor)
     if store.load(key := f"{folder}/{REPORT_NAME}", Report) is None:
         store.create(key, report)
     files = [store.locate(f"{folder}/{name}") for name in [*(file.path for file in own_files), REPORT_NAME]]
@@ -63,19 +65,18 @@ def _publish_report(built: JobGraph, runner: Runner, monitor: Monitor) -> JobRes
     return JobResult(job=monitor.job, status="succeeded", release=uri, variants=variants, files=files)
 
 
-def _run_graph(plan: Plan, runner: Runner, monitor: Monitor) -> JobResult:
-    monitor.tally.begin_part()
-    built = _settle(plan, runner)
+def _run_graph(plan: Plan, runner: Runner, monitor: Monitor) -> Work[JobResult]:
+    built = yield from _settle(plan, runner)
     keep_written_text(built.draft, built.evaluation)
     monitor.tally.know(built.draft.graph.tasks())
-    runner.run(built.draft.graph, built.targets)
+    yield from runner.make(built.draft.graph, built.targets)
     finish = _publish_release if plan.inputs.request.kind == "quantize" else _publish_report
-    return finish(built, runner, monitor)
+    return (yield from finish(built, runner, monitor))
 
 
-def build(plan: Plan, runner: Runner, monitor: Monitor) -> JobResult:
+def build(plan: Plan, runner: Runner, monitor: Monitor) -> Work[JobResult]:
     if plan.repack:
         result = run_repack(plan, plan.repack, runner.cache.store, monitor)
     else:
-        result = _run_graph(plan, runner, monitor)
+        result = yield from _run_graph(plan, runner, monitor)
     return result.model_copy(update={"warnings": plan.warnings + result.warnings})

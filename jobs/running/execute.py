@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 from cluster.cache import Cache
 from cluster.errors import QuantfleetError
-from cluster.runner import Runner
+from cluster.pool import INLINE
+from cluster.runner import Runner, Work
 from cluster.store import Store
 from jobs.planner.plan import Plan, make_plan
 from jobs.running.driver import build
@@ -59,23 +60,24 @@ def _run(record: JobRecord, runner: Runner, monitor: Monitor, made: Sequence[Pla
     store = runner.cache.store
     submission = load_submission(store, record.job)
 
-    def build_model(index: int) -> JobResult:
+    def build_model(index: int) -> Work[JobResult]:
         plan = made[index] if made else make_plan(load_inputs(store, submission.requests[index]))
         return build(plan, runner, monitor)
 
-    if record.kind != "nightly":
-        return build_model(0)
-    entries = list(submission.refused)
-    for index, name in enumerate(request.name for request in submission.requests):
+    def build_entry(index: int, name: str) -> Work[NightlyEntry]:
         monitor.note(f"Building {name}")
         try:
-            entry = _nightly_entry(name, build_model(index))
+            entry = _nightly_entry(name, (yield from build_model(index)))
         except Exception as error:  # Whatever stops one model, the others go on.
             entry = NightlyEntry(name=name, status="failed", error=_explain(error))
         if entry.error:
             monitor.note(f"{name} failed: {entry.error}" if entry.status == "failed" else entry.error)
-        entries.append(entry)
-    return _conclude_nightly(store, monitor.job, entries)
+        return entry
+
+    if record.kind != "nightly":
+        return runner.run(build_model(0))
+    works = (build_entry(index, request.name) for index, request in enumerate(submission.requests))
+    return _conclude_nightly(store, monitor.job, [*submission.refused, *runner.run_all(works)])
 
 
 def stopped(job: str, cause: BaseException) -> JobResult:
@@ -97,8 +99,9 @@ def execute(
 ) -> JobResult:
     """Every end, a bug's too, is recorded and returned. `plans` spares a submitter from planning twice."""
     monitor = Monitor(store, record, display)
+    runner = Runner(Cache(store), monitor, inline=record.address == INLINE)
     try:
-        with monitor, join_cluster(), Runner(Cache(store), monitor) as runner:
+        with monitor, join_cluster(), runner:
             monitor.check_cancelled()
             result = _run(record, runner, monitor, plans)
     except BaseException as cause:

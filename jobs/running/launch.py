@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from cluster.documents import now
 from cluster.errors import InputError
+from cluster.pool import INLINE
 from cluster.ray_jobs import RayJobs
 from cluster.store.marker import StoreLocation, connect_store
 from jobs.planner.plan import Plan
@@ -27,6 +28,8 @@ class Launcher:
         self, store: StoreLocation, address: str | None, detach: bool, display: Display | None
     ) -> None:
         address = address or os.environ.get("QUANTFLEET_ADDRESS")
+        self.is_inline = (address or "").strip().lower() == INLINE
+        address = None if self.is_inline else address
         if address and not (store or os.environ.get("QUANTFLEET_STORE")):
             raise InputError(
                 "A cluster cannot see the default store. Pass --store s3://BUCKET/PREFIX, or a shared folder."
@@ -60,7 +63,7 @@ class Launcher:
             kind=kind,
             name=name,
             status="pending",
-            address=cluster.address if cluster else None,
+            address=cluster.address if cluster else INLINE if self.is_inline else None,
             retry_of=retry_of,
             submitted=now(),
             heartbeat=now(),

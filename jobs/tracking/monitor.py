@@ -52,40 +52,31 @@ def without_secrets(text: str) -> str:
 
 
 class Tally:
-    """Counts, for each stage, the tasks that ran and those that the cache spared.
-
-    A job has one part for each model. Parts may use the same task labels.
-    """
+    """Counts, for each stage, the tasks that ran and those that the cache spared."""
 
     def __init__(self) -> None:
-        self._part = 0
-        self._known: dict[int, Sequence[Task]] = {}
-        self._planned: set[tuple[int, Task]] = set()
-        self._pending: set[tuple[int, Task]] = set()
+        self._known: dict[Task, None] = {}
+        self._planned: set[Task] = set()
+        self._pending: set[Task] = set()
         self._done: list[tuple[Task, Done]] = []  # A task may run again in a later draft, for other outputs.
 
-    def begin_part(self) -> None:
-        self._part += 1
-
     def know(self, tasks: Sequence[Task]) -> None:
-        """The part's whole graph, in place of any earlier estimate."""
-        self._known[self._part] = tasks
+        self._known |= dict.fromkeys(tasks)
 
     def plan(self, tasks: Sequence[Task]) -> None:
-        self._planned.update((self._part, task) for task in tasks)
-        self._pending.update((self._part, task) for task in tasks)
+        self._planned.update(tasks)
+        self._pending.update(tasks)
 
     def finish(self, task: Task, done: Done) -> None:
-        self._pending.discard((self._part, task))
+        self._pending.discard(task)
         self._done.append((task, done))
 
     def stages(self) -> dict[str, StageRecord]:
-        known = [(part, task) for part, tasks in self._known.items() for task in tasks]
-        planned = Counter(task.stage for _, task in self._pending)
+        planned = Counter(task.stage for task in self._pending)
         planned.update(task.stage for task, _ in self._done)
-        cached = Counter(task.stage for part, task in known if (part, task) not in self._planned)
+        cached = Counter(task.stage for task in self._known if task not in self._planned)
         records = {}
-        for stage in dict.fromkeys([*(task.stage for _, task in known), *planned]):
+        for stage in dict.fromkeys([*(task.stage for task in self._known), *planned]):
             done = [done for task, done in self._done if task.stage == stage]
             records[stage] = StageRecord(
                 planned=planned[stage],

@@ -30,7 +30,7 @@ class JobRecord(Document):
     kind: JobKind
     name: str
     status: Status
-    address: str | None  # None for embedded Ray.
+    address: str | None  # A cluster's, `inline`, or None for embedded Ray.
     retry_of: str | None
     submitted: datetime
     started: datetime | None = None

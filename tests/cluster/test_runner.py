@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from cluster.cache import Cache, result_key
+from cluster.embedded import embedded_ray
 from cluster.errors import InputError, QuantfleetError
 from cluster.graph import Graph, Needs, Task
 from cluster.ray_pool import TaskBug
@@ -24,7 +26,7 @@ class Watcher:
     planned = finished = note = starting
 
     def tick(self):
-        self.most_in_flight = max(self.most_in_flight, len(self.runner.pool.running()))
+        self.most_in_flight = max(self.most_in_flight, len(self.runner.schedule.running))
 
 
 class Bench:
@@ -39,15 +41,21 @@ class Bench:
     def run(self, *targets):
         with Runner(Cache(self.store), self.watcher) as runner:
             self.watcher.runner = runner
-            runner.run(self.graph, targets)
+            runner.run(runner.make(self.graph, targets))
         return [runner.cache.results[target.key].read(Joined).blob for target in targets]
 
     def runs(self, names):
         return [runs(self.folder, name) for name in names]
 
 
+@pytest.fixture(scope="module")
+def ray():
+    with embedded_ray():
+        yield
+
+
 @pytest.fixture
-def bench(ray_session, tmp_path):
+def bench(ray, tmp_path):
     return Bench(tmp_path)
 
 
@@ -110,14 +118,59 @@ def test_a_request_that_no_node_can_meet_fails_before_anything_runs(bench, needs
     assert bench.runs("a") == [0]
 
 
-def test_an_autoscaling_cluster_is_trusted_to_grow(bench, monkeypatch):
-    monkeypatch.setenv("QUANTFLEET_AUTOSCALES", "1")
-    with Runner(Cache(bench.store), bench.watcher) as runner:
-        with pytest.raises(InputError, match="on one GPU"):
-            runner.check_fits([Task("join", "huge", Needs(gpu_memory=2**50))])
-        huge = Task("join", "huge", Needs(gpu_memory=2**50, spans_gpus=True))
-        runner.check_fits([huge])
-        assert runner.pool.choose([(huge, huge.needs)]).node is None
+@pytest.mark.parametrize("inline", [False, True])
+def test_models_overlap_share_outputs_and_fail_alone(bench, inline):
+    finished, trace = [], str(bench.folder)
+    bench.watcher.finished = lambda task, _: finished.append(task.model)
+
+    def build(model, fault=None):
+        graph = Graph(model)
+        refs = [graph.add(Join(name="s", trace=trace), Task("join", "shared"))]
+        for number in range(3):
+            output = Join(name=f"{model}{number}", trace=trace, parts=refs[-1:], fault=fault)
+            refs.append(graph.add(output, Task("join", str(number))))
+        try:
+            yield from runner.make(graph, refs[-1:])
+        except InputError:
+            return f"{model} failed"
+        return f"{model} built"
+
+    with Runner(Cache(bench.store), bench.watcher, inline=inline) as runner:
+        bench.watcher.runner = runner
+        ends = sorted(runner.run_all([build("a", "input"), build("b"), build("c")]))
+    assert ends == ["a failed", "b built", "c built"]
+    assert bench.runs(["s", "a0", "a1", "b2", "c2"]) == [1, 1, 0, 1, 1]
+    assert finished.index("c") < len(finished) - 1 - finished[::-1].index("b")
+
+
+def test_a_shared_output_is_made_by_the_next_model_when_the_first_fails(bench):
+    shared = Join(name="s", trace=str(bench.folder))
+
+    def build(*outputs):
+        graph = Graph(str(len(outputs)))
+        with suppress(InputError):
+            yield from runner.make(graph, [graph.add(output, Task("join", "all")) for output in outputs])
+            return "built"
+
+    with Runner(Cache(bench.store), bench.watcher, inline=True) as runner:
+        bench.watcher.runner = runner
+        broken = Join(name="a", trace=str(bench.folder), fault="input")
+        assert list(runner.run_all([build(broken, shared), build(shared)])) == [None, "built"]
+
+
+def test_idle_workers_stay_and_hold_no_object_that_would_keep_their_node(bench):
+    def workers():
+        children = psutil.Process().children(recursive=True)
+        return {p.pid for p in children if p.name().startswith(("ray::IDLE", "ray::join"))}
+
+    bench.run(*(bench.add(name, fault="slow") for name in "ab"))
+    before = workers()
+    # While this holds every CPU, the other workers are spare.
+    bench.run(bench.add("slow", fault="slow", needs=Needs(cpus=64)))
+    assert len(before) > 1 and before <= workers()
+    import ray
+
+    assert ray.available_resources()["object_store_memory"] == ray.cluster_resources()["object_store_memory"]
 
 
 def test_work_in_flight_is_bounded(bench):

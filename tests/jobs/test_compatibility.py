@@ -60,7 +60,7 @@ def test_a_release_would_get_the_same_id_today(store):
 
 
 @released
-def test_a_job_can_be_retried(store, ray_session, tmp_path):
+def test_a_job_can_be_retried(store, tmp_path):
     (job,), before = job_ids(store), latest_manifest(store, "tiny")
     shutil.rmtree(store.locate("releases"))  # Or the retry could find its release already made.
     submission = json.loads(store.read(key := job_key(job, "submission.json")))

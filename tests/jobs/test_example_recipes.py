@@ -25,7 +25,7 @@ def recipes(tmp_path):
 
 
 @pytest.fixture
-def run(ray_session, recipes, tmp_path):
+def run(recipes, tmp_path):
     def submit(name, model):
         return jobs.submit(
             jobs.load_recipe(recipes / name, model=str(model), **SMALL), store=tmp_path / "store"

@@ -77,7 +77,7 @@ def test_eval_measures_someone_elses_file_as_llama_perplexity_does(model, quanti
         )
 
 
-def test_an_imatrix_is_copied_out_in_the_form_that_its_name_asks_for(ray_session, model, texts, tmp_path):
+def test_an_imatrix_is_copied_out_in_the_form_that_its_name_asks_for(model, texts, tmp_path):
     data = [
         "--calibration",
         texts / "calibration.txt",

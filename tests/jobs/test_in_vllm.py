@@ -74,7 +74,7 @@ DAMAGE = {
 
 
 @pytest.fixture(scope="module")
-def tiny(ray_session, small_data, tmp_path_factory):
+def tiny(small_data, tmp_path_factory):
     """Each case's folder, and what vLLM made of it."""
     runtime, root, folders = required_vllm(), tmp_path_factory.mktemp("vllm"), {}
     for name, (settings, variants) in MODELS.items():
@@ -135,7 +135,7 @@ def test_the_loader_check_fails_on_damage(tiny, name):
 
 
 @pytest.fixture(scope="module")
-def smollm(ray_session, texts, tmp_path_factory):
+def smollm(texts, tmp_path_factory):
     keys = {"calibration": str(texts / "calibration.txt"), "calibration_tokens": 128, "eval_tokens": 0}
     recipe = jobs.load_recipe(model=SMOLLM, variants=list(SCHEMES), method="imatrix", group_size=64, **keys)
     with pytest.MonkeyPatch.context() as patch:

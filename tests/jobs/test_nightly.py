@@ -26,7 +26,7 @@ def statuses(result):
     return {entry["name"]: entry["status"] for entry in result["models"]}
 
 
-def test_only_what_changed_is_rebuilt_and_a_failure_stops_one_model(ray_session, model, small_data, tmp_path):
+def test_only_what_changed_is_rebuilt_and_a_failure_stops_one_model(model, small_data, tmp_path):
     other = make_model(tmp_path / "other", "gpt2", "gpt-2")
     variants = ["Q4_K_M", "Q6_K", "Q8_0", "NVFP4"]
     file = write(tmp_path, models=["tiny", "other"], variants=variants, **small_data)

@@ -166,7 +166,7 @@ def test_dead_columns_give_finite_blocks_and_are_counted(model, quantize, tmp_pa
     assert variant.quality.kl_mean < 0.5
 
 
-def test_the_closing_table_and_plain_progress(ray_session, model, texts, tmp_path):
+def test_the_closing_table_and_plain_progress(model, texts, tmp_path):
     data = ["--calibration", texts / "calibration.txt", "--calibration-tokens", 128, "--eval-tokens", 64]
     result = cli("submit", "quantize", "--model", model, "--store", tmp_path / "store", *data)
     titles, row = (line.split() for line in result.stdout.splitlines()[:2])

@@ -39,7 +39,7 @@ def settings(texts, folder):
 
 
 @pytest.fixture(scope="module")
-def release(ray_session, llama_cpp, settings, folder):
+def release(llama_cpp, settings, folder):
     recipe = jobs.load_recipe(variants=["BF16", *QUANTIZED], method="imatrix", **settings)
     return jobs.submit(recipe, store=folder / "store")
 

@@ -67,10 +67,11 @@ def test_a_full_disk_fails_clearly_and_leaves_latest_alone(model, quantize, smal
 
 
 def test_a_killed_embedded_driver_shows_as_lost_and_a_detached_retry_finishes(
-    model, small_data, quantize, tmp_path
+    model, small_data, quantize, tmp_path, monkeypatch
 ):
     store, recipe = tmp_path / "killed", tmp_path / "recipe.yaml"
     recipe.write_text(yaml.dump({"model": str(model), "variants": ["Q8_0"], **small_data}))
+    monkeypatch.delenv("QUANTFLEET_ADDRESS")
     command = [*COMMAND, "submit", "quantize", "--recipe", recipe, "--store", store]
     driver = psutil.Popen(
         command, env=os.environ | {"QUANTFLEET_HEARTBEAT": "0.1"}, stderr=subprocess.DEVNULL
@@ -86,11 +87,12 @@ def test_a_killed_embedded_driver_shows_as_lost_and_a_detached_retry_finishes(
     )
     before, job = results(store), cli_json("list", "--store", store)["jobs"][0]["job"]
 
-    again = cli_json("retry", job[-6:], "--store", store, "--detach")["job"]
+    again = cli_json("retry", job[-6:], "--store", store, "--detach", "--address", "inline")["job"]
     cli_json("logs", "--follow", again, "--store", store)
     record = cli_json("status", again, "--store", store)
     assert (record["status"], record["retry_of"]) == ("succeeded", job)
     assert before.items() <= results(store).items()
+    monkeypatch.setenv("QUANTFLEET_ADDRESS", "inline")
     assert release_digests(record["release"]) == release_digests(quantize(model, "Q8_0").release)
 
 

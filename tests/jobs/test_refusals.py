@@ -142,13 +142,13 @@ def test_tied_embeddings_cannot_be_nvfp4(refusal, tmp_path):
     assert "llama.cpp aborts" in refusal(folder, "--tensor-type", "token_embd=nvfp4")
 
 
-def test_infinite_weights_are_named_and_nothing_is_cached(ray_session, model, refusal, tmp_path):
+def test_infinite_weights_are_named_and_nothing_is_cached(model, refusal, tmp_path):
     edit_weights(model, lambda weights: weights["model.embed_tokens.weight"][7].fill_(torch.inf))
     assert "model.embed_tokens.weight in model.safetensors holds infinite" in refusal(model)
     assert not (tmp_path / "store/results/ingest").exists()
 
 
-def test_a_saved_head_that_is_not_the_tied_embeddings(ray_session, model, refusal):
+def test_a_saved_head_that_is_not_the_tied_embeddings(model, refusal):
     edit_json(model / "config.json", tie_word_embeddings=True)
     assert "lm_head.weight differs" in refusal(model)
 

@@ -35,6 +35,9 @@ class Join(Output):
             yield output, Joined(blob=context.blobs.put(b"".join(parts) + output.name.encode()))
 
     def fail(self):
+        if self.fault == "slow":
+            time.sleep(3)
+            return
         if self.fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(60)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from cluster.embedded import LOOPBACK_ENVIRONMENT
+from cluster.embedded import LOOPBACK_ENVIRONMENT, NODE_ENVIRONMENT
 from tests.support.servers import free_ports, kill_tree
 
 
@@ -44,7 +44,7 @@ def ray_cluster(environment):
         own = {"HOME": home, "RAY_TMPDIR": home, "RAY_AUTH_TOKEN": token, "QUANTFLEET_PYTHON": sys.executable}
         process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(port)],
-            env=os.environ | LOOPBACK_ENVIRONMENT | own | environment,
+            env=os.environ | LOOPBACK_ENVIRONMENT | NODE_ENVIRONMENT | own | environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -18,7 +18,6 @@ COMMAND = [sys.executable, "-m", "jobs"]
 
 
 def cli(*arguments):
-    """In this process, so that it uses the test run's Ray if there is one."""
     return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
 
 

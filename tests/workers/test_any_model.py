@@ -65,7 +65,7 @@ def plan(tmp_path):
 
 
 @pytest.mark.parametrize("family", UNLIKE)
-def test_it_is_calibrated_and_measured_as_transformers_runs_it(family, tiny, ray_session, tmp_path):
+def test_it_is_calibrated_and_measured_as_transformers_runs_it(family, tiny, tmp_path):
     outcome, details = try_family(tiny(family), tmp_path)
     assert outcome == "right", details
 
