@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, ValidationError, model_serializer
@@ -12,6 +13,8 @@ from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, Valid
 from cluster.errors import InputError, StoreError
 
 T = TypeVar("T")
+FOR_A_KEY = "key"  # As the context of a dump: leave out where things lie, and say only what they are.
+_PLAIN = {type(None), str, int, float, bool}
 
 
 class Value(BaseModel):
@@ -33,8 +36,18 @@ class Shared(Value):
 
     def instances(self, kind: type[T]) -> list[T]:
         if kind not in self._found:
-            self._found[kind] = list(_instances_in_fields(self, kind))
+            self._found[kind] = list(dict.fromkeys(_instances_in_fields(self, kind)))
         return self._found[kind]
+
+    @property
+    def digest(self) -> str:
+        return self._digest[0] if self._digest else str(self.model_dump(mode="json", context=FOR_A_KEY))
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Shared) and self.digest == other.digest
 
     @model_serializer(mode="wrap")
     def _as_digest(self, dump: SerializerFunctionWrapHandler) -> str:
@@ -97,23 +110,36 @@ def fingerprint(value: Any) -> str:
 
 
 def instances_in(value: object, kind: type[T]) -> Iterator[T]:
-    """Find every `kind` nested in values, dicts, lists and tuples."""
-    if value is None or isinstance(value, str | int | float):  # Checks against pydantic classes are slow.
-        return
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from instances_in(item, kind)
-    elif isinstance(value, Shared):
-        yield from value.instances(kind)
-    elif isinstance(value, BaseModel):
-        yield from _instances_in_fields(value, kind)
+    """Find every `kind` nested in values, dataclasses with slots, dicts, lists and tuples."""
+    return iter(_find([value], kind, []))
 
 
-def _instances_in_fields(value: BaseModel, kind: type[T]) -> Iterator[T]:
-    for name in type(value).model_fields:
-        yield from instances_in(getattr(value, name), kind)
+def _instances_in_fields(value: BaseModel, kind: type[T]) -> list[T]:
+    return _find([getattr(value, name) for name in _fields_of(type(value))], kind, [])
+
+
+@cache
+def _fields_of(owner: type) -> tuple[str, ...]:
+    if issubclass(owner, BaseModel):
+        return tuple(owner.model_fields)
+    return getattr(owner, "__slots__", ()) if is_dataclass(owner) else ()
+
+
+def _find(values: Iterable[Any], kind: type[T], found: list[T]) -> list[T]:
+    """It meets millions of values in a large graph, where `isinstance` on pydantic's classes is too slow."""
+    for value in values:
+        own: type = type(value)
+        if own in _PLAIN:
+            continue
+        if kind in own.__mro__:
+            found.append(value)
+        elif Shared in own.__mro__:
+            found += value.instances(kind)
+        elif isinstance(value, (dict, list, tuple)):
+            _find(value.values() if isinstance(value, dict) else value, kind, found)
+        else:
+            _find([getattr(value, name) for name in _fields_of(own)], kind, found)
+    return found
 
 
 def now() -> datetime:

@@ -1,12 +1,12 @@
 """Outputs: the things that tasks make, each named by the hash of everything that decides it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 from cluster.blobs import Blob, Blobs
-from cluster.documents import Document, Value, fingerprint
+from cluster.documents import FOR_A_KEY, Document, Value, fingerprint
 
 V = TypeVar("V", bound=Value)
 
@@ -46,9 +46,12 @@ class Context:
     inputs: Mapping[str, Result]
     threads: int = 1
     gpus: tuple[int, ...] = ()  # CUDA indices of the GPUs that Ray assigned.
+    _loaded: dict[tuple[str, type], Any] = field(default_factory=dict)
 
     def load(self, ref: Ref, kind: type[V]) -> V:
-        return self.inputs[ref.key].read(kind)
+        if (ref.key, kind) not in self._loaded:
+            self._loaded[ref.key, kind] = self.inputs[ref.key].read(kind)
+        return self._loaded[ref.key, kind]
 
 
 class Output(Value):
@@ -63,7 +66,7 @@ class Output(Value):
 
     @cached_property
     def key(self) -> str:
-        identity = [type(self).__name__, self.revision, self.model_dump(mode="json")]
+        identity = [type(self).__name__, self.revision, self.model_dump(mode="json", context=FOR_A_KEY)]
         return f"{self.stage}/{fingerprint(identity)}"
 
     def fields(self) -> dict[str, Any]:

@@ -21,7 +21,8 @@ class Fetch(Output):
     blobs: tuple[Blob, ...]
 
     def make(self, context: Context) -> Value:
-        context.blobs.store.each(lambda blob: len(context.blobs.get(blob)), self.blobs)
+        for blob in self.blobs:
+            context.blobs.prefetch(blob)
         return Value()
 
 

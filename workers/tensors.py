@@ -8,8 +8,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from pydantic import Field
 
 from cluster.blobs import Blob, Span
-from cluster.documents import Value
-from cluster.outputs import Context
+from cluster.documents import FOR_A_KEY, Shared, Value
+from cluster.outputs import Context, Ref
 from cluster.parallel import map_in_order
 from quantfleet_kernels.formats import VLLM_FORMATS
 
@@ -128,20 +128,34 @@ def join_pieces(pieces: Iterator[np.ndarray], shape: tuple[int, ...]) -> np.ndar
 class StoredTensor(Value):
     type: str
     shape: tuple[int, ...]
-    pieces: tuple[Blob | Span, ...]
+    pieces: tuple[Span, ...]
+
+    def equals(self, other: "StoredTensor") -> bool:
+        """Wherever their pieces lie."""
+        return self.model_dump(context=FOR_A_KEY) == other.model_dump(context=FOR_A_KEY)
 
     def read_pieces(self, context: Context) -> Iterator[np.ndarray]:
-        def read(piece: Blob | Span) -> np.ndarray:
+        def read(piece: Span) -> np.ndarray:
             return decode(context.blobs.get(piece), self.type, math.prod(self.shape[-1:]))
 
-        width = min(len(self.pieces) or 1, max(context.blobs.store.streams, context.threads))
+        width = min(len(self.pieces) or 1, context.threads)
         return map_in_order(read, self.pieces, width)
 
     def read(self, context: Context) -> np.ndarray:
         return join_pieces(self.read_pieces(context), self.shape)
 
     def raw(self, context: Context) -> bytes:
-        return b"".join(context.blobs.store.each(context.blobs.get, self.pieces))
+        return b"".join(map(context.blobs.get, self.pieces))
+
+
+class Batch(Shared):
+    """Tensors of the source that are encoded as one output: a lone one, or one matrix of a run of experts."""
+
+    tensors: tuple[StoredTensor, ...]
+    modules: tuple[str, ...]  # Where each one's input is measured.
+    inputs: tuple[str, ...]  # Equal for matrices that share a Hessian.
+    columns: int
+    first_expert: int | None
 
 
 class TensorFile(Value):
@@ -150,3 +164,31 @@ class TensorFile(Value):
     sha256: str
     size: int
     tensors: dict[str, StoredTensor]
+
+
+class StoredFile(TensorFile):
+    """A file as its parts in the store. Tensors are in the file's order."""
+
+    header: Blob  # Or all of a file that has no tensors.
+    gaps: dict[str, int] = {}  # How many zeros come before a tensor.
+
+    @classmethod
+    def of(cls, blob: Blob) -> "StoredFile":
+        return cls(sha256=blob.sha256, size=blob.size, header=blob, tensors={})
+
+    def chunks(self, context: Context) -> Iterator[bytes]:
+        def parts() -> Iterator[bytes | Span]:
+            position = self.header.size
+            for name, tensor in self.tensors.items():
+                yield bytes(gap := self.gaps.get(name, 0))
+                yield from tensor.pieces
+                position += gap + sum(piece.size for piece in tensor.pieces)
+            yield bytes(self.size - position)
+
+        yield from context.blobs.stream(self.header)
+        read = context.blobs.get
+        yield from map_in_order(lambda part: read(part) if isinstance(part, Span) else part, parts(), 3)
+
+
+def load_file(file: Blob | Ref, context: Context) -> StoredFile:
+    return StoredFile.of(file) if isinstance(file, Blob) else context.load(file, StoredFile)

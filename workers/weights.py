@@ -9,18 +9,16 @@ from cluster.documents import Shared, Value
 from cluster.outputs import Context, Ref
 from workers.containers.base import Activations, Container
 from workers.containers.gguf.transforms import Transform
+from workers.encodings import Encodings
 from workers.tensors import StoredTensor, TensorFile, join_pieces
 
 
 class Encoded(Value):
     """A tensor of a variant that is not written."""
 
-    result: Ref
+    result: Ref  # Encodings
+    index: int
     scale: float
-
-
-class _HasTensor(Value):
-    tensor: StoredTensor
 
 
 class Weight(Value):
@@ -33,10 +31,18 @@ class Weight(Value):
     activations: Activations | None = None  # How runtimes round its inputs.
 
 
-class Weights(Shared):
+class WeightTable(Shared):
     tensors: dict[str, Weight]  # By TensorSpec.name: only those that the output reads.
+
+
+class Weights(Value):
+    table: WeightTable  # Variants in one container share it.
     files: tuple[Ref, ...] = ()  # Each is a TensorFile.
     container: SerializeAsAny[Container] | None = None
+
+    @property
+    def tensors(self) -> dict[str, Weight]:
+        return self.table.tensors
 
 
 class WeightReader:
@@ -52,7 +58,7 @@ class WeightReader:
         if isinstance(place, StoredTensor):
             return place.read_pieces(self._context)
         if isinstance(place, Encoded):
-            pieces = self._context.load(place.result, _HasTensor).tensor.read_pieces(self._context)
+            pieces = self._context.load(place.result, Encodings).rows(place.index).read_pieces(self._context)
             return (rows * np.float32(place.scale) for rows in pieces)
         assert self._container is not None
         return self._container.decode(self._in_files, place, self._context)

@@ -1,19 +1,22 @@
 """A graph in the making. Keys depend on tensor and token digests, which earlier tasks must first supply."""
 
 from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from cluster.blobs import Blob
 from cluster.cache import Cache
 from cluster.graph import Graph
 from cluster.outputs import Ref, V
+from jobs.graphs import needs
+from jobs.graphs.ranges import block_ranges, input_stride, tensors_of_range
 from jobs.planner.plan import Plan
 from workers.containers.base import Activations, Slot
 from workers.model.specs import Role, TensorSpec
 from workers.tensors import StoredTensor
-from workers.weights import Weight, Weights
+from workers.weights import Weight, Weights, WeightTable
 
-WeightsOf = Callable[[Iterable[TensorSpec]], Weights]
+WeightsOf = Callable[[range | None], Weights]  # A range of blocks, or None for the head.
 
 
 def stand_in(label: str, size: int) -> Blob:
@@ -46,6 +49,21 @@ class Draft:
         # The ingest stage fills these, by the source's names: each tensor, and its largest magnitude.
         self.tensors: dict[str, StoredTensor] = {}
         self.peaks: dict[str, float] = {}
+        # Every variant asks for the same of these.
+        self.forward_needs = lru_cache(None)(partial(needs.forward_pass, self.model, device=device))
+        self.source_range = lru_cache(None)(
+            lambda blocks: self.source_weights(tensors_of_range(self.model, blocks))
+        )
+        self.tables: dict[object, WeightTable] = {}
+        self._source_weights: dict[str, Weight] = {}
+
+    @cached_property
+    def input_stride(self) -> int:
+        return input_stride(self.model)
+
+    @cached_property
+    def ranges(self) -> list[range]:
+        return block_ranges(self.model, self.input_stride)
 
     def next_phase(self) -> None:
         """What is added from here on may depend on what has been waited for so far."""
@@ -73,7 +91,11 @@ class Draft:
 
     def source_weights(self, specs: Iterable[TensorSpec]) -> Weights:
         def weight(spec: TensorSpec) -> Weight:
-            stored, transform = self.stored(spec), self.model.source_transforms.get(spec.name)
-            return weight_of(spec, place=stored, shape=stored.shape, transform=transform)
+            if spec.name not in self._source_weights:
+                stored, transform = self.stored(spec), self.model.source_transforms.get(spec.name)
+                self._source_weights[spec.name] = weight_of(
+                    spec, place=stored, shape=stored.shape, transform=transform
+                )
+            return self._source_weights[spec.name]
 
-        return Weights(tensors={spec.name: weight(spec) for spec in specs})
+        return Weights(table=WeightTable(tensors={spec.name: weight(spec) for spec in specs}))

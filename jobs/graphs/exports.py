@@ -1,77 +1,95 @@
 """The export stage of a graph: a variant's files, from its encoded and copied tensors."""
 
-from collections.abc import Iterable
+from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache
 
 from cluster.blobs import Blob
 from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
-from jobs.graphs.draft import weight_in
+from jobs.graphs.draft import Draft, weight_in
 from jobs.graphs.ingest import add_attachment
-from jobs.graphs.quantize import QuantizeTasks, VariantEncoding
+from jobs.graphs.quantize import VariantEncoding
+from jobs.graphs.ranges import tensors_of_range
+from jobs.graphs.units import QuantizeTasks
 from jobs.planner.variants import PlannedVariant
-from workers.containers.base import Filling, TensorMap
+from workers.containers.base import Filling, PlannedFile, TensorMap
 from workers.containers.gguf.names import gguf_slots
 from workers.containers.gguf.transforms import column_order
-from workers.model.specs import Role, TensorSpec
-from workers.stages.export import Export, FieldOf
+from workers.model.specs import Role
+from workers.stages.export import Export, Part
 from workers.stages.export_imatrix import ExportImatrix, ImatrixEntry
-from workers.tensors import StoredTensor
-from workers.weights import Weights
+from workers.weights import Weights, WeightTable
 
 
 @dataclass(frozen=True)
 class Exported:
+    draft: Draft
     variant: PlannedVariant
     files: dict[str, Ref]  # The weights, by file name.
     side_files: dict[str, Ref | Blob]
+    holders: dict[int | None, set[str]]  # The files that each block is in.
 
     @property
     def refs(self) -> list[Ref]:
         return [file for file in (self.files | self.side_files).values() if isinstance(file, Ref)]
 
-    def weights(self, specs: Iterable[TensorSpec]) -> Weights:
-        slots, choices = self.variant.tensor_map.slots, self.variant.choices
-        tensors = {spec.name: weight_in(slots[spec.name], choices[spec.name].activations) for spec in specs}
-        return Weights(tensors=tensors, files=tuple(self.files.values()), container=self.variant.container)
+    def weights(self, blocks: range | None) -> Weights:
+        variant, tables = self.variant, self.draft.tables
+        if (alike := (variant.tensor_map, variant.rounds_activations and variant.name, blocks)) not in tables:
+            tensors = (variant.tensor(spec.name) for spec in tensors_of_range(self.draft.model, blocks))
+            tables[alike] = WeightTable(
+                tensors={t.spec.name: weight_in(t.slot, t.choice.activations) for t in tensors}
+            )
+        held = sorted({name for block in [None, *(blocks or ())] for name in self.holders[block]})
+        return Weights(
+            table=tables[alike], files=tuple(map(self.files.__getitem__, held)), container=variant.container
+        )
+
+
+def _export(tasks: QuantizeTasks, encoding: VariantEncoding, file: PlannedFile) -> Export:
+    variant, parts, numbers, input_scales = encoding.variant, {}, {}, {}
+    for name, *_ in file.table:
+        if not isinstance(filling := variant.layout.contents[name], Filling):
+            numbers[name] = filling
+            continue
+        field, stack = filling.field, variant.tensor_map.stacks[filling.slot]
+        first = variant.tensor(stack[0].spec.name)
+        if field in ("multiplier", "divisor"):
+            scales = (encoding.tensor_scale(variant.tensor(slot.spec.name)) for slot in stack)
+            numbers[name] = tuple(scale if field == "multiplier" else 1 / scale for scale in scales)
+        elif field == "input divisor":
+            input_scales[name] = encoding.add_input_scale(first)
+        elif first.slot.is_stacked:
+            starts = (slot.spec.name for slot in stack if tasks.places[slot.spec.name][1] == 0)
+            parts[name] = tuple(Part(encoding.stored_or_encoded(variant.tensor(each))) for each in starts)
+        else:
+            index = tasks.places[first.spec.name][1]
+            parts[name] = (Part(encoding.stored_or_encoded(first), field, index, filling.slot),)
+    header = tasks.draft.graph.give(file.header)
+    return Export(
+        container=variant.container,
+        header=header,
+        size=file.size,
+        parts=parts,
+        numbers=numbers,
+        input_scales=input_scales,
+    )
 
 
 def add_export(tasks: QuantizeTasks, variant: PlannedVariant, label: str | None = None) -> Exported:
-    draft, encoding = tasks.draft, VariantEncoding(tasks, variant)
-    encoded = cache(lambda name: encoding.add(encoding.tensors[name]))
-
-    def content(filling: Filling) -> FieldOf | StoredTensor | tuple[float, ...]:
-        tensors = [encoding.tensors[name] for name in filling.tensors]
-        if filling.field in ("multiplier", "divisor"):
-            scales = map(encoding.tensor_scale, tensors)
-            return tuple(scale if filling.field == "multiplier" else 1 / scale for scale in scales)
-        (tensor,) = tensors
-        if (source := draft.stored(tensor.spec)).type == tensor.type and encoding.values(tensor).is_as_stored:
-            return source
-        if filling.field == "input divisor":
-            return FieldOf(result=encoding.add_input_scale(tensor), field=filling.field, key=tensor.slot.key)
-        return FieldOf(result=encoded(tensor.spec.name), field=filling.field, key=tensor.slot.key)
-
-    files = {}
+    draft, encoding, files, holders = tasks.draft, VariantEncoding(tasks, variant), {}, defaultdict(set)
     for file in variant.files:
-        listed = {name for name, *_ in file.table}
-        contents = {
-            key: content(each) if isinstance(each, Filling) else each
-            for key, each in variant.layout.contents.items()
-            if key in listed or key.partition("[")[0] in listed
-        }
-        header = draft.graph.give(file.header)
-        output = Export(container=variant.container, header=header, size=file.size, contents=contents)
-        files[file.name] = draft.graph.add(
-            output, Task("export", f"{label or variant.name}/{file.name}", needs.COPYING)
-        )
+        task = Task("export", f"{label or variant.name}/{file.name}", needs.COPYING)
+        files[file.name] = draft.graph.add(_export(tasks, encoding, file), task)
+        for name, *_ in file.table:
+            if isinstance(filling := variant.layout.contents[name], Filling):
+                holders[variant.tensor_map.stacks[filling.slot][0].spec.block].add(file.name)
     side_files: dict[str, Ref | Blob] = {
         name: draft.graph.give(data) for name, data in variant.layout.side_files.items()
     }
     side_files |= {name: add_attachment(draft, file) for name, file in variant.attachments.items()}
-    return Exported(variant, files, side_files)
+    return Exported(draft, variant, files, side_files, holders)
 
 
 def add_imatrix_files(tasks: QuantizeTasks) -> list[Ref]:

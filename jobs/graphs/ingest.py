@@ -1,34 +1,53 @@
 """The ingest stage of a graph: the source's tensors into the store, as floats."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from itertools import accumulate
 
-from cluster.blobs import Blob
+from cluster.blobs import Span
+from cluster.documents import sha256_hex
 from cluster.errors import InputError
 from cluster.graph import Task
 from cluster.outputs import Ref
+from cluster.packs import PACK_BYTES
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft, WeightsOf, stand_in, weight_in
+from jobs.graphs.ranges import tensors_of_range
 from workers.containers.gguf.container import Gguf
 from workers.containers.gguf.names import gguf_slots
 from workers.containers.safetensors.declarations import CompressedTensors
 from workers.model.specs import TensorSpec
 from workers.model.stacks import with_cuts
 from workers.sources.source import RemoteFile, WeightFile
-from workers.stages.dequantize import Dequantize, FloatTensor
+from workers.stages.dequantize import Dequantize, FloatTensors
 from workers.stages.ingest import Attach, Ingest, IngestedFile
-from workers.tensors import StoredTensor, TensorEntry, piece_sizes
-from workers.weights import Weights
+from workers.tensors import StoredTensor, TensorEntry, stored_bytes
+from workers.weights import Weights, WeightTable
 
 
-def _stand_in_tensor(label: str, type_name: str, shape: tuple[int, ...]) -> StoredTensor:
-    pieces = tuple(stand_in(f"{label} {i}", size) for i, size in enumerate(piece_sizes(type_name, shape)))
-    return StoredTensor(type=type_name, shape=shape, pieces=pieces)
+def _stand_in_tensors(
+    label: str, entries: Iterable[tuple[str, str, tuple[int, ...]]]
+) -> dict[str, StoredTensor]:
+    """They fill packs much as the real ones will."""
+    sizes = {entry: stored_bytes(*entry[1:]) for entry in entries}
+    starts = list(accumulate(sizes.values(), initial=0))
+    packs = [
+        stand_in(f"{label} {at}", min(PACK_BYTES, starts[-1] - at))
+        for at in range(0, starts[-1] + 1, PACK_BYTES)
+    ]
+    tensors = {}
+    for ((name, kind, shape), size), start in zip(sizes.items(), starts, strict=False):
+        own, digest = (
+            packs[start // PACK_BYTES : (start + size) // PACK_BYTES + 1],
+            sha256_hex(f"{label} {name}".encode()),
+        )
+        pieces = tuple(Span(pack, 0, size // len(own), digest) for pack in own)
+        tensors[name] = StoredTensor(type=kind, shape=shape, pieces=pieces)
+    return tensors
 
 
 def _credit(draft: Draft, ref: Ref, tensors: Iterable[StoredTensor]) -> None:
-    draft.graph.credit(
-        ref, (piece for tensor in tensors for piece in tensor.pieces if isinstance(piece, Blob))
-    )
+    draft.graph.credit(ref, (piece.pack for tensor in tensors for piece in tensor.pieces))
 
 
 def add_file(draft: Draft, file: WeightFile, entries: Iterable[TensorEntry]) -> tuple[Ref, IngestedFile]:
@@ -36,9 +55,7 @@ def add_file(draft: Draft, file: WeightFile, entries: Iterable[TensorEntry]) -> 
     output = Ingest(identity=file.identity, tensors=tuple(entries), file=plain)
     ref = draft.graph.add(output, Task("ingest", file.name, needs.COPYING))
     if not (ingested := draft.result(ref, IngestedFile, stands_alone=True)):
-        tensors = {
-            e.name: _stand_in_tensor(f"{file.identity} {e.name}", e.type, e.shape) for e in output.tensors
-        }
+        tensors = _stand_in_tensors(file.identity, ((e.name, e.type, e.shape) for e in output.tensors))
         ingested = IngestedFile(sha256="", size=file.size, tensors=tensors, peaks=dict.fromkeys(tensors, 1.0))
     _credit(draft, ref, ingested.tensors.values())
     return ref, ingested
@@ -51,20 +68,29 @@ def add_attachment(draft: Draft, file: RemoteFile) -> Ref:
 
 
 def _add_dequantized(draft: Draft) -> None:
-    model, decoded = draft.model, {}
+    model = draft.model
     container = Gguf() if model.header else CompressedTensors()  # Its reader takes ModelOpt and FP8 too.
+    by_block: dict[int | None, dict[str, TensorSpec]] = defaultdict(dict)
     for spec in [*model.tensors, *model.checkpoint.others]:
-        entry = model.checkpoint.entries[spec.name]
-        if packed := model.packed.get(entry.name):
-            parts = {part.name: draft.tensors[part.name] for part in packed.values()}
-            output = Dequantize(name=entry.name, shape=entry.shape, parts=parts, container=container)
-            label = f"quantized tensors of {'no block' if spec.block is None else f'block {spec.block}'}"
-            ref = draft.graph.add(output, Task("ingest", label, needs.decoding(spec)))
-            estimate = FloatTensor(tensor=_stand_in_tensor(ref.key, "F32", entry.shape), peak=1)
-            decoded[entry.name] = draft.result(ref, FloatTensor) or estimate
-            _credit(draft, ref, [decoded[entry.name].tensor])
-    draft.tensors |= {name: found.tensor for name, found in decoded.items()}
-    draft.peaks |= {name: found.peak for name, found in decoded.items()}
+        if (name := model.source_name(spec)) in model.packed:
+            by_block[spec.block][name] = spec
+    decoded = []
+    for block, specs in by_block.items():
+        shapes = {name: model.checkpoint.entries[spec.name].shape for name, spec in specs.items()}
+        parts = {
+            part.name: draft.tensors[part.name] for name in specs for part in model.packed[name].values()
+        }
+        label = f"quantized tensors of {'no block' if block is None else f'block {block}'}"
+        output = Dequantize(shapes=shapes, parts=parts, container=container)
+        ref = draft.graph.add(output, Task("ingest", label, needs.decoding(*specs.values())))
+        if not (found := draft.result(ref, FloatTensors)):
+            tensors = _stand_in_tensors(ref.key, ((name, "F32", shape) for name, shape in shapes.items()))
+            found = FloatTensors(tensors=tensors, peaks=dict.fromkeys(tensors, 1.0))
+        _credit(draft, ref, found.tensors.values())
+        decoded.append(found)
+    for found in decoded:
+        draft.tensors |= found.tensors
+        draft.peaks |= found.peaks
 
 
 def add_source(draft: Draft) -> list[IngestedFile]:
@@ -81,7 +107,7 @@ def add_source(draft: Draft) -> list[IngestedFile]:
     _add_dequantized(draft)
     draft.next_phase()
     for name, copy in checkpoint.tied_copies.items():
-        if draft.is_exact and draft.tensors[copy.name] != draft.tensors[name]:
+        if draft.is_exact and not draft.tensors[copy.name].equals(draft.tensors[name]):
             raise InputError(
                 f"config.json of {model.source.id} ties two tensors, but {copy.name} differs from {name}. "
                 "Set tie_word_embeddings to false, or remove that tensor."
@@ -94,12 +120,15 @@ def add_candidate(draft: Draft) -> tuple[list[IngestedFile], dict[str, WeightsOf
     parts, model, container = draft.inputs.request.candidate, draft.model, Gguf()
     added = [add_file(draft, file, container.apart(file.tensors)) for file in parts]
 
-    def weights(specs: Iterable[TensorSpec]) -> Weights:
+    def weights(blocks: range | None) -> Weights:
+        specs = tensors_of_range(model, blocks)
         tensors = {spec.name: weight_in(gguf_slots(model)[spec.name]) for spec in specs}
         # llama.cpp uses a head of its own wherever a file has one, even if the model ties it.
         head = tensors.get(model.network.head_weight)
         if head and any("output.weight" in file.tensors for _, file in added):
             tensors[f"{model.network.head}.weight"] = head.model_copy(update={"place": "output.weight"})
-        return Weights(tensors=tensors, files=tuple(ref for ref, _ in added), container=container)
+        return Weights(
+            table=WeightTable(tensors=tensors), files=tuple(ref for ref, _ in added), container=container
+        )
 
     return [file for _, file in added], {file.name: weights for file in parts[:1]}

@@ -9,10 +9,10 @@ from jobs.graphs.draft import Draft
 from jobs.graphs.exports import Exported, add_export, add_imatrix_files
 from jobs.graphs.ingest import add_candidate, add_source
 from jobs.graphs.passes import Statistics, add_evaluations, add_statistics
-from jobs.graphs.quantize import QuantizeTasks
 from jobs.graphs.runtimes import Evidence, add_runtime, add_structure_checks
 from jobs.graphs.targets import add_measured_mixes
 from jobs.graphs.tokens import Tokens, add_tokens
+from jobs.graphs.units import QuantizeTasks
 from jobs.planner.corpus import Corpus
 from jobs.planner.plan import Plan
 from jobs.planner.variants import PlannedVariant

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from cluster.embedded import memory_per_gpu
 from cluster.graph import Needs
+from cluster.packs import PACK_BYTES
 from workers.model.model import Model
 from workers.model.specs import TensorSpec, input_groups, parameters
 from workers.tensors import PIECE_ELEMENTS
@@ -16,7 +17,7 @@ _CUDA_CONTEXT = 1024 * _MIB
 _PIECE = 4 * PIECE_ELEMENTS
 
 SMALL = Needs(memory=_PLAIN_PROCESS)
-COPYING = Needs(memory=_PLAIN_PROCESS + 24 * _PIECE)
+COPYING = Needs(memory=_PLAIN_PROCESS + 24 * _PIECE, disk=2 * PACK_BYTES)
 TOKENIZING = Needs(memory=_PLAIN_PROCESS + 1024 * _MIB)
 
 
@@ -72,12 +73,14 @@ def estimating_costs(specs: list[TensorSpec], tokens: int, device: str) -> Needs
 
 def running_llama_cpp(size: int) -> Needs:
     """It maps the file, so a node with less memory than that is only slower."""
-    return Needs(memory=_TORCH_PROCESS + min(size, 4096 * _MIB), cpus=min(16, 1 + size // 10**9))
+    return Needs(memory=_TORCH_PROCESS + min(size, 4096 * _MIB), cpus=min(16, 1 + size // 10**9), disk=size)
 
 
 def loading_in_vllm(size: int) -> Needs:
     return Needs(
-        memory=4 * _TORCH_PROCESS + 2 * size, way_out="Add a larger node, or skip the `runtime` gate."
+        memory=4 * _TORCH_PROCESS + 2 * size,
+        disk=size,
+        way_out="Add a larger node, or skip the `runtime` gate.",
     )
 
 
@@ -86,26 +89,29 @@ def serving_in_vllm(size: int, device: str) -> Needs:
     if device == "cpu":
         return replace(loading_in_vllm(size), cpus=64)
     each = memory_per_gpu()
-    count = 2 ** max(0, math.ceil(math.log2((1.25 * size + 4 * _CUDA_CONTEXT) / each)))
+    count = 2 ** max(0, math.ceil(math.log2((size / 0.9 + 3 * 2**30) / each)))
     way_out = "Add a larger node, set vllm.serve_source to false, or skip the `runtime` gate."
     return Needs(
         memory=8 * _TORCH_PROCESS * count,
         cpus=4 * count,
         gpu_memory=count * each,
+        disk=size,
         way_out=way_out,
         spans_gpus=True,
     )
 
 
-def encoding(specs: list[TensorSpec], device: str, *, feedback: bool) -> Needs:
+def encoding(specs: list[TensorSpec], device: str, replayed: list[TensorSpec] | None, variants: int) -> Needs:
+    """`replayed` are the weights that rebuild the Hessians, if there is error feedback."""
     # A block's matrix may be transformed, and is then held whole, twice. Others stream by pieces.
     staged = max(2 * 4 * parameters([spec]) if spec.block is not None else 0 for spec in specs) + 6 * _PIECE
-    if device == "cpu" and not feedback:
-        return Needs(memory=_PLAIN_PROCESS + staged, cpus=min(4, 1 + parameters(specs) // (200 * 10**6)))
+    packs = min(2 * parameters(specs), 4 * PACK_BYTES) * variants  # Those being filled and sent.
+    if device == "cpu" and replayed is None:
+        return Needs(_PLAIN_PROCESS + staged, cpus=min(4, 1 + parameters(specs) // (200 * 10**6)), disk=packs)
     working = staged if device == "cpu" else 96 * _PIECE
-    if feedback:
-        hessians = [4 * group[0].shape[-1] ** 2 for group in input_groups(specs) or [specs]]
-        replayed = 4 * parameters(spec for spec in specs if spec.block is not None)
-        # All the Hessians beside the block's weights; then the largest beside two of its factors.
-        working += sum(hessians) + max(replayed, 2 * max(hessians))
-    return _computing(working, staged + (0 if device == "cpu" else 32 * _PIECE), device)
+    if replayed is not None:
+        hessians = [4 * group[0].shape[-1] ** 2 for group in input_groups(specs) or [specs] if group[0].shape]
+        held = 4 * parameters(spec for spec in replayed if spec.block is not None)
+        # All the Hessians beside the blocks' weights; then the largest beside two of its factors.
+        working += sum(hessians) + max(held, 2 * max(hessians, default=0))
+    return replace(_computing(working, staged + (0 if device == "cpu" else 32 * _PIECE), device), disk=packs)

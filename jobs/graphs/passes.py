@@ -9,32 +9,11 @@ from cluster.graph import Graph, Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft, WeightsOf
+from jobs.graphs.ranges import locality
 from jobs.graphs.tokens import Tokens
-from workers.model.model import Model
-from workers.model.specs import Role, TensorSpec, parameters
 from workers.stages.collect import Collect, MergeShards
 from workers.stages.evaluate import Predict, Score, Summarize
 from workers.stages.passes import Pass
-
-# Longer ranges store fewer hidden states. Shorter ones lose less to a crash, and fit a node's cache.
-_RANGE_BLOCKS = 8
-_RANGE_PARAMETERS = 2 * 10**9
-
-
-def block_ranges(model: Model) -> list[range]:
-    blocks = model.network.block_count
-    longest = _RANGE_PARAMETERS // max(parameters(model.blocks[block]) for block in range(blocks))
-    count = -(-blocks // max(1, min(_RANGE_BLOCKS, longest)))
-    return [range(blocks * index // count, blocks * (index + 1) // count) for index in range(count)]
-
-
-def locality(subject: str, blocks: range) -> str:
-    return f"{subject}, blocks {blocks.start}-{blocks.stop - 1}"
-
-
-def tensors_of_range(model: Model, blocks: range) -> list[TensorSpec]:
-    tables = [spec for spec in model.blocks[None] if spec.role == Role.EMBEDDING and blocks.start == 0]
-    return [*tables, *model.around_blocks, *(spec for block in blocks for spec in model.blocks[block])]
 
 
 def _add_passes(
@@ -43,13 +22,11 @@ def _add_passes(
     """Returns the outputs by range, then by shard."""
     model = draft.model
     starts: Sequence[Blob | Ref] = tokens.shards
-    by_range = []
-    for blocks in block_ranges(model):
-        weights = weights_of(tensors_of_range(model, blocks))
+    by_range, text = [], tokens.label
+    for blocks in draft.ranges:
+        weights = weights_of(blocks)
         place = locality(subject, blocks)
-        required = needs.forward_pass(
-            model, blocks, draft.recipe.shard_windows, tokens.corpus.width, draft.device
-        )
+        required = draft.forward_needs(blocks, draft.recipe.shard_windows, tokens.corpus.width)
         refs = []
         for index, start in enumerate(starts):
             output = kind(
@@ -61,7 +38,7 @@ def _add_passes(
                 device=draft.device,
                 **more,
             )
-            task = Task(kind.stage, f"{place}, shard {index + 1} of {tokens.label}", required, locality=place)
+            task = Task(kind.stage, f"{place}, shard {index + 1} of {text}", required, locality=place)
             refs.append(draft.graph.add(output, task))
         by_range.append(refs)
         starts = refs
@@ -73,9 +50,12 @@ class Statistics:
     """The head, which is in no block, is measured with the last range."""
 
     graph: Graph
+    shards: tuple[Blob, ...]
     ranges: list[range]
     passes: list[list[Ref]]  # By range, then by shard.
     merged: list[Ref]  # A Merged for each range.
+    stride: int  # Of the blocks whose inputs are kept.
+    keeps_ends: bool  # Whether those of the first block and the head are too.
     _inputs: dict[int, tuple[Ref, ...]] = field(default_factory=dict)
 
     def range_of(self, block: int | None) -> int:
@@ -87,23 +67,27 @@ class Statistics:
     def add_inputs_of(self, block: int | None) -> tuple[Ref, ...]:
         """Ask the passes through a block to keep its inputs too. Returns a BlockInputs for each shard."""
         if (index := self.range_of(block) % len(self.ranges)) not in self._inputs:
+            blocks, is_last = self.ranges[index], index == len(self.ranges) - 1
+            keeps = [number for number in blocks[:: self.stride] if number or self.keeps_ends]
+            keeps += [blocks.stop] if is_last and self.keeps_ends else []
             nodes = (self.graph.nodes[ref.key] for ref in self.passes[index])
             self._inputs[index] = tuple(
-                self.graph.add(Collect(**node.output.fields() | {"keeps": "inputs"}), node.task)
+                self.graph.add(Collect(**node.output.fields() | {"keeps": keeps}), node.task)
                 for node in nodes
             )
         return self._inputs[index]
 
 
-def add_statistics(draft: Draft, tokens: Tokens) -> Statistics:
-    ranges, merged = block_ranges(draft.model), []
-    passes = _add_passes(draft, Collect, tokens, "source", draft.source_weights)
+def add_statistics(draft: Draft, tokens: Tokens, *, for_gradients: bool = False) -> Statistics:
+    ranges, merged = draft.ranges, []
+    passes = _add_passes(draft, Collect, tokens, "source", draft.source_range)
     for blocks, shards in zip(ranges, passes, strict=True):
         task = Task(
             "collect", f"sums of blocks {blocks.start}-{blocks.stop - 1} over {tokens.label}", needs.SMALL
         )
         merged.append(draft.graph.add(MergeShards(shards=tuple(shards)), task))
-    return Statistics(draft.graph, ranges, passes, merged)
+    stride = 1 if for_gradients else draft.input_stride
+    return Statistics(draft.graph, tuple(tokens.shards), ranges, passes, merged, stride, for_gradients)
 
 
 def add_whole_pass(draft: Draft, tokens: Tokens, subject: str, weights_of: WeightsOf) -> Ref:
@@ -114,12 +98,12 @@ def add_whole_pass(draft: Draft, tokens: Tokens, subject: str, weights_of: Weigh
 def add_evaluations(draft: Draft, tokens: Tokens, subjects: Mapping[str, WeightsOf]) -> dict[str, Ref]:
     """Returns a Quality for each subject. All are compared with one pass through the source."""
     model, qualities = draft.model, {}
-    reference = _add_passes(draft, Predict, tokens, "source", draft.source_weights)[-1]
+    reference = _add_passes(draft, Predict, tokens, "source", draft.source_range)[-1]
     required = needs.scoring(model, draft.recipe.shard_windows, tokens.corpus.width, draft.device)
-    source = {"network": model.network, "weights": draft.source_weights(model.around_head)}
+    source = {"network": model.network, "weights": draft.source_range(None)}
     for name, weights_of in subjects.items():
         candidate, scores = _add_passes(draft, Predict, tokens, f"variant {name}", weights_of)[-1], []
-        weights = weights_of(model.around_head)
+        weights = weights_of(None)
         for index, shard in enumerate(tokens.shards):
             both = {"reference": reference[index], "candidate": candidate[index]}
             output = Score(tokens=shard, candidate_weights=weights, device=draft.device, **source, **both)

@@ -13,8 +13,8 @@ from jobs.graphs import needs
 from jobs.graphs.draft import Draft
 from jobs.graphs.exports import Exported, add_export
 from jobs.graphs.passes import add_whole_pass
-from jobs.graphs.quantize import QuantizeTasks
 from jobs.graphs.tokens import given_tokens
+from jobs.graphs.units import QuantizeTasks
 from jobs.planner.corpus import prompt_tokens
 from jobs.planner.solvers import VariantPlanner
 from jobs.policy.rules import Choice
@@ -103,7 +103,7 @@ def _in_llama_cpp(draft: Draft, export: Exported, runtime: Runtime) -> Evidence:
         device="cpu",
         tokens=tokens.shards[0],
         spans=tuple((len(prompt), len(row)) for prompt, row in zip(output.prompts, rows, strict=True)),
-        head_inputs=add_whole_pass(draft, tokens, "source", draft.source_weights),
+        head_inputs=add_whole_pass(draft, tokens, "source", draft.source_range),
         stop_ids=model.tokenizer.stop_ids,
     )
     required = needs.scoring(model, len(rows), tokens.corpus.width, "cpu")
@@ -150,9 +150,7 @@ def _loaded(draft: Draft, export: Exported, runtime: Runtime, options: Vllm) -> 
         head_inputs = add_whole_pass(
             draft, given_tokens(draft, [tokens]), f"variant {variant.name}", export.weights
         )
-        ours = OurDecode(
-            network=model.network, weights=export.weights(model.around_head), head_inputs=head_inputs
-        )
+        ours = OurDecode(network=model.network, weights=export.weights(None), head_inputs=head_inputs)
     output = LoadInVllm(
         files=export.files | export.side_files,
         version=runtime.version,
@@ -185,7 +183,7 @@ def add_runtime(tasks: QuantizeTasks, export: Exported) -> Evidence | None:
 
 def add_structure_checks(draft: Draft, export: Exported) -> list[Ref]:
     variant = export.variant
-    required = needs.decoding(*(tensor.spec for tensor in variant.tensors))
+    required = needs.decoding(*(stack[0].spec for stack in variant.tensor_map.stacks.values()))
     return [
         draft.graph.add(
             CheckStructure(file=export.files[file.name], container=variant.container, expected=file.table),

@@ -8,9 +8,11 @@ from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft, WeightsOf, weight_of
-from jobs.graphs.passes import Statistics, add_evaluations, add_statistics, locality, tensors_of_range
-from jobs.graphs.quantize import QuantizeTasks, VariantEncoding
+from jobs.graphs.passes import Statistics, add_evaluations, add_statistics
+from jobs.graphs.quantize import VariantEncoding
+from jobs.graphs.ranges import locality, tensors_of_range
 from jobs.graphs.tokens import Tokens, some_windows
+from jobs.graphs.units import QuantizeTasks
 from jobs.planner.corpus import Corpus
 from jobs.planner.solvers import VariantPlanner
 from jobs.planner.target import with_measured_types
@@ -24,7 +26,7 @@ from workers.stages.costs import Candidates, EstimateBlockCosts, EstimateVocabul
 from workers.stages.evaluate import Quality
 from workers.stages.gradients import SENSITIVITY_STAGE as STAGE
 from workers.stages.gradients import PassBack, SampleLabels
-from workers.weights import Encoded, Weight, Weights
+from workers.weights import Encoded, Weight, Weights, WeightTable
 
 _GRADIENT_WINDOWS = 8
 _KEPT_ASIDE_WINDOWS = 8
@@ -54,11 +56,11 @@ class _Backward:
 
 
 def _add_backward(draft: Draft, tokens: Tokens) -> _Backward:
-    model, forward = draft.model, add_statistics(draft, tokens)
+    model, forward = draft.model, add_statistics(draft, tokens, for_gradients=True)
     shared = {"network": model.network, "device": draft.device}
     sizes = draft.recipe.shard_windows, tokens.corpus.width, draft.device
     sampled = []
-    for index, inputs in enumerate(forward.passes[-1]):
+    for index, inputs in enumerate(forward.add_inputs_of(None)):
         labels = SampleLabels(
             weights=draft.source_weights(model.around_head), inputs=inputs, seed=index, **shared
         )
@@ -66,7 +68,7 @@ def _add_backward(draft: Draft, tokens: Tokens) -> _Backward:
         sampled.append(draft.graph.add(labels, Task(STAGE, label, needs.scoring(model, *sizes))))
     by_range = [sampled]
     for blocks in reversed(forward.ranges):
-        weights, place = draft.source_weights(tensors_of_range(model, blocks)), locality("source", blocks)
+        weights, place = draft.source_range(blocks), locality("source", blocks)
         ends = {"first_block": blocks.start, "end_block": blocks.stop}
         required = needs.forward_pass(model, blocks, *sizes)
         refs = []
@@ -116,11 +118,17 @@ def _encoded_weights(tasks: QuantizeTasks, variant: PlannedVariant) -> WeightsOf
     encoding = VariantEncoding(tasks, variant)
 
     def weight(spec: TensorSpec) -> Weight:
-        tensor = encoding.tensors[spec.name]
-        place = Encoded(result=encoding.add(tensor), scale=encoding.tensor_scale(tensor))
+        tensor = variant.tensor(spec.name)
+        place = Encoded(
+            result=encoding.add(tensor), index=tasks.places[spec.name][1], scale=encoding.tensor_scale(tensor)
+        )
         return weight_of(spec, place=place, shape=tensor.slot.shape, transform=tensor.slot.transform)
 
-    return lambda specs: Weights(tensors={spec.name: weight(spec) for spec in specs})
+    def weights(blocks: range | None) -> Weights:
+        specs = tensors_of_range(tasks.draft.model, blocks)
+        return Weights(table=WeightTable(tensors={spec.name: weight(spec) for spec in specs}))
+
+    return weights
 
 
 def _add_allocations(
@@ -134,8 +142,9 @@ def _add_allocations(
         quantized = [kind for kind in types if not FORMATS[kind].is_float]
         for slot in estimate.tensor_map.stacks[name] if len(types) > 1 else ():
             encoded = {kind: encoding.add(planner.tensor(slot, Choice(kind, ""))) for kind in quantized}
-            values = encoding.values(encoding.tensors[slot.spec.name])
-            candidates[slot.spec] = Candidates(name=name, values=values, encoded=encoded)
+            values = encoding.values(slot)
+            index = tasks.places[slot.spec.name][1]
+            candidates[slot.spec] = Candidates(name=name, values=values, index=index, encoded=encoded)
     costs = _add_costs(
         draft, _add_backward(draft, some_windows(draft, calibration, _for_gradients)), candidates
     )

@@ -148,8 +148,10 @@ def _check_gates(recipe: Recipe, model: Model, planned: PlannedVariant) -> None:
 def _plan_variants(inputs: Inputs, model: Model) -> list[PlannedVariant]:
     recipe, variants = inputs.request.recipe, []
     calibrate = cache(partial(plan_corpus, inputs, model, "calibration"))
+    map_tensors = cache(lambda container, text_only: container.map_tensors(model, text_only=text_only))
     for variant, warnings in (_settled(recipe, model, variant) for variant in recipe.variants):
-        planned = _typed(VariantPlanner.of(inputs, model, variant))
+        tensor_map = map_tensors(variant.container, bool(variant.text_only))
+        planned = _typed(VariantPlanner.of(inputs, model, variant, tensor_map))
         planned.warnings.extend(warnings)
         _check_gates(recipe, model, planned)
         attachments = _attachments(inputs, planned)

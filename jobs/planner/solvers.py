@@ -28,7 +28,7 @@ class VariantPlanner:
     given: Imatrix | None
 
     @classmethod
-    def of(cls, inputs: Inputs, model: Model, variant: Variant) -> "VariantPlanner":
+    def of(cls, inputs: Inputs, model: Model, variant: Variant, tensor_map: TensorMap) -> "VariantPlanner":
         given = None
         if path := variant.imatrix:
             given = parse_imatrix(inputs.contents[inputs.request.imatrices[path].content], path)
@@ -36,7 +36,6 @@ class VariantPlanner:
                 raise InputError(
                     f"{path} names no tensor of {model.source.id}. It was made for another model."
                 )
-        tensor_map = variant.container.map_tensors(model, text_only=bool(variant.text_only))
         return cls(inputs, model, variant, tensor_map, given)
 
     def _entry_in(self, imatrix: Imatrix, spec: TensorSpec) -> str | None:

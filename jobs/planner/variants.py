@@ -18,7 +18,7 @@ from workers.sources.source import RemoteFile
 from workers.tensors import stored_bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PlannedTensor:
     slot: Slot
     choice: Choice
@@ -50,7 +50,7 @@ class Target:
 class PlannedVariant:
     settings: Variant  # With the recipe's filled in.
     tensor_map: TensorMap
-    tensors: list[PlannedTensor]
+    tensors: list[PlannedTensor]  # In the order of the map's slots.
     layout: Layout
     folds: list[Fold]
     statistics: Corpus | DataFile | None = None  # Text, or an imatrix.
@@ -74,9 +74,9 @@ class PlannedVariant:
     def files(self) -> list[PlannedFile]:
         return self.layout.files
 
-    @cached_property
-    def choices(self) -> dict[str, Choice]:
-        return {tensor.spec.name: tensor.choice for tensor in self.tensors}
+    def tensor(self, name: str) -> PlannedTensor:
+        """By TensorSpec.name."""
+        return self.tensors[self.tensor_map.numbers[name]]
 
     @property
     def size(self) -> int:
@@ -87,14 +87,14 @@ class PlannedVariant:
         entries = (entry for file in self.files for entry in file.table)
         return 8 * sum(stored_bytes(*entry[1:]) for entry in entries) / self.tensor_map.parameters
 
-    @property
+    @cached_property
     def method(self) -> Method:
         """The most that any of its tensors gets."""
         solvers = (tensor.solver for tensor in self.tensors if tensor.solver)
         best = max(solvers, key=lambda each: (each.uses_hessians, each.uses_importance), default=RTN)
         return best.folding(bool(self.folds))
 
-    @property
+    @cached_property
     def rounds_activations(self) -> bool:
         return any(tensor.choice.activations for tensor in self.tensors)
 

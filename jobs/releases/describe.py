@@ -13,7 +13,6 @@ from jobs.releases.records import data_record, file_record, measurement, tensor_
 from jobs.releases.runtime_gates import judge_runtime
 from workers.stages.export import Outcomes
 from workers.stages.export_imatrix import ImatrixFiles
-from workers.stages.ingest import StoredFile
 from workers.stages.replies import Opinions
 from workers.stages.structure import Problems
 
@@ -21,7 +20,7 @@ from workers.stages.structure import Problems
 def _files(built: JobGraph, variant: PlannedVariant, files: dict[str, Ref | Blob]) -> list[File]:
     described = []
     for name, file in files.items():
-        blob = file if isinstance(file, Blob) else built.draft.read(file, StoredFile).file
+        blob = file if isinstance(file, Blob) else built.draft.read(file, Blob)
         described.append(file_record(f"{variant.name}/{name}", blob))
     return described
 

@@ -1,7 +1,7 @@
 """Puts a release in the store: files, cards, status, the manifest, then `latest`."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -52,14 +52,17 @@ def wait_for_deletion(store: Store, folder: str, pause: Callable[[], None]) -> N
         time.sleep(1)
 
 
-def add_placements(graph: Graph, store: Store, folder: str, files: list[File]) -> list[Ref]:
-    """Writes are atomic and checked, so a file that is already there is whole."""
+def add_placements(
+    graph: Graph, store: Store, folder: str, files: list[File], makers: Mapping[str, Ref]
+) -> list[Ref]:
+    """Writes are atomic and checked, so a file that is there is whole. `makers` are by the file's SHA-256."""
     refs = []
     for file in files:
         entry = store.stat(key := f"{folder}/{file.path}")
         if entry is None or entry.size != file.size:
             label = file.path if file.size > _SMALL_FILE or file.path.endswith(".gguf") else "small files"
-            output = PlaceFile(file=Blob(sha256=file.sha256, size=file.size), destination=key)
+            source = makers.get(file.sha256) or Blob(sha256=file.sha256, size=file.size)
+            output = PlaceFile(file=source, sha256=file.sha256, destination=key)
             refs.append(graph.add(output, Task("publish", label, needs.COPYING)))
     return refs
 

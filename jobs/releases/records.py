@@ -30,12 +30,12 @@ from jobs.releases.manifest import (
     VariantRecord,
 )
 from workers.containers.gguf.container import Gguf
+from workers.encodings import Outcome
 from workers.model.model import Model
 from workers.sources.files import is_on_hub
 from workers.sources.resolve import LICENCE
 from workers.stages.collect import Merged
 from workers.stages.evaluate import Quality
-from workers.stages.quantize import Outcome
 from workers.tensors import TensorFile, TensorInfo, stored_bytes
 
 _TOOLS = ("quantfleet", "torch", "transformers", "tokenizers", "gguf", "numba", "numpy", "scipy", "ray")

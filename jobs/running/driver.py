@@ -1,5 +1,6 @@
 """Drives one plan to its published result. The driver holds no weights."""
 
+from cluster.blobs import Blob
 from cluster.embedded import choose_device
 from cluster.runner import Runner, Work
 from jobs.graphs.job import JobGraph, draft_job
@@ -29,12 +30,14 @@ def _settle(plan: Plan, runner: Runner) -> Work[JobGraph]:
 
 
 def _place(built: JobGraph, files: list[File], folder: str, runner: Runner, monitor: Monitor) -> Work[None]:
-    for ref in built.files:
-        built.draft.graph.credit(ref, runner.cache.results[ref.key].blobs)
+    draft, exported = built.draft, (ref for export in built.exports.values() for ref in export.refs)
+    makers = {draft.read(ref, Blob).sha256: ref for ref in exported}
+    for ref in built.files if not makers else ():  # An imatrix's two forms.
+        draft.graph.credit(ref, runner.cache.results[ref.key].blobs)
     monitor.extend_lease(folders={folder})
     wait_for_deletion(runner.cache.store, folder, monitor.tick)
     yield from runner.make(
-        built.draft.graph, add_placements(built.draft.graph, runner.cache.store, folder, files)
+        draft.graph, add_placements(draft.graph, runner.cache.store, folder, files, makers)
     )
     monitor.check_cancelled()
 

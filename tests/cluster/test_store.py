@@ -3,10 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster.blobs import Blob, Blobs, Span
+from cluster.blobs import Blobs
 from cluster.documents import DamagedDocument, Document
 from cluster.errors import DamagedBlob, InputError, MissingKey
 from cluster.node_cache import NodeCache
+from cluster.packs import Packer
 from cluster.sizes import parse_size
 from cluster.store import open_store
 from cluster.store.base import CHUNK_BYTES
@@ -87,10 +88,38 @@ def test_a_damaged_blob_is_refused_and_removed(store):
         assert not blobs.has(blob)
 
 
+def packed(blobs, *pieces):
+    with Packer(blobs) as packer:
+        assert [packer.add(piece) for piece in pieces] == list(range(len(pieces)))
+        return packer.finish()
+
+
+def test_pieces_fill_packs_and_are_read_with_a_request_for_each_pack(s3_uri, tmp_path, monkeypatch):
+    monkeypatch.setattr("cluster.packs.PACK_BYTES", 1000)
+    rng, store = random.Random(0), open_store(s3_uri)
+    pieces = [rng.randbytes(rng.randrange(1, 200)) for _ in range(100)] + [bytes(3000)]
+    spans = packed(Blobs(store, node_cache=False), *pieces)
+    packs = {span.pack for span in spans}
+    assert {(e.key, e.size) for e in store.entries("blobs")} == {(pack.key, pack.size) for pack in packs}
+    assert len(packs) < 15
+
+    monkeypatch.setenv("QUANTFLEET_CACHE", str(tmp_path))
+    reads, read = [], store.read
+    monkeypatch.setattr(store, "read", lambda *arguments: reads.append(arguments) or read(*arguments))
+    assert [Blobs(store).get(span) for span in spans] == pieces
+    assert len(reads) == len(packs)
+
+    monkeypatch.setenv("QUANTFLEET_CACHE", str(tmp_path / "too small"))
+    monkeypatch.setenv("QUANTFLEET_CACHE_SIZE", "10")
+    reads.clear()
+    assert [Blobs(store).get(span) for span in spans] == pieces
+    assert sum(length for *_, length in reads) == sum(map(len, pieces))
+
+
 def test_a_span_is_checked_on_its_own(store):
     blobs = Blobs(store, node_cache=False)
-    file = blobs.put_stream([b"header", b"tensor"])
-    span = Span(file=file, offset=6, **Blob.of(b"tensor").model_dump())
+    span = packed(blobs, b"header", b"tensor")[1]
+    file = span.pack
     assert blobs.get(span) == b"tensor"
     store.write(file.key, [b"headertensed"])
     with pytest.raises(DamagedBlob) as caught:
@@ -103,7 +132,7 @@ def test_the_node_cache_serves_reads_and_is_not_trusted(s3_uri, tmp_path, monkey
     blobs = Blobs(open_store(s3_uri))
     blob = blobs.put(b"weights")
     (tmp_path / "blobs" / blob.sha256).write_bytes(b"rubbish")
-    assert blobs.get(blob) == b"weights"
+    assert blobs.get(blob) == blobs.get(blob) == b"weights"
     blobs.store.delete(blob.key)
     assert blobs.get(blob) == b"weights"
 
@@ -112,7 +141,7 @@ def test_the_node_cache_is_bounded_and_evicts_only_blobs(tmp_path):
     (tmp_path / "photo.jpg").write_bytes(bytes(7))
     cache = NodeCache(tmp_path, limit=1000)
     for number in range(30):
-        cache.put(f"{number:064}", bytes(100))
+        cache.put(f"{number:064}", 100, [bytes(100)])
     assert sum(path.stat().st_size for path in tmp_path.iterdir() if path.is_file()) == 1000 + 7
 
 

@@ -1,6 +1,5 @@
 """Each gate refuses a release that is damaged in the way that it guards against."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 import jobs
-from cluster.blobs import Blob, Blobs
+from cluster.blobs import Blobs, Span
 from cluster.outputs import Result
 from cluster.store import open_store
 from jobs.releases.latest import latest_release
@@ -16,6 +15,7 @@ from tests.support.models import edit_json, edit_weights
 from tests.support.releases import recipe_in
 from tests.support.runs import cli, cli_json, manifest_of, release_digests
 from workers.containers.gguf import container as gguf_container
+from workers.encodings import Encodings
 
 QUICK = {"method": "rtn", "shard_windows": 4}
 
@@ -60,14 +60,15 @@ def damage_encoded(store, change):
     """As a faulty encoder would: rewrite the cached head and embeddings, and forget what followed."""
     blobs = Blobs(open_store(str(store)))
     for path in (store / "results/quantize").iterdir():
-        value = json.loads(path.read_text())["value"]
-        if value["tensor"]["shape"] == [640, 256]:
-            blocks = np.frombuffer(
-                blobs.get(Blob(**value["tensor"]["pieces"][0])), [("d", "<f2"), ("q", "i1", 32)]
-            ).copy()
+        encodings = Result.from_bytes(path.read_bytes(), "").read(Encodings)
+        if encodings.shape == (640, 256):
+            (tensor,) = encodings.tensors
+            blocks = np.frombuffer(blobs.get(*tensor.fields["rows"]), [("d", "<f2"), ("q", "i1", 32)]).copy()
             change(blocks)
-            value["tensor"]["pieces"] = [(blob := blobs.put(blocks.tobytes())).model_dump()]
-            path.write_bytes(Result(value=value, blobs=[blob, value["row_sizes"]]).to_bytes())
+            blob = blobs.put(blocks.tobytes())
+            tensor.fields["rows"] = (Span(blob, 0, blob.size, blob.sha256),)
+            value = encodings.model_dump(mode="json")
+            path.write_bytes(Result(value=value, blobs=[blob, tensor.row_sizes.pack]).to_bytes())
     for stage in ("export", "verify", "evaluate"):
         shutil.rmtree(store / "results" / stage)
 

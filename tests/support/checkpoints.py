@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import load_file, save_file
 
-from cluster.blobs import Blob
+from cluster.blobs import Blob, Span
 from workers.containers.safetensors.header import read_safetensors_header
 from workers.containers.safetensors.packed import INPUT_PARTS, WEIGHT_PARTS, packed_parts, unpack
 from workers.tensors import StoredTensor
@@ -43,12 +43,12 @@ def decoded(folder, prefix=""):
             lambda at, n, data=data: data[at : at + n], len(data), file.name
         ):
             blob = Blob.of(content := data[entry.offset : entry.offset + entry.size])
-            contents[blob], tensors[entry.name] = (
+            span = Span(blob, 0, blob.size, blob.sha256)
+            contents[span], tensors[entry.name] = (
                 content,
-                StoredTensor(type=entry.type, shape=entry.shape, pieces=[blob]),
+                StoredTensor(type=entry.type, shape=entry.shape, pieces=[span]),
             )
-    store = SimpleNamespace(streams=1, each=map)
-    context = SimpleNamespace(blobs=SimpleNamespace(get=contents.get, store=store), threads=1)
+    context = SimpleNamespace(blobs=SimpleNamespace(get=contents.get), threads=1)
     names = {name.replace("weight_packed", "weight") for name in tensors}
     return {
         name: unpack(parts, context)

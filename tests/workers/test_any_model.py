@@ -137,10 +137,12 @@ def test_awq_samples_both_kinds_of_expert_matrix(tmp_path):
     planned = make_plan(pin(jobs.load_recipe(model=str(model), variants="W4A16", eval_tokens=0)))
     graph = draft_job(planned, Cache(open_store(str(tmp_path / "store"))), "cpu").draft.graph
     searches = [node.output for node in graph.nodes.values() if isinstance(node.output, SearchScales)]
-    (shared,) = [each for each in searches if each.norm and "experts" in each.consumers[0].importance.module]
+    (shared,) = [
+        each for each in searches if each.norm and "experts" in each.consumers[0].values.batch.modules[0]
+    ]
     stood_for = {"gate_proj": 0, "up_proj": 0}
     for consumer in shared.consumers:
-        stood_for[consumer.importance.module.rpartition(".")[2]] += consumer.stands_for
+        stood_for[consumer.values.batch.modules[0].rpartition(".")[2]] += consumer.stands_for
     assert stood_for == {"gate_proj": 128, "up_proj": 128}
 
 

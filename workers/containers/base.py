@@ -26,7 +26,7 @@ class TensorType:
     activations: Activations | None = field(default=None, kw_only=True)  # How runtimes round its inputs.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Slot:
     """Where a container puts one tensor, and in what form."""
 
@@ -45,7 +45,7 @@ class Slot:
         return self.transform.gguf_shape(self.spec.shape) if self.transform else self.spec.shape
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TensorMap:
     """Which of a model's tensors a container holds, and under what names."""
 
@@ -63,6 +63,10 @@ class TensorMap:
         return stacks
 
     @cached_property
+    def numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.slots)}
+
+    @cached_property
     def parameters(self) -> int:
         return parameters(slot.spec for slot in self.slots.values())
 
@@ -75,7 +79,7 @@ class Filling(NamedTuple):
     """Says that an entry of a file holds one field of some tensors' encodings."""
 
     field: Field
-    tensors: tuple[str, ...]  # By TensorSpec.name. Only a tensor scale has several: one for each expert.
+    slot: str  # By Slot.name, so it may stand for a stack of experts.
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,7 @@ class PlannedFile:
 @dataclass(frozen=True)
 class Layout:
     files: list[PlannedFile]
-    contents: dict[str, Filling | tuple[float, ...]]  # By the name of each entry, with experts apart.
+    contents: dict[str, Filling | tuple[float, ...]]  # By the name of each entry.
     sizes: dict[str, int]  # By Slot.name: the bytes that stand for that tensor.
     extras: dict[TensorInfo, str] = field(default_factory=dict)  # Other entries, and what they are.
     side_files: dict[str, bytes] = field(default_factory=dict)
@@ -123,6 +127,10 @@ class Container(Value):
     @abstractmethod
     def read_header(self, read: ReadRange, size: int, where: str) -> list[TensorEntry]:
         """The entries in file order."""
+
+    def scales_type(self, model: Model) -> str | None:
+        """The float type of scales, where files keep them apart from the codes."""
+        return None
 
     def apart(self, entries: Iterable[TensorEntry]) -> list[TensorEntry]:
         """The same bytes, with an entry for each Slot.key."""

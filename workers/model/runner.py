@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -52,8 +52,8 @@ class BlockRunner(Streamer):
     def load(self, blob: Blob) -> Any:
         return unpack_tensors(self._blobs.get(blob), self.device)
 
-    def store(self, tensors: Any) -> Blob:
-        return self._blobs.put(pack_tensors(tensors))
+    def store(self, tensors: Any, *, halved: bool = False) -> Blob:
+        return self._blobs.put(pack_tensors(tensors, halved=halved))
 
     def start(self, windows: np.ndarray) -> list[State]:
         rows = {table: self._weights.rows(f"{table}.weight", windows) for table in self.network.tables}
@@ -62,6 +62,10 @@ class BlockRunner(Streamer):
             first_state(here(tokens).long(), {table: here(each[number]) for table, each in rows.items()})
             for number, tokens in enumerate(windows)
         ]
+
+    def holding(self, blocks: Iterable[int]) -> AbstractContextManager[Any]:
+        """Hold several of the source's blocks at once."""
+        return self.skeleton.holding(self._read(name for block in blocks for name in self._by_block[block]))
 
     def blocks(self, blocks: Sequence[int]) -> Iterator[int]:
         """Hold the weights of each block in turn, reading the next one's meanwhile."""

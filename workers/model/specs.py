@@ -29,7 +29,7 @@ class Part(StrEnum):
 IN_BLOCKS = (None, Part.LINEAR_ATTENTION, Part.INDEXER)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TensorSpec:
     """Each expert's matrix is a tensor of its own, and every matrix is [outputs, inputs]."""
 

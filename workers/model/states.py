@@ -1,6 +1,7 @@
 """What one window carries from block to block, and the bytes that it is stored as."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
@@ -30,13 +31,21 @@ def with_gradients(state: State) -> State:
     return tree_map_only(Tensor, lambda each: each.detach().requires_grad_(each.is_floating_point()), state)
 
 
-def pack_tensors(value: Any) -> bytes:
-    """`value` nests tensors and None in tuples, lists and dicts."""
+def pack_tensors(value: Any, *, halved: bool = False) -> bytes:
+    """`value` nests tensors and None in tuples, lists and dicts.
+
+    Halved floats are float16 under a power of two, since hidden states outgrow float16's own range.
+    """
     arrays: dict[str, np.ndarray] = {}
 
     def outline(item: Any) -> Any:
         if isinstance(item, Tensor):
-            arrays[name := str(len(arrays))] = item.detach().cpu().contiguous().numpy()
+            name, item = str(len(arrays)), item.detach()
+            if halved and item.dtype == torch.float32 and item.numel():
+                peak = float(item.abs().nan_to_num(posinf=0).max())
+                arrays[f"{name} scale"] = np.array(scale := 2.0 ** max(math.frexp(peak)[1] - 15, -100))
+                item = (item / scale).half()
+            arrays[name] = item.cpu().contiguous().numpy()
             return name
         if isinstance(item, Mapping):
             return {"items": [[key, outline(each)] for key, each in item.items()]}
@@ -56,7 +65,8 @@ def unpack_tensors(data: bytes, device: torch.device) -> Any:
 
     def fill(item: Any) -> Any:
         if isinstance(item, str):
-            return torch.tensor(arrays.pop(item), device=device)
+            tensor, scale = torch.tensor(arrays.pop(item), device=device), arrays.get(f"{item} scale")
+            return tensor if scale is None else tensor.float() * scale.item()
         if isinstance(item, dict):
             return {key: fill(each) for key, each in item["items"]}
         return None if item is None else tuple(map(fill, item))

@@ -1,8 +1,8 @@
 """Measures how strongly each input column of each matrix is driven by the calibration text."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from cluster.blobs import Blob
 from cluster.errors import InputError
 from cluster.outputs import Context, Output, Ref
 from workers.stages.passes import Hidden, Pass, running
-from workers.statistics.replay import BlockInputs, loop_of
+from workers.statistics.replay import BlockInputs
 from workers.statistics.sums import StoredSums, Sums, add_sums, load_sums, store_sums
 
 if TYPE_CHECKING:
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from workers.model.runner import BlockRunner
 
 
-class Collected(Hidden, StoredSums):
-    pass
+class Collected(StoredSums):
+    windows: Blob | None  # As in a Hidden. Nothing follows the last range.
 
 
 class Merged(StoredSums):
@@ -54,42 +54,47 @@ class Collect(Pass):
     """What a pass keeps is two outputs, so that asking for the inputs later changes no key of the sums."""
 
     stage = "collect"
+    revision = 2
 
-    keeps: Literal["sums", "inputs"] = "sums"
+    keeps: tuple[int, ...] | None = None  # The blocks whose inputs it keeps. None keeps the sums.
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Collected | BlockInputs]]:
         first = batch[0]  # A task's outputs are all of one pass.
         with running(first.network, first.weights, context) as runner:
-            collected, inputs = first._collect(runner, context, any(each.keeps == "inputs" for each in batch))
+            collected, inputs = first._collect(
+                runner, context, {n for each in batch for n in each.keeps or ()}
+            )
         for output in batch:
-            yield output, collected if output.keeps == "sums" else inputs
+            kept = {block: inputs.blocks[block] for block in output.keeps or ()}
+            yield (
+                output,
+                collected if output.keeps is None else BlockInputs(windows=inputs.windows, blocks=kept),
+            )
 
     def _collect(
-        self, runner: "BlockRunner", context: Context, keeps_inputs: bool
+        self, runner: "BlockRunner", context: Context, keeps: set[int]
     ) -> tuple[Collected, BlockInputs]:
-        totals, blocks, mixtures, states = _Totals(), {}, dict[str, Blob](), self.begin(runner, context)
-        routed: dict[str, list[tuple[Tensor, ...]]] = defaultdict(list)
+        totals, kept, states = _Totals(), {}, self.begin(runner, context)
         for block in runner.blocks(self.blocks):
-            if keeps_inputs:
-                blocks[block] = runner.store(states)
+            if block in keeps and block == self.first_block and isinstance(self.start, Ref):
+                kept[block] = context.load(self.start, Hidden).windows  # They are in the store already.
+            elif block in keeps:
+                kept[block] = runner.store(states, halved=True)
             measured = {
                 each.module for each in self.weights.tensors.values() if each.measured and each.block == block
             }
-            loops = [loop_of(n) for n in runner.skeleton.mixtures if self.network.block_of(n) == block]
-            with (
-                runner.watching(measured, totals.add),
-                runner.watching(loops if keeps_inputs else (), lambda loop, seen: routed[loop].append(seen)),
-            ):
+            with runner.watching(measured, totals.add):
                 states = [runner.step(block, state) for state in states]
-            mixtures |= {name: runner.store(routed.pop(name)) for name in list(routed)}
-        head_inputs = [runner.head_inputs(state) for state in states] if self.is_last else []
-        for window in head_inputs:
-            totals.add(self.network.head, (window,))
-        windows = runner.store(head_inputs or states)
-        head = windows if head_inputs else None
-        inputs = BlockInputs(windows=len(states), blocks=blocks, mixtures=mixtures, head=head)
-        return Collected(sums=store_sums(dict(totals.sums()), context), windows=windows), inputs
+        if self.is_last:
+            for window in (head_inputs := [runner.head_inputs(state) for state in states]):
+                totals.add(self.network.head, (window,))
+            kept |= (
+                {self.end_block: runner.store(head_inputs, halved=True)} if self.end_block in keeps else {}
+            )
+        windows = None if self.is_last else runner.store(states, halved=True)
+        collected = Collected(sums=store_sums(dict(totals.sums()), context), windows=windows)
+        return collected, BlockInputs(windows=len(states), blocks=kept)
 
 
 class MergeShards(Output):

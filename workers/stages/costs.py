@@ -13,10 +13,11 @@ from cluster.documents import Value
 from cluster.outputs import Context, Ref
 from workers.containers.gguf.transforms import column_order
 from workers.data.windows import unpack_array
+from workers.encodings import Encodings
 from workers.stages.gradients import SENSITIVITY_STAGE, Gradients, Sampled
 from workers.stages.passes import ModelOutput, running
-from workers.stages.quantize import EncodedTensor, Values
 from workers.statistics.replay import BlockInputs
+from workers.values import Values
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,6 +32,7 @@ GradientsOf = Callable[["Tensor", int], "Tensor"]
 class Candidates(Value):
     name: str  # In the file. Experts share one, and their costs are summed.
     values: Values
+    index: int  # In their batch.
     encoded: dict[str, Ref]  # By type.
 
 
@@ -46,11 +48,11 @@ def _costs(
     from quantfleet_kernels.metrics import error_cost
 
     pieces = {
-        kind: context.load(ref, EncodedTensor).tensor.read_pieces(context)
+        kind: context.load(ref, Encodings).rows(candidates.index).read_pieces(context)
         for kind, ref in candidates.encoded.items()
     }
     costs, start = dict.fromkeys(pieces, 0.0), 0
-    for piece in candidates.values.pieces(context):
+    for piece in candidates.values.pieces(candidates.index, context):
         rows = torch.tensor(piece, device=on)
         gradients = gradients_of(rows, start)
         for kind, decoded in pieces.items():

@@ -1,63 +1,72 @@
-"""Writes the files that users get. It only joins results, and never rounds again."""
+"""Lays out the files that users get, and hashes them. It only joins results, and never rounds again.
 
-from collections.abc import Callable, Iterable, Iterator
+A file is a header and a list of pieces that are in the store already. It is whole only in a release.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from pydantic import SerializeAsAny
 
 from cluster.blobs import Blob, Span
-from cluster.documents import Value, sha256_hex
+from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
-from cluster.parallel import map_in_order
+from cluster.packs import Packer
 from workers.containers.base import Container, Field
-from workers.containers.safetensors.fields import field_pieces
-from workers.stages.quantize import EncodedTensor, Outcome
+from workers.encodings import EncodedTensor, Encodings, Outcome
 from workers.stages.smooth import InputScale
-from workers.tensors import StoredTensor, TensorEntry, TensorFile
-
-# A stored piece to copy, or else what makes one.
-Piece = Blob | Span | Callable[[], bytes]
+from workers.tensors import Batch, StoredFile, StoredTensor, TensorEntry
 
 
 class Outcomes(Value):
     outcomes: dict[str, Outcome]
 
 
-class ExportedFile(TensorFile, Outcomes):
-    file: Blob
+class ExportedFile(StoredFile, Outcomes):
     # For each of the source's tensors, by Slot.key. None unless it was quantized.
-    row_sizes: dict[str, Blob | None]
+    row_sizes: dict[str, Span | None]
 
 
-class FieldOf(Value):
-    result: Ref  # An EncodedTensor, or for an input divisor an InputScale.
-    field: Field
-    key: str  # Of the tensor's Slot.
+@dataclass(frozen=True, slots=True)  # Not a Value: a large model's safetensors have 100,000.
+class Part:
+    source: Ref | Batch  # Encodings, or the source's tensors as they are.
+    field: Field = "rows"
+    index: int | None = None  # None takes the whole batch, as a stack of experts does.
+    key: str | None = None  # Of the tensor's Slot, if that is not the entry's name.
+
+    def tensors(self, context: Context) -> Iterator[tuple["Part", StoredTensor | EncodedTensor]]:
+        whole = self.source if isinstance(self.source, Batch) else context.load(self.source, Encodings)
+        chosen = whole.tensors if self.index is None else [whole.tensors[self.index]]
+        return ((self, tensor) for tensor in chosen)
 
 
 class Export(Output):
     """A GGUF part, or a shard of safetensors."""
 
     stage = "export"
+    revision = 2
 
     container: SerializeAsAny[Container]
     header: Blob
     size: int
-    # For each entry: part of an encoding, a tensor of the source as it is, or a few numbers.
-    contents: dict[str, FieldOf | StoredTensor | tuple[float, ...]]
+    # Between them, these fill every entry of the header.
+    parts: dict[str, tuple[Part, ...]]
+    numbers: dict[str, tuple[float, ...]]
+    input_scales: dict[str, Ref]  # Each is an InputScale.
 
-    def _pieces(self, entry: TensorEntry, context: Context) -> Iterable[Piece]:
-        content = self.contents[entry.name]
-        if isinstance(content, StoredTensor):
-            return content.pieces
-        if isinstance(content, tuple):
-            return [np.array(content, "<i8" if entry.type == "I64" else "<f4").tobytes]
-        if content.field == "input divisor":
-            return [np.float32(1 / context.load(content.result, InputScale).multiplier).tobytes]
-        tensor = context.load(content.result, EncodedTensor).tensor
-        if content.field == "rows":
-            return tensor.pieces
-        return field_pieces(tensor, content.field, entry.type, context)
+    def _pack_numbers(self, entries: list[TensorEntry], context: Context) -> dict[str, Span]:
+        scales = {
+            name: (1 / context.load(ref, InputScale).multiplier,) for name, ref in self.input_scales.items()
+        }
+        numbers, places = self.numbers | scales, {}
+        with Packer(context.blobs) as packer:
+            for entry in (entry for entry in entries if entry.name in numbers):
+                array = np.array(numbers[entry.name], "<i8" if entry.type == "I64" else "<f4")
+                places[entry.name] = packer.add(array.tobytes())
+            spans = packer.finish()
+        return {name: spans[place] for name, place in places.items()}
 
     def make(self, context: Context) -> ExportedFile:
         header = context.blobs.get(self.header)
@@ -65,45 +74,30 @@ class Export(Output):
         listed = self.container.read_header(
             lambda at, count: header[at : at + count], self.size, "The export"
         )
-        entries = self.container.apart(listed)
-        runs: dict[str, list[tuple[int, int, str]]] = {entry.name: [] for entry in entries}
-
-        def fetch(wanted: tuple[TensorEntry, Piece]) -> tuple[TensorEntry, bytes, str]:
-            entry, piece = wanted
-            if isinstance(piece, Blob | Span):
-                return entry, context.blobs.get(piece), piece.sha256
-            return entry, (data := piece()), sha256_hex(data)
-
-        def chunks() -> Iterator[bytes]:
-            yield header
-            position = len(header)
-            wanted = ((entry, piece) for entry in entries for piece in self._pieces(entry, context))
-            for entry, data, sha256 in map_in_order(fetch, wanted, max(2, context.blobs.store.streams)):
-                if not runs[entry.name]:
-                    yield bytes(entry.offset - position)
-                    position = entry.offset
-                runs[entry.name].append((position, len(data), sha256))
-                position += len(data)
-                yield data
-            yield bytes(self.size - position)
-
-        file = context.blobs.put_stream(chunks())
-        tensors = {}
-        for entry in entries:
-            spans = (Span(file=file, offset=at, size=size, sha256=sha) for at, size, sha in runs[entry.name])
-            tensors[entry.name] = StoredTensor(type=entry.type, shape=entry.shape, pieces=tuple(spans))
-        contents = {entry.name: self.contents[entry.name] for entry in entries}
-        copied = [name for name, each in contents.items() if isinstance(each, StoredTensor)]
-        encoded = {
-            each.key: context.load(each.result, EncodedTensor)
-            for each in contents.values()
-            if isinstance(each, FieldOf) and each.field in ("rows", "codes")
-        }
-        return ExportedFile(
-            sha256=file.sha256,
-            size=file.size,
-            tensors=tensors,
-            file=file,
-            outcomes={key: each.outcome for key, each in encoded.items() if each.outcome != Outcome()},
-            row_sizes=dict.fromkeys(copied) | {key: each.row_sizes for key, each in encoded.items()},
-        )
+        pieces = {name: (span,) for name, span in self._pack_numbers(listed, context).items()}
+        tensors, gaps, outcomes, position = {}, dict[str, int](), dict[str, Outcome](), len(header)
+        row_sizes: dict[str, Span | None] = {}
+        for whole in listed:
+            found = (each for part in self.parts.get(whole.name, ()) for each in part.tensors(context))
+            for entry in self.container.apart([whole]):
+                own: tuple[Span, ...] = pieces.get(entry.name, ())
+                part, tensor = (None, None) if own else next(found)
+                if isinstance(tensor, StoredTensor):
+                    own, row_sizes[entry.name] = tensor.pieces, None
+                elif part and tensor:
+                    own, key = tensor.fields.get(part.field, ()), part.key or entry.name
+                    row_sizes[key] = tensor.row_sizes
+                    outcomes |= {key: tensor.outcome} if tensor.outcome else {}
+                if sum(piece.size for piece in own) != entry.size:
+                    raise RuntimeError(
+                        f"The pieces of {entry.name} are not of the size that the header gives."
+                    )
+                tensors[entry.name] = StoredTensor(type=entry.type, shape=entry.shape, pieces=own)
+                gaps |= {entry.name: entry.offset - position} if entry.offset != position else {}
+                position = entry.offset + entry.size
+        facts = {"size": self.size, "header": self.header, "tensors": tensors, "gaps": gaps}
+        file = ExportedFile(sha256="", outcomes=outcomes, row_sizes=row_sizes, **facts)
+        digest = hashlib.sha256()
+        for chunk in file.chunks(context):
+            digest.update(chunk)
+        return file.model_copy(update={"sha256": digest.hexdigest()})

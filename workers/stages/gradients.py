@@ -21,7 +21,7 @@ class Sampled(Hidden):
 class SampleLabels(ModelOutput):
     stage = SENSITIVITY_STAGE
 
-    inputs: Ref  # The Hidden of the last range.
+    inputs: Ref  # The BlockInputs of the last range.
     seed: int
 
     def make(self, context: Context) -> Sampled:
@@ -30,7 +30,9 @@ class SampleLabels(ModelOutput):
         from quantfleet_kernels.metrics import sample_labels
 
         with running(self.network, self.weights, context) as runner:
-            whole = torch.stack(runner.load(context.load(self.inputs, Hidden).windows))
+            whole = torch.stack(
+                runner.load(context.load(self.inputs, BlockInputs).blocks[self.network.block_count])
+            )
             scored = scored_positions(whole.shape[1])
             hidden, gradient = whole[:, scored].flatten(0, 1), torch.zeros_like(whole)
             drawn = sample_labels(runner.logit_slices(hidden), self.seed)

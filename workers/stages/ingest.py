@@ -8,15 +8,15 @@ from itertools import groupby, islice
 import numpy as np
 from pydantic import Field
 
-from cluster.blobs import Blob
-from cluster.documents import Value
 from cluster.errors import InputError
 from cluster.outputs import Context, Output
-from cluster.parallel import map_in_order, read_ahead
+from cluster.packs import Packer
+from cluster.parallel import read_ahead
 from workers.sources.files import check_unchanged, stream_file
 from workers.sources.source import RemoteFile
 from workers.tensors import (
     FLOAT_TYPES,
+    StoredFile,
     StoredTensor,
     TensorEntry,
     TensorFile,
@@ -86,6 +86,7 @@ class FromOutside(Output):
     """Reads a file where the user keeps it. Only the submitter can read a local one."""
 
     stage = "ingest"
+    revision = 2
 
     identity: str
     # Left out of the key, so that a new commit with the same file is not read again.
@@ -100,10 +101,6 @@ class FromOutside(Output):
             )
 
 
-class StoredFile(Value):
-    file: Blob
-
-
 class Attach(FromOutside):
     """A file that rides along unchanged."""
 
@@ -111,7 +108,7 @@ class Attach(FromOutside):
         check_unchanged(self.file)
         blob = context.blobs.put_stream(stream_file(self.file))
         self.check_read(blob.sha256)
-        return StoredFile(file=blob)
+        return StoredFile.of(blob)
 
 
 class Ingest(FromOutside):
@@ -121,14 +118,12 @@ class Ingest(FromOutside):
         check_unchanged(self.file)
         stream = _Stream(self.file)
         peaks: dict[str, float] = {}
-
-        def parts() -> Iterator[memoryview]:
+        with Packer(context.blobs) as packer:
             for entry, part in _pieces(self.tensors, stream):
                 if entry.type in FLOAT_TYPES:
                     peaks[entry.name] = max(self._finite_peak(part, entry), peaks.get(entry.name, 0))
-                yield part
-
-        stored = map_in_order(context.blobs.put, parts(), context.blobs.store.streams)
+                packer.add(part)
+            stored = iter(packer.finish())
         tensors = {
             entry.name: StoredTensor(
                 type=entry.type, shape=entry.shape, pieces=tuple(islice(stored, len(piece_rows(entry.shape))))

@@ -9,13 +9,13 @@ from itertools import chain
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.errors import InputError, StoreError
-from cluster.outputs import Context, Output
+from cluster.outputs import Context, Output, Ref
 from cluster.parallel import map_in_order, read_ahead
 from cluster.store import Store
 from workers.containers.safetensors.header import read_safetensors_header
 from workers.sources.files import check_unchanged, range_reader
 from workers.sources.source import RemoteFile
-from workers.tensors import TensorEntry
+from workers.tensors import TensorEntry, load_file
 
 _CHUNK_BYTES = 4 * 2**20
 _STREAMS = 4
@@ -27,11 +27,17 @@ class PlaceFile(Output):
     stage = "publish"
     cached = False  # The file itself shows that it is done.
 
-    file: Blob
+    file: Blob | Ref  # A Ref's result is a StoredFile.
+    sha256: str
     destination: str
 
     def make(self, context: Context) -> Value:
-        context.blobs.store.write(self.destination, read_ahead(context.blobs.stream(self.file)))
+        file = load_file(self.file, context)
+        if file.sha256 != self.sha256:
+            raise StoreError(
+                f"{self.destination} was lost, and came out differently when made again. Run again."
+            )
+        context.blobs.store.write(self.destination, file.chunks(context))
         return Value()
 
 

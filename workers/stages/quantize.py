@@ -1,23 +1,25 @@
 """Encodes tensors. A task reads each tensor of its block once, and encodes it for every variant."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-from pydantic import SerializeAsAny
 
-from cluster.blobs import Blob
-from cluster.documents import Value
-from cluster.outputs import Context, Output, Ref
+from cluster.outputs import Context, Output
+from cluster.packs import Packer
 from cluster.parallel import read_ahead
 from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION
-from workers.containers.gguf.transforms import Transform, column_order
-from workers.statistics.folding import Folding
+from workers.containers.base import Field
+from workers.containers.gguf.transforms import column_order
+from workers.containers.safetensors.fields import pack_zero_points, take_apart
+from workers.encodings import EncodedTensor, Encodings, Outcome
 from workers.statistics.importance import Importance, ImportanceReader
 from workers.statistics.replay import MatrixInput, Replay
-from workers.tensors import StoredTensor, piece_rows, row_sizes
+from workers.tensors import piece_rows, row_sizes
+from workers.values import Values
 
 if TYPE_CHECKING:
     from workers.solving import Solver
@@ -25,152 +27,152 @@ if TYPE_CHECKING:
 _PIECES_AT_ONCE_ON_A_GPU = 16  # A sweep is parallel over rows, and one piece has too few to fill a GPU.
 
 
-class Feedback(Value):
-    replay: Replay
-    input: MatrixInput
-
-
-class Outcome(Value):
-    """What the solver met that the plan could not know."""
-
-    method: str | None = None  # Set if it is not the planned one.
-    notes: tuple[str, ...] = ()
-
-
-class EncodedTensor(Value):
-    tensor: StoredTensor
-    outcome: Outcome
-    row_sizes: Blob | None  # If it is quantized: the root mean square of each row that it stands for.
-
-
-class Values(Value):
-    """The numbers to encode: a source tensor, with AWQ's scales folded in, in the container's form."""
-
-    source: StoredTensor
-    from_gguf: SerializeAsAny[Transform] | None = None  # What a GGUF source has done to it.
-    to_gguf: SerializeAsAny[Transform] | None = None
-    consumes: Folding | None = None
-    produces: Folding | None = None
-    offset: float = 0  # A norm may multiply by offset + weight.
-
-    @property
-    def is_as_stored(self) -> bool:
-        return self.from_gguf == self.to_gguf and not (self.consumes or self.produces)
-
-    def folded(self, context: Context) -> np.ndarray:
-        """In transformers' form."""
-        whole = self.source.read(context)
-        whole = self.from_gguf.from_gguf(whole) if self.from_gguf else whole
-        if self.consumes:
-            whole *= self.consumes.load(context)
-        if self.produces:
-            whole.T[:] = (whole.T + self.offset) / self.produces.load(context) - self.offset
-        return whole
-
-    def pieces(self, context: Context) -> Iterator[np.ndarray]:
-        if self.is_as_stored:
-            yield from self.source.read_pieces(context)
-            return
-        whole = self.to_gguf.to_gguf(self.folded(context)) if self.to_gguf else self.folded(context)
-        yield from np.split(whole.reshape(-1, whole.shape[-1]), np.cumsum(piece_rows(whole.shape))[:-1])
-
-
 class Encode(Output):
+    """A batch of tensors in one type."""
+
     stage = "quantize"
+    revision = 2
 
     values: Values
     shape: tuple[int, ...]
     format: str
+    scales_type: str | None  # Set if codes and scales are kept apart, as safetensors have them.
     importance: Importance | None  # None asks for data-free quantization.
-    feedback: Feedback | None
-    tensor_scale: float
+    replay: Replay | None  # It gives the Hessians for error feedback.
+    tensor_scales: tuple[float, ...]  # One for each tensor, or none.
     device: str
     kernel_revision: int = KERNEL_REVISION
 
+    def input(self, index: int) -> MatrixInput:
+        values, batch = self.values, self.values.batch
+        order, is_routed = column_order(values.to_gguf), batch.first_expert is not None
+        return MatrixInput(batch.inputs[index], self.shape[-1], order, values.consumes, index, is_routed)
+
     @classmethod
-    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, EncodedTensor]]:
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Any, Encodings]]:
         from workers.solving import Solver
 
         with ExitStack() as stack:
             device = None
             # Without error feedback a CPU worker needs no torch, which is slow to import.
-            if any(output.feedback or output.device != "cpu" for output in batch):
+            if any(output.replay or output.device != "cpu" for output in batch):
                 from workers.devices import assigned_devices
 
                 device = stack.enter_context(assigned_devices(context))[0]
-            batch_encoder = _BatchEncoder(context)
-            if plain := [output for output in batch if not output.feedback]:
-                yield from batch_encoder.run(plain, Solver(device, context.threads))
-            for replay, by_input in _by_replay(batch):
+            plain, encoder = list[_Job](), _Encoder(context)
+            by_replay: dict[Replay, dict[MatrixInput, list[_Job]]] = defaultdict(lambda: defaultdict(list))
+            for output in batch:
+                writer = _Writer(output, stack.enter_context(Packer(context.blobs)))
+                for index in range(len(output.values.batch.tensors)):
+                    jobs = by_replay[output.replay][output.input(index)] if output.replay else plain
+                    jobs.append(_Job(writer, index))
+            yield from encoder.run(plain, Solver(device, context.threads))
+            for replay, by_input in by_replay.items():
                 from workers.statistics.hessians import factors
 
                 assert device is not None
                 for each, factor in factors(replay, list(by_input), context, device):
-                    yield from batch_encoder.run(by_input[each], Solver(device, context.threads, factor))
+                    yield from encoder.run(by_input[each], Solver(device, context.threads, factor))
                     del factor  # Before the next one is made.
 
 
-def _by_replay(batch: Sequence[Encode]) -> list[tuple[Replay, dict[MatrixInput, list[Encode]]]]:
-    """A block has one replay for each calibration set."""
-    groups: dict[tuple[Ref, ...], tuple[Replay, dict[MatrixInput, list[Encode]]]] = {}
-    for output in batch:
-        if feedback := output.feedback:
-            _, by_input = groups.setdefault(feedback.replay.shards, (feedback.replay, {}))
-            by_input.setdefault(feedback.input, []).append(output)
-    return list(groups.values())
+class _Writer:
+    """Packs one output's tensors, a tensor at a time."""
+
+    def __init__(self, output: Encode, packer: Packer) -> None:
+        self.output, self.format, self._packer = output, ALL_FORMATS[output.format], packer
+        self._places: dict[Field, list[int]] = defaultdict(list)
+        self._zero_points: list[np.ndarray] = []
+        self._ended: dict[int, tuple[dict[Field, list[int]], Outcome | None, int | None]] = {}
+
+    def _add(self, array: np.ndarray) -> int:
+        return self._packer.add(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def add_rows(self, rows: np.ndarray) -> None:
+        dtype = self.output.scales_type
+        fields: dict[Field, np.ndarray] = take_apart(rows, self.format, dtype) if dtype else {"rows": rows}
+        self._zero_points += [fields.pop("zero points")] if "zero points" in fields else []
+        for field, array in fields.items():
+            self._places[field].append(self._add(array))
+
+    def end_tensor(self, index: int, outcome: Outcome | None, sizes: list[np.ndarray]) -> Encodings | None:
+        """Returns the output's result after its last tensor."""
+        if self._zero_points:
+            self._places["zero points"].append(self._add(pack_zero_points(np.concatenate(self._zero_points))))
+        sized = None if self.format.is_float else self._add(np.concatenate(sizes))
+        self._ended[index] = self._places, outcome, sized
+        self._places, self._zero_points = defaultdict(list), []
+        if len(self._ended) < len(self.output.values.batch.tensors):
+            return None
+        spans = self._packer.finish()
+        tensors = tuple(
+            EncodedTensor(
+                fields={field: tuple(spans[at] for at in each) for field, each in places.items()},
+                outcome=outcome,
+                row_sizes=None if sized is None else spans[sized],
+            )
+            for _, (places, outcome, sized) in sorted(self._ended.items())
+        )
+        return Encodings(type=self.output.format, shape=self.output.shape, tensors=tensors)
 
 
-class _BatchEncoder:
+class _Job(NamedTuple):
+    writer: _Writer
+    number: int  # In the output's batch.
+
+
+class _Encoder:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._importances = ImportanceReader(context)
 
-    def run(self, outputs: Sequence[Encode], solver: "Solver") -> Iterator[tuple[Any, EncodedTensor]]:
-        by_tensor: dict[Values, list[Encode]] = {}
-        for output in outputs:
-            by_tensor.setdefault(output.values, []).append(output)
-        reads = read_ahead(rows for values in by_tensor for rows in values.pieces(self._context))
-        for variants in by_tensor.values():
-            pieces = islice(reads, len(piece_rows(variants[0].shape)))
-            yield from zip(variants, self._encode_tensor(variants, pieces, solver), strict=True)
+    def run(self, jobs: Sequence[_Job], solver: "Solver") -> Iterator[tuple[Encode, Encodings]]:
+        by_tensor: dict[tuple[Values, int], list[_Writer]] = defaultdict(list)
+        for writer, index in jobs:
+            by_tensor[writer.output.values, index].append(writer)
+        reads = read_ahead(
+            rows for values, index in by_tensor for rows in values.pieces(index, self._context)
+        )
+        for (_, index), writers in by_tensor.items():
+            pieces = islice(reads, len(piece_rows(writers[0].output.shape)))
+            yield from self._encode_tensor(writers, index, pieces, solver)
 
-    def _importance(self, output: Encode) -> np.ndarray | None:
+    def _importance(self, output: Encode, index: int) -> np.ndarray | None:
         if output.importance is None:
             return None
-        importance, folding = self._importances.read_or_even(output.importance), output.values.consumes
-        importance = importance / folding.load(self._context) ** 2 if folding else importance
-        return order.to_gguf(importance) if (order := column_order(output.values.to_gguf)) else importance
+        values = output.values
+        importance = self._importances.read_or_even(output.importance, values.batch, index)
+        if values.consumes:
+            importance = importance / values.consumes.load(index, self._context) ** 2
+        return order.to_gguf(importance) if (order := column_order(values.to_gguf)) else importance
 
     def _encode_tensor(
-        self, variants: list[Encode], pieces: Iterator[np.ndarray], solver: "Solver"
-    ) -> Iterator[EncodedTensor]:
-        weights = [self._importance(output) for output in variants]
-        stored: list[list[Blob]] = [[] for _ in variants]
-        fed_back: list[list[bool]] = [[] for _ in variants]
-        sizes, is_quantized = [], [not ALL_FORMATS[output.format].is_float for output in variants]
+        self, writers: list[_Writer], index: int, pieces: Iterator[np.ndarray], solver: "Solver"
+    ) -> Iterator[tuple[Encode, Encodings]]:
+        weights = [self._importance(writer.output, index) for writer in writers]
+        fed_back: list[list[bool]] = [[] for _ in writers]
+        sizes, is_quantized = [], not all(writer.format.is_float for writer in writers)
         while group := list(islice(pieces, _PIECES_AT_ONCE_ON_A_GPU if solver.is_on_gpu else 1)):
             rows = np.concatenate(group) if len(group) > 1 else group[0]
-            sizes += [row_sizes(rows)] if any(is_quantized) else []
-            for index, output in enumerate(variants):
-                codes, is_fed_back = solver.solve(
-                    rows, ALL_FORMATS[output.format], weights[index], output.tensor_scale
-                )
-                parts = np.split(codes, np.cumsum([len(piece) for piece in group])[:-1])
-                stored[index] += [self._context.blobs.put(part.reshape(-1).data) for part in parts]
-                fed_back[index].append(is_fed_back)
-        sized = self._context.blobs.put(np.concatenate(sizes).tobytes()) if sizes else None
-        for output, importance, blobs, chosen in zip(variants, weights, stored, fed_back, strict=True):
-            tensor = StoredTensor(type=output.format, shape=output.shape, pieces=tuple(blobs))
+            sizes += [row_sizes(rows)] if is_quantized else []
+            for writer, importance, chosen in zip(writers, weights, fed_back, strict=True):
+                scale = scales[index] if (scales := writer.output.tensor_scales) else 1.0
+                codes, is_fed_back = solver.solve(rows, writer.format, importance, scale)
+                for part in np.split(codes, np.cumsum([len(piece) for piece in group])[:-1]):
+                    writer.add_rows(part)
+                chosen.append(is_fed_back)
+        for writer, importance, chosen in zip(writers, weights, fed_back, strict=True):
+            output = writer.output
             outcome = _outcome(output, importance, chosen, solver)
-            if output.importance and self._importances.read(output.importance) is None:
+            if (
+                output.importance
+                and self._importances.read(output.importance, output.values.batch, index) is None
+            ):
                 outcome = Outcome(
                     method="rtn", notes=("no calibration token reached it, so made without data",)
                 )
-            yield EncodedTensor(
-                tensor=tensor,
-                outcome=outcome,
-                row_sizes=None if ALL_FORMATS[output.format].is_float else sized,
-            )
+            if encodings := writer.end_tensor(index, outcome if outcome.notes else None, sizes):
+                yield output, encodings
 
 
 def _outcome(
@@ -179,7 +181,7 @@ def _outcome(
     notes = []
     if importance is not None and (dead := int((importance == 0).sum())):
         notes.append(f"{dead} columns had no input in calibration, and were weighted evenly")
-    if not output.feedback or all(fed_back):
+    if not output.replay or all(fed_back):
         return Outcome(notes=tuple(notes))
     if solver.factor is None:
         notes.append("its Hessian could not be factored, even with more damping")

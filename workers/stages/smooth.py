@@ -10,17 +10,18 @@ from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
 from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION, Format, input_scale, tensor_scale
 from workers.data.windows import pack_array
-from workers.stages.quantize import Values
-from workers.statistics.folding import Folding, Scales, channels_of
+from workers.statistics.folding import Scales, channels_of
 from workers.statistics.importance import Importance, ImportanceReader
 from workers.statistics.sums import load_sums
 from workers.tensors import StoredTensor
+from workers.values import Values
 
 _SAMPLED_ROWS = 256
 
 
 class Consumer(Value):
     values: Values
+    index: int  # In their batch.
     importance: Importance
     format: str
     stands_for: float  # How many matrices of its kind, if only some of the experts are sampled.
@@ -45,6 +46,7 @@ class SearchScales(Output):
     stage = "quantize"
 
     consumers: tuple[Consumer, ...]
+    experts: int  # Where each expert has a fold of its own, it is repeated for the consumers' neighbours.
     norm: Norm | None
     head_size: int
     repeats: int
@@ -55,21 +57,23 @@ class SearchScales(Output):
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Scales]]:
         importances = ImportanceReader(context)
         for output in batch:
-            scales = output._storable(output._search(importances, context), context)
+            found = (output._search(expert, importances, context) for expert in range(output.experts))
+            scales = np.stack([output._storable(each, context) for each in found])
             yield output, Scales(array=context.blobs.put(pack_array(scales)))
 
-    def _search(self, importances: ImportanceReader, context: Context) -> np.ndarray:
+    def _search(self, expert: int, importances: ImportanceReader, context: Context) -> np.ndarray:
         from quantfleet_kernels import smoothing
 
         samples = []
         for each in self.consumers:
-            matrix = each.values.folded(context)
+            matrix = each.values.folded(each.index + expert, context)
             rows = matrix[np.random.default_rng(0).permutation(len(matrix))[:_SAMPLED_ROWS]]
-            importance, fmt = importances.read_or_even(each.importance), ALL_FORMATS[each.format]
+            importance = importances.read_or_even(each.importance, each.values.batch, each.index + expert)
+            fmt = ALL_FORMATS[each.format]
             share = each.stands_for * len(matrix) / len(rows)
             samples.append(smoothing.Consumer(rows, share, importance, partial(_round_trip, fmt)))
         channels = channels_of(
-            self.consumers[0].importance.columns // self.repeats, self.head_size, self.repeats
+            self.consumers[0].values.batch.columns // self.repeats, self.head_size, self.repeats
         )
         return smoothing.search_scales(samples, channels, self.limit)
 
@@ -94,11 +98,12 @@ class ScaleInputs(Output):
     stage = "quantize"
 
     sums: Ref
-    foldings: dict[str, Folding | None]  # By module: each expert, or the one matrix.
+    readers: tuple[Values, ...]  # All the experts, or the one matrix.
 
     def make(self, context: Context) -> InputScale:
         sums, peak = load_sums(self.sums, context), 0.0
-        for module in self.foldings.keys() & sums.keys():
-            folding = self.foldings[module]
-            peak = max(peak, float((sums[module].peaks / (folding.load(context) if folding else 1)).max()))
+        for values in self.readers:
+            for index, module in enumerate(values.batch.modules):
+                scales = values.consumes.load(index, context) if values.consumes else 1
+                peak = max(peak, float((sums[module].peaks / scales).max()) if module in sums else 0)
         return InputScale(multiplier=input_scale(peak))

@@ -41,20 +41,15 @@ class CheckStructure(Output):
 
     def make(self, context: Context) -> Problems:
         exported = context.load(self.file, ExportedFile)
-        # Values come first: reading them finds damage to the store, which is then repaired.
         with np.errstate(all="ignore"):
             problems = [*self._wrong_values(exported, context), *self._unaccounted(exported, context)]
         return Problems(problems=problems[:_MAX_PROBLEMS])
 
     def _unaccounted(self, exported: ExportedFile, context: Context) -> Iterator[str]:
-        def read(start: int, length: int) -> bytes:
-            return context.blobs.store.read(exported.file.key, start, length)
-
+        header = context.blobs.get(exported.header)
         try:
-            entries = self.container.read_header(read, exported.size, "The file")
+            entries = self.container.read_header(lambda at, n: header[at : at + n], exported.size, "The file")
         except InputError:
-            for _ in context.blobs.stream(exported.file):  # Raises if it is the store's fault.
-                pass
             yield "its header cannot be read"
             return
         found = {entry.name: (entry.name, entry.type, entry.shape) for entry in entries}

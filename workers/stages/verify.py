@@ -14,16 +14,17 @@ from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.errors import InputError, QuantfleetError
 from cluster.outputs import Context, Output, Ref
+from cluster.store.folder import explain_disk_errors
 from workers.model.network import Network
 from workers.runtimes.canaries import Canary
 from workers.runtimes.llama_cpp import Tried, try_gguf
 from workers.runtimes.runtime import Runtime
 from workers.runtimes.vllm import Served, check_loading, serve
-from workers.stages.ingest import StoredFile
 from workers.stages.passes import Hidden, running
+from workers.tensors import load_file
 from workers.weights import Weights
 
-Folder = Mapping[str, Ref | Blob]  # By file name. A Ref's result has a `file`.
+Folder = Mapping[str, Ref | Blob]  # By file name. A Ref's result is a StoredFile.
 
 
 class Trial(Value):
@@ -32,13 +33,13 @@ class Trial(Value):
 
 @contextmanager
 def _on_disk(files: Folder, context: Context) -> Iterator[Path]:
-    store = context.blobs.store
-    (scratch := store.scratch_folder()).mkdir(parents=True, exist_ok=True)
-    parent = None if store.is_local else scratch  # Links to a local store need no room.
-    with tempfile.TemporaryDirectory(prefix=".quantfleet-", dir=parent) as folder:
+    (scratch := context.blobs.store.scratch_folder()).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".quantfleet-", dir=scratch) as folder:
         for name, file in files.items():
-            blob = file if isinstance(file, Blob) else context.load(file, StoredFile).file
-            context.blobs.place(blob, Path(folder) / name)
+            with explain_disk_errors(path := Path(folder, name)):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as copy:
+                    copy.writelines(load_file(file, context).chunks(context))
         yield Path(folder)
 
 

@@ -9,7 +9,7 @@ from workers.data.windows import unpack_array
 
 
 class Scales(Value):
-    array: Blob
+    array: Blob  # A row for each expert of a batch, or one that all share.
 
 
 def channels_of(count: int, head_size: int, repeats: int) -> np.ndarray:
@@ -22,6 +22,7 @@ class Folding(Value):
     head_size: int = 1
     repeats: int = 1
 
-    def load(self, context: Context) -> np.ndarray:
-        scales = unpack_array(context.blobs.get(context.load(self.scales, Scales).array))
+    def load(self, index: int, context: Context) -> np.ndarray:
+        rows = unpack_array(context.blobs.get(context.load(self.scales, Scales).array))
+        scales = rows[index % len(rows)]
         return scales[channels_of(len(scales), self.head_size, self.repeats)]

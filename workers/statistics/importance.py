@@ -10,19 +10,16 @@ from cluster.outputs import Context, Ref
 from workers.containers.gguf.imatrix import parse_imatrix
 from workers.containers.gguf.transforms import ValueHeads
 from workers.statistics.sums import load_sums
+from workers.tensors import Batch
 
 
 class Measured(Value):
     sums: Ref
-    module: str
-    columns: int
 
 
 class Given(Value):
     imatrix: Blob
     entry: str
-    columns: int
-    expert: int | None
     order: ValueHeads | None  # Set if GGUF has the columns in another order.
 
 
@@ -34,21 +31,24 @@ class ImportanceReader:
 
     def __init__(self, context: Context) -> None:
         self._sums = cache(partial(load_sums, context=context))
-        self._imatrix = cache(lambda blob: parse_imatrix(context.blobs.get(blob), f"Blob {blob.sha256}"))
+        self._imatrix = parsed = cache(
+            lambda blob: parse_imatrix(context.blobs.get(blob), f"Blob {blob.sha256}")
+        )
+        self._rows = cache(lambda blob, entry: parsed(blob).importance(entry))
 
-    def read(self, wanted: Importance) -> np.ndarray | None:
+    def read(self, wanted: Importance, batch: Batch, index: int) -> np.ndarray | None:
         """In transformers' order of columns. None if no token reached the matrix."""
         if isinstance(wanted, Measured):
-            sums = self._sums(wanted.sums).get(wanted.module)
+            sums = self._sums(wanted.sums).get(batch.modules[index])
             return sums and sums.squares / sums.tokens
-        imatrix, expert = self._imatrix(wanted.imatrix), wanted.expert or 0
-        rows = imatrix.importance(wanted.entry).reshape(-1, wanted.columns)
+        imatrix, expert = self._imatrix(wanted.imatrix), (batch.first_expert or 0) + index
+        rows = self._rows(wanted.imatrix, wanted.entry).reshape(-1, batch.columns)
         counts = imatrix.counts[wanted.entry]
         if not counts[expert % len(counts)]:
             return None
         row = rows[expert % len(rows)]
         return wanted.order.from_gguf(row) if wanted.order else row
 
-    def read_or_even(self, wanted: Importance) -> np.ndarray:
-        found = self.read(wanted)
-        return np.ones(wanted.columns, np.float32) if found is None else found
+    def read_or_even(self, wanted: Importance, batch: Batch, index: int) -> np.ndarray:
+        found = self.read(wanted, batch, index)
+        return np.ones(batch.columns, np.float32) if found is None else found

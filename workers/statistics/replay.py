@@ -1,5 +1,7 @@
 """What is stored so that one block can be run again on the calibration text, and what such a run needs."""
 
+from typing import NamedTuple
+
 from cluster.blobs import Blob
 from cluster.documents import Shared, Value
 from cluster.outputs import Ref
@@ -9,32 +11,28 @@ from workers.statistics.folding import Folding
 from workers.weights import Weights
 
 
-def loop_of(mixture: str) -> str:
-    """The module that runs a mixture's experts."""
-    return f"{mixture}.loop"
-
-
 class BlockInputs(Value):
-    """One shard, in one range of blocks. Each blob has an item for each window."""
+    """One shard, in one range of blocks."""
 
     windows: int
-    blocks: dict[int, Blob]  # The State that enters each block.
-    mixtures: dict[str, Blob]  # The arguments of each loop over experts.
-    head: Blob | None  # The head's inputs, after the last range.
+    # For each window, the State that enters a block. The head's inputs count as the block after the last.
+    blocks: dict[int, Blob]
 
 
 class Replay(Shared):
     network: Network
-    block: int | None  # None is the head.
-    weights: Weights
-    shards: tuple[Ref, ...]  # Each is a BlockInputs.
-    mixture: str | None = None  # Set if the weights are a few of its experts, which are run alone.
+    first_block: int  # The nearest whose inputs are kept.
+    block: int  # The head counts as the block after the last.
+    weights: Weights  # Experts that are not among them are passed over.
+    shards: tuple[Blob | Ref, ...]  # Tokens if it starts at the first block, or else BlockInputs.
 
 
-class MatrixInput(Value):
+class MatrixInput(NamedTuple):
     """What a Hessian is of: one input, in the order and at the scale of the columns being encoded."""
 
     module: str  # The first of those that read it.
     columns: int
-    order: ValueHeads | None = None
-    folding: Folding | None = None
+    order: ValueHeads | None
+    folding: Folding | None
+    number: int  # In its batch.
+    is_routed: bool  # An expert sees only some of each window's tokens.

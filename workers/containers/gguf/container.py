@@ -118,10 +118,10 @@ class Gguf(Container):
         for name, stack in tensor_map.stacks.items():
             groups.append([(name, types[name].type, tensor_map.shape(name))])
             sizes[name] = stored_bytes(*groups[-1][0][1:])
-            contents |= {slot.key: Filling("rows", (slot.spec.name,)) for slot in stack}
+            contents[name] = Filling("rows", name)
             if types[name].is_scaled:
                 scale, input_scale = scale_names(name)
-                contents[scale] = Filling("multiplier", tuple(slot.spec.name for slot in stack))
+                contents[scale] = Filling("multiplier", name)
                 contents[input_scale] = (1.0,) * len(stack)  # llama.cpp loads it and never reads it.
                 groups[-1] += [(each, "F32", (len(stack),)) for each in (scale, input_scale)]
                 extras |= dict.fromkeys(groups[-1][1:], "tensor scale")

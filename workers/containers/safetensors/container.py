@@ -117,7 +117,7 @@ class Safetensors(Container):
                     entries.pop(f"{slot.name}_shape", None)
             groups[slot.name] = [(name, stored, shape) for name, (stored, shape, _) in entries.items()]
             for name, (*_, filled) in entries.items():
-                contents[name] = filled if isinstance(filled, tuple) else Filling(filled, (slot.spec.name,))
+                contents[name] = filled if isinstance(filled, tuple) else Filling(filled, slot.name)
         shards = into_parts(groups.values(), entry_size, naming.split_size)
         numbers = [f"-{n:05}-of-{len(shards):05}" for n in range(1, len(shards) + 1)] if shards[1:] else [""]
         files = [
@@ -131,6 +131,9 @@ class Safetensors(Container):
             beside |= repeated
         sizes = {name: sum(map(entry_size, group)) for name, group in groups.items()}
         return Layout(files, contents, sizes, side_files={"config.json": json_file(config)} | beside)
+
+    def scales_type(self, model: Model) -> str:
+        return model.dtype
 
     def read_header(self, read: ReadRange, size: int, where: str) -> list[TensorEntry]:
         return read_safetensors_header(read, size, where)
