@@ -28,6 +28,10 @@ class Codec(ABC):
     def decode(self, packed: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Return what packed rows stand for, before the tensor scale."""
 
+    @abstractmethod
+    def decode_tensor(self, packed: "Tensor") -> "Tensor":
+        """Return the same numbers, computed on the device that holds the contiguous rows."""
+
 
 class FeedbackCodec(Codec):
     """One that rounds a few columns at a time, as that of any format that `takes_feedback` must."""

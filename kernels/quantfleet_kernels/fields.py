@@ -5,27 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantfleet_kernels.formats import EITHER_HALF, TABLE_POINTS, Format, Grid
+from quantfleet_kernels.formats import EITHER_HALF, Format
+from quantfleet_kernels.points import grid_points
 
 
 class Fields(NamedTuple):
     codes: NDArray[np.uint8]  # [rows, bytes]. Four-bit codes are in pairs, the even column's in the low half.
     scales: NDArray[Any]  # [rows, groups]: float32, or for NVFP4 the E4M3 bytes.
     zero_points: NDArray[np.uint8] | None = None  # [rows, groups]
-
-
-def grid_points(patterns: NDArray[Any], grid: Grid) -> NDArray[np.float32]:
-    """Return the numbers that a grid's bit patterns stand for."""
-    if grid.is_table:
-        return np.array(TABLE_POINTS, np.float32).take(patterns)
-    if grid.relative_spacing == 0:
-        return (patterns.astype(np.int8, order="C") - int(grid.bias)).astype(np.float32)
-    every = np.arange(int(patterns.max(initial=0)) + 1) - int(grid.bias)  # Worked out once, then looked up.
-    sign_bit, steps = int(grid.sign_bit), round(1 / grid.relative_spacing)
-    exponent, mantissa = np.divmod(every & ~sign_bit, steps)
-    size = np.ldexp((mantissa + steps * (exponent > 0)) * grid.finest_spacing, np.maximum(exponent - 1, 0))
-    size = np.minimum(size, grid.high)  # Patterns that no encoder writes could overflow float32.
-    return np.where(every & sign_bit, -size, size).astype(np.float32).take(patterns)
 
 
 def _halves(pairs: NDArray[np.uint8]) -> NDArray[np.float32]:

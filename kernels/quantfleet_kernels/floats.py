@@ -1,14 +1,20 @@
 """The codecs that need no search: they narrow float32 to the nearest F16, BF16 or FP8, and saturate."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import NDArray
 
 from quantfleet_kernels.codec import Codec
-from quantfleet_kernels.fields import grid_points, split_rows
-from quantfleet_kernels.formats import E4M3, EITHER_HALF, Grid
+from quantfleet_kernels.fields import split_rows
+from quantfleet_kernels.formats import E4M3, EITHER_HALF, FP16, Grid
 from quantfleet_kernels.grids import bit_pattern, snap
 from quantfleet_kernels.jit import kernel, read_only
+from quantfleet_kernels.points import grid_points, points_of
 from quantfleet_kernels.simd import LANES, load, store
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _INFINITY = 0x7F800000
 _F16_LARGEST = 0x477FE000  # These three are float32 bit patterns.
@@ -34,7 +40,13 @@ class FloatCodec(Codec):
     def decode(self, packed: NDArray[np.uint8]) -> NDArray[np.float32]:
         if self.fmt.name == "BF16":
             return np.left_shift(packed.view("<u2"), 16, dtype=np.uint32).view(np.float32)
-        return packed.view(f"<f{self.fmt.block_bytes}").astype(np.float32)
+        return grid_points(packed.view("<u2"), FP16) if self.fmt.name == "F16" else packed.view("<f4").copy()
+
+    def decode_tensor(self, packed: "Tensor") -> "Tensor":
+        import torch
+
+        stored = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[self.fmt.name]
+        return packed.view(stored).float()
 
 
 @kernel
@@ -73,6 +85,13 @@ class Fp8Codec(Codec):
     def decode(self, packed: NDArray[np.uint8]) -> NDArray[np.float32]:
         codes, scales, _ = split_rows(packed, self.fmt)
         return grid_points(codes, E4M3) * scales
+
+    def decode_tensor(self, packed: "Tensor") -> "Tensor":
+        import torch
+
+        halves = torch.tensor(points_of(EITHER_HALF), device=packed.device)
+        scales = halves[packed[:, -2].int() | (packed[:, -1].int() << 8)]
+        return packed[:, :-2].view(torch.float8_e4m3fn).float().mul_(scales[:, None])
 
 
 def _nearest(values: NDArray[np.float32], grid: Grid) -> NDArray[np.uint16]:

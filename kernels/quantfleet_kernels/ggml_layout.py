@@ -165,16 +165,16 @@ def pack(symbols: NDArray[np.uint16], fmt: Format) -> NDArray[np.uint8]:
     return packed
 
 
-def unpack(packed: NDArray[np.uint8], fmt: Format) -> NDArray[np.uint16]:
-    """Return the symbols of ggml's rows, as uint16 [rows * blocks, SymbolMap.total]."""
-    at, stored = symbol_map(fmt), packed.reshape(-1, fmt.block_bytes).T.astype(np.uint16, order="C")
-    # Rows a power of two apart compete for the same cache lines, which makes transposing four times as slow.
-    symbols = np.zeros((at.total, stored.shape[1] + 32), np.uint16)[:, :-32]
-    for byte, runs in zip(stored, LAYOUTS[fmt.name](at), strict=True):
-        for bits in runs:
-            symbols[bits.symbol] |= (byte & ((1 << bits.width) - 1)) << bits.first
-            byte >>= bits.width
-    return symbols.T
+@cache
+def symbol_sources(fmt: Format) -> NDArray[np.int32]:
+    """Return [symbols, 2, 4]: (byte, right shift, mask, left shift) of each one's low bits, then its rest."""
+    moves, ends = _moves(fmt)
+    sources = np.zeros((symbol_map(fmt).total, 2, 4), np.int32)
+    for move, (symbol, first, mask, position) in enumerate(moves):
+        source = sources[symbol, int(first > 0)]
+        assert not source.any(), f"{fmt.name} cuts a symbol into more than two runs."
+        source[:] = np.searchsorted(ends, move, side="right"), position, mask, first
+    return read_only(sources)
 
 
 @kernel

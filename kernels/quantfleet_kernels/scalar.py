@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantfleet_kernels import ggml_layout
+from quantfleet_kernels.blocks import decode_block_tensor, decode_blocks
 from quantfleet_kernels.codec import FeedbackCodec
-from quantfleet_kernels.fields import grid_points
-from quantfleet_kernels.formats import FP16
-from quantfleet_kernels.ggml_layout import symbol_map, symbol_places
+from quantfleet_kernels.ggml_layout import symbol_places
 from quantfleet_kernels.nearest import solve
 from quantfleet_kernels.search import normalize_importance, plan_search
 from quantfleet_kernels.simd import LANES
@@ -64,16 +63,9 @@ class ScalarCodec(FeedbackCodec):
         return ggml_layout.pack(in_file_order.reshape(swept.shape), self.fmt)
 
     def decode(self, packed: NDArray[np.uint8]) -> NDArray[np.float32]:
-        grids, at, symbols = self.fmt.grids, symbol_map(self.fmt), ggml_layout.unpack(packed, self.fmt)
-        assert grids is not None
-        steps = grid_points(symbols[:, at.scales : at.offsets], grids.scales)
-        if grids.has_block_units:
-            steps *= grid_points(symbols[:, [at.scale_unit]], FP16)
-        values = grid_points(symbols[:, at.codes : at.scales], grids.codes).reshape(*steps.shape, -1)
-        values *= steps[:, :, None]
-        if grids.offsets:
-            offsets = grid_points(symbols[:, at.offsets : at.scale_unit], grids.offsets)
-            if grids.has_block_units:
-                offsets *= -grid_points(symbols[:, [at.offset_unit]], FP16)
-            values += (offsets * -steps if grids.has_zero_points else offsets)[:, :, None]
-        return values.reshape(len(packed), -1)
+        blocks = decode_blocks(packed.reshape(-1, self.fmt.block_bytes), self.fmt)
+        return blocks.reshape(len(packed), packed.shape[1] // self.fmt.block_bytes * self.fmt.block_size)
+
+    def decode_tensor(self, packed: "Tensor") -> "Tensor":
+        blocks = decode_block_tensor(packed.reshape(-1, self.fmt.block_bytes), self.fmt)
+        return blocks.reshape(len(packed), -1)

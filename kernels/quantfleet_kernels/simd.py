@@ -159,6 +159,20 @@ def store(typing: Any, tile: Any, row: Any, value: Any) -> Any:
 
 
 @intrinsic
+def look_up(typing: Any, table: Any, indices: Any) -> Any:
+    """Return table[index] in each lane, of a contiguous float32 [n]."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data, found = context.make_array(table)(context, builder, args[0]).data, _FLOATS.llvm(None)
+        for lane in map(cgutils.int32_t, range(LANES)):
+            index = builder.zext(builder.extract_element(args[1], lane), cgutils.intp_t)
+            found = builder.insert_element(found, builder.load(builder.gep(data, [index])), lane)
+        return found
+
+    return _FLOATS(table, _INTS), lower
+
+
+@intrinsic
 def transpose(typing: Any, source: Any, source_corner: Any, target: Any, target_corner: Any) -> Any:
     """Copy a 16 by 16 square between contiguous 2-D arrays, transposed. A corner is (row, column)."""
     corner = types.UniTuple(types.intp, 2)
