@@ -9,8 +9,14 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 
 
 def release_free_memory() -> None:
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()  # Other tasks share the GPU.
+    """Give back what is free already. It walks no Python objects, so it may run between a task's steps."""
     if _trim:
         _trim(0)
+
+
+def release_task_memory() -> None:
+    """For the end of a task: also give the GPU's memory back to the other tasks that share it."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()  # A skeleton's modules refer to each other, and a failed task's frames hold its tensors.
+        torch.cuda.empty_cache()
+    release_free_memory()

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantfleet_kernels.formats import FP16, Format
+from quantfleet_kernels.formats import FP16, Format, Grid
 from quantfleet_kernels.ggml_layout import SymbolMap, symbol_map, symbol_sources
 from quantfleet_kernels.jit import helper, kernel, read_only
 from quantfleet_kernels.nearest import aligned_floats
 from quantfleet_kernels.points import points_of
-from quantfleet_kernels.simd import LANES, Vector, load, look_up, store, transpose
+from quantfleet_kernels.simd import LANES, Vector, load, look_up, store, to_floats, transpose
 
 if TYPE_CHECKING:
     import torch
@@ -50,17 +50,24 @@ def decode_blocks(packed: NDArray[np.uint8], fmt: Format) -> NDArray[np.float32]
         return decode_blocks(np.pad(packed, ((0, LANES - len(packed)), (0, 0))), fmt)[: len(packed)]
     decoded = np.empty((len(packed), fmt.block_size), np.float32)
     scratch = np.empty((fmt.block_bytes, LANES), np.uint8), aligned_floats(LANES, LANES)
-    layout = _tables(fmt), symbol_map(fmt), fmt.grids.has_zero_points
+    layout = _tables(fmt), symbol_map(fmt), fmt.grids.codes, fmt.grids.has_zero_points
     decode_tiles(read_only(packed), *layout, *scratch, decoded)
     return decoded
 
 
 @helper
-def _field(points: NDArray[np.float32], tile: NDArray[np.uint8], runs: NDArray[np.int32]) -> Vector:
-    pattern = (load(tile, runs[0, 0]) >> runs[0, 1]) & runs[0, 2]
+def _pattern(tile: NDArray[np.uint8], runs: NDArray[np.int32]) -> Vector:
+    low = (load(tile, runs[0, 0]) >> runs[0, 1]) & runs[0, 2]
     if runs[1, 2]:
-        pattern = pattern | (((load(tile, runs[1, 0]) >> runs[1, 1]) & runs[1, 2]) << runs[1, 3])
-    return look_up(points, pattern)
+        return low | (((load(tile, runs[1, 0]) >> runs[1, 1]) & runs[1, 2]) << runs[1, 3])
+    return low
+
+
+@helper
+def _code(pattern: Vector, grid: Grid, points: NDArray[np.float32]) -> Vector:
+    if grid.is_table or grid.relative_spacing:
+        return look_up(points, pattern)
+    return to_floats(pattern << 24) * 2.0**-24 - grid.bias  # A signed byte. Faster than looking it up.
 
 
 @kernel
@@ -68,6 +75,7 @@ def decode_tiles(
     packed: NDArray[np.uint8],
     tables: Tables,
     at: SymbolMap,
+    codes: Grid,
     has_zero_points: bool,
     tile: NDArray[np.uint8],
     square: NDArray[np.float32],
@@ -81,15 +89,15 @@ def decode_tiles(
         for byte in range(0, len(tile), LANES):
             first = min(byte, len(tile) - LANES)
             transpose(packed, (top, first), tile, (first, 0))
-        scale_unit = _field(tables.scale_units, tile, sources[at.scale_unit])
-        offset_unit = _field(tables.offset_units, tile, sources[at.offset_unit])
+        scale_unit = look_up(tables.scale_units, _pattern(tile, sources[at.scale_unit]))
+        offset_unit = look_up(tables.offset_units, _pattern(tile, sources[at.offset_unit]))
         for group in range(groups):
-            step = _field(tables.scales, tile, sources[at.scales + group]) * scale_unit
-            offset = _field(tables.offsets, tile, sources[at.offsets + group])
+            step = look_up(tables.scales, _pattern(tile, sources[at.scales + group])) * scale_unit
+            offset = look_up(tables.offsets, _pattern(tile, sources[at.offsets + group]))
             offset = offset * (step * -1 if has_zero_points else offset_unit)
             for left in range(group * group_size, (group + 1) * group_size, LANES):
                 for column in range(LANES):
-                    code = _field(tables.codes, tile, sources[np.uint32(left + column)])
+                    code = _code(_pattern(tile, sources[np.uint32(left + column)]), codes, tables.codes)
                     store(square, column, code * step + offset)
                 transpose(square, (0, 0), decoded, (top, left))
 

@@ -116,15 +116,15 @@ def encode_with_feedback(
 
 
 @torch.no_grad()
-def held_out_error(weight: Tensor, decoded: Tensor, factor: Factor) -> float:
-    """Estimate the squared output error on held-out tokens, or return 0 without any. It adds up over rows.
+def held_out_errors(weight: Tensor, decoded: Tensor, factor: Factor) -> NDArray[np.float64]:
+    """Estimate each row's squared output error on held-out tokens. Without any, they are 0.
 
     weight, decoded: float32 [rows, columns] on the factor's device; decoded includes any tensor scale.
     """
     if factor.sketch is None:
-        return 0.0
+        return np.zeros(len(weight))
     difference = decoded - weight
     by_row = (difference @ factor.sketch.T).square_().sum(dim=1)
     if factor.lookup_cost:
         by_row += factor.lookup_cost * difference.square_().sum(dim=1)
-    return float(by_row.cpu().double().sum())
+    return by_row.cpu().double().numpy()

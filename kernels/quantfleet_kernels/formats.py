@@ -8,7 +8,7 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
-KERNEL_REVISION = 3  # Raise this when the same arguments would give other bytes. A test checks.
+KERNEL_REVISION = 4  # Raise this when the same arguments would give other bytes. A test checks.
 
 
 class Grid(NamedTuple):

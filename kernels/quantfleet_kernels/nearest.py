@@ -13,8 +13,6 @@ from quantfleet_kernels.simd import LANES, Vector, load, maximum, splat, store, 
 
 def solve(weight: Floats, fmt: Format, weighting: Weighting, tensor_scale: float) -> NDArray[np.uint16]:
     """Return the symbols of weight [rows, columns]. The last tile is padded with rows of zeros."""
-    if not np.isfinite(weight).all():
-        raise ValueError(f"weight holds NaN or infinity, which {fmt.name} cannot store.")
     if spare := -len(weight) % LANES:
         weight = np.pad(weight, ((0, spare), (0, 0)))
     search = plan_search(fmt, tensor_scale)
@@ -23,6 +21,8 @@ def solve(weight: Floats, fmt: Format, weighting: Weighting, tensor_scale: float
     values = aligned_floats(fmt.block_size, LANES)
     fits = aligned_floats(4, fmt.block_size // search.group_size, LANES)
     solve_tiles(read_only(weight), weighting, 1 / tensor_scale, search, values, fits, symbols)
+    if values[0].any():
+        raise ValueError(f"weight holds NaN or infinity, which {fmt.name} cannot store.")
     return symbols
 
 
@@ -44,17 +44,20 @@ def solve_tiles(
     fits: Floats,
     symbols: NDArray[np.uint16],
 ) -> None:
-    block_size = len(values)
+    """Leaves values[0] zero if every weight is finite, which saves the caller a pass over them."""
+    block_size, zero_if_finite = len(values), splat(0)
     for tile in range(symbols.shape[0]):
         for block in range(symbols.shape[1]):
             left = block * block_size
             for column in range(0, block_size, LANES):
                 transpose(weight, (tile * LANES, left + column), values, (column, 0))
             for column in range(block_size):
-                value = load(values, column) * multiplier
-                store(values, column, clamp(value, -search.largest_value, search.largest_value))
+                value = load(values, column)
+                zero_if_finite = zero_if_finite + value * 0
+                store(values, column, clamp(value * multiplier, -search.largest_value, search.largest_value))
             weights, shares = weighting.columns[block], weighting.groups[block]
             _solve_block(values, weights, shares, search, fits, symbols[tile, block])
+    store(values, 0, zero_if_finite)
 
 
 @helper

@@ -1,11 +1,14 @@
 """Error feedback, judged on fresh inputs through the gguf package's decoders."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
 
 from quantfleet_kernels.encode import encode
-from quantfleet_kernels.feedback import InputMoments, encode_with_feedback, factorize, held_out_error
+from quantfleet_kernels.feedback import InputMoments, encode_with_feedback, factorize, held_out_errors
 from quantfleet_kernels.formats import FORMATS, TABLE_POINTS, tensor_scale
 from tests.kernels.test_encode import decode, degenerate_rows, heavy_tailed, log_normal, squared_error
 
@@ -189,17 +192,17 @@ def test_encoding_is_repeatable_and_leaves_its_arguments_alone(fmt, factor):
     assert encode_with_feedback(weight[:0], fmt, factor).shape == (0, first.shape[1])
 
 
-def test_held_out_error_estimates_the_output_error_and_adds_up(factor):
+def test_held_out_error_estimates_the_output_error_of_each_row(factor):
     weight = heavy_tailed(64, COLUMNS)
     decoded = with_feedback(weight, Q4_0, factor)
     pair = torch.from_numpy(weight), torch.from_numpy(decoded)
-    whole = held_out_error(*pair, factor)
+    whole = held_out_errors(*pair, factor)
     tokens = correlated(4)
     tokens[0] *= 256**0.5
-    assert whole == pytest.approx(output_error(weight, decoded, tokens), rel=0.1)
-    parts = [held_out_error(pair[0][rows], pair[1][rows], factor) for rows in (slice(9), slice(9, None))]
-    assert sum(parts) == pytest.approx(whole, rel=1e-5)
-    assert held_out_error(*pair, factor_of([correlated(0)])) == 0
+    assert whole.sum() == pytest.approx(output_error(weight, decoded, tokens), rel=0.1)
+    parts = [held_out_errors(pair[0][rows], pair[1][rows], factor) for rows in (slice(9), slice(9, None))]
+    assert np.concatenate(parts) == pytest.approx(whole, rel=1e-5)
+    assert not held_out_errors(*pair, factor_of([correlated(0)])).any()
 
 
 def test_a_tied_embedding_stays_nearer_to_its_weights(factor):
@@ -208,7 +211,7 @@ def test_a_tied_embedding_stays_nearer_to_its_weights(factor):
     near, far = with_feedback(weight, Q4_0, tied), with_feedback(weight, Q4_0, factor)
     assert squared_error(weight, near) < 0.95 * squared_error(weight, far)
     pair = torch.from_numpy(weight), torch.from_numpy(far)
-    assert held_out_error(*pair, tied) > held_out_error(*pair, factor)
+    assert (held_out_errors(*pair, tied) > held_out_errors(*pair, factor)).all()
 
 
 def test_moments_refuse_other_widths_and_a_second_factorization():
@@ -236,3 +239,18 @@ def test_bad_arguments_are_refused(arguments, message, factor):
         encode_with_feedback(
             **{"weight": torch.zeros(1, COLUMNS), "fmt": Q4_0, "factor": factor, **arguments}
         )
+
+
+def test_a_hessian_and_its_factor_are_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        moments = InputMoments(COLUMNS, CPU)
+        moments.add(correlated(0), held_out=False)
+        hessian = weakref.ref(moments.hessian)
+        factor = factorize(moments)
+        encode_with_feedback(torch.from_numpy(heavy_tailed(16, COLUMNS)), Q4_0, factor)
+        panel = weakref.ref(factor.panels[-1].incoming)
+        del factor
+        assert hessian() is None and panel() is None
+    finally:
+        gc.enable()
