@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cluster import settings
 from cluster.errors import InputError, OutOfMemory
 from cluster.outputs import Context
+
+# Not cuDNN's, which plans again for each length of the keys, and so for each token that is sampled.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @contextmanager
@@ -23,7 +27,11 @@ def assigned_devices(context: Context) -> Iterator[list[torch.device]]:
     torch.set_num_threads(context.threads if on_gpu else 1)
     try:
         # Triton launches on the current device, and any use of another would open a context there.
-        with torch.no_grad(), torch.cuda.device(context.gpus[0]) if on_gpu else nullcontext():
+        with (
+            torch.no_grad(),
+            sdpa_kernel(_ATTENTION_KERNELS),
+            torch.cuda.device(context.gpus[0]) if on_gpu else nullcontext(),
+        ):
             yield [torch.device("cuda", index) for index in context.gpus] if on_gpu else [torch.device("cpu")]
     except RuntimeError as error:
         # Making a context, starting cuBLAS and loading a kernel each have their own way to say it.

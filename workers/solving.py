@@ -61,7 +61,9 @@ class Solver:
         def compare(chosen: slice) -> tuple[np.ndarray, np.ndarray]:
             """The chosen rows' codes without feedback, and what feedback adds to each one's error."""
             searched = self._search(rows[chosen], fmt, importance, scale)
-            decoded = (decode(fmt, codes, rows.shape[1], weight.device) for codes in (swept[chosen], searched))
+            decoded = (
+                decode(fmt, codes, rows.shape[1], weight.device) for codes in (swept[chosen], searched)
+            )
             ours, plain = (held_out_errors(weight[chosen], each.mul_(scale), factor) for each in decoded)
             return searched, ours - plain
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from quantfleet_kernels.precision import tf32_products
+
 _STRIP = 256  # Rows of the Hessian in one product.
 _SKETCH_ROWS = 256
 _LARGEST_NORM = 32.0  # Times a window's median norm. A larger token would drown the others in float32.
@@ -45,9 +47,12 @@ class InputMoments:
             return
         self.tokens += len(inputs)
         self.energy += _limiters(norms, _ORDINARY_NORM).square() @ inputs.square()
-        for top in range(0, columns, _STRIP):
-            stop = top + _STRIP
-            self.hessian[top:stop, :stop].addmm_(tokens[:, top:stop].T, tokens[:, :stop])
+        with (
+            tf32_products()
+        ):  # It is then the Hessian of rounded tokens, which differs far less than damping.
+            for top in range(0, columns, _STRIP):
+                stop = top + _STRIP
+                self.hessian[top:stop, :stop].addmm_(tokens[:, top:stop].T, tokens[:, :stop])
 
     def _add_to_sketch(self, tokens: Tensor) -> None:
         for chunk in tokens.split(_SKETCH_ROWS):

@@ -2,12 +2,13 @@
 
 import re
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from workers.model.library import Destination
+from workers.model.library import Destination, Tf32Linear
 from workers.model.network import Unstreamable
 from workers.model.stacks import cut_apart, expert_name, is_stack, unstack
 from workers.tensors import TensorEntry
@@ -92,15 +93,19 @@ class ExpertLoop(nn.Module):
     def forward(self, tokens: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """tokens: [tokens, width]. chosen, shares: [tokens, experts for each]."""
         (mixture,), total = self._mixture, torch.zeros_like(tokens)
-        for number in chosen.unique().tolist():
-            expert = getattr(mixture, str(number), None)
+        ranked, choices = chosen.flatten().sort(stable=True)
+        numbers = torch.arange(len(mixture.down_proj) + 1, dtype=ranked.dtype, device=ranked.device)
+        token_of, share_of = choices // chosen.shape[1], shares.flatten()[choices, None].to(total)
+        bounds = torch.searchsorted(ranked, numbers).tolist()  # The only wait for the device.
+        for number, (start, stop) in enumerate(pairwise(bounds)):
+            expert = getattr(mixture, str(number), None) if stop > start else None
             if expert is None or expert.down_proj.weight.is_meta:
                 continue
-            routed, rank = (chosen == number).nonzero(as_tuple=True)
+            routed = token_of[start:stop]
             result = expert.down_proj(self._activated(expert, tokens[routed]))
             if getattr(mixture, "has_post_expert_norm", False):
-                result = mixture._apply_post_expert_norm(result, chosen[routed, rank])
-            total.index_add_(0, routed, result * shares[routed, rank, None].to(total))
+                result = mixture._apply_post_expert_norm(result, ranked[start:stop])
+            total.index_add_(0, routed, result * share_of[start:stop])
         return total
 
 
@@ -129,5 +134,5 @@ def expert_layer(mixture: nn.Module, number: str, projection: str) -> nn.Module:
         mixture.add_module(number, nn.Module())
     expert = mixture.get_submodule(number)
     if not hasattr(expert, projection):
-        expert.add_module(projection, nn.Linear(1, 1, bias=False, device="meta"))
+        expert.add_module(projection, Tf32Linear(1, 1, bias=False, device="meta"))
     return expert.get_submodule(projection)

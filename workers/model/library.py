@@ -5,23 +5,75 @@ import inspect
 import re
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
+
+from quantfleet_kernels.precision import tf32_products
+from workers.model.attention import LONGEST_WHOLE_WINDOW, LazyMask, attend_in_bands
 
 MAX_COMPUTED_ELEMENTS = 2**28
 VERSION = transformers.__version__
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 _CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _MULTIMODAL = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+_our_configs: WeakValueDictionary[int, Any] = WeakValueDictionary()  # By id: they are not hashable.
+
+
+class Tf32Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        with tf32_products():
+            return super().forward(input)
+
+
+def _mask(make: Callable[..., Any], **named: Any) -> Any:
+    """A long window of one of our models gets a lazy mask, and that alone makes attention run in bands."""
+    tokens, is_ours = named["q_length"], id(named.get("config")) in _our_configs
+    is_window = named["kv_length"] == tokens and not (named.get("q_offset") or named.get("kv_offset"))
+    if not (is_ours and tokens > LONGEST_WHOLE_WINDOW and is_window):
+        return make(**named)
+
+    def part(queries: range, keys: range) -> Tensor:
+        where = {
+            "q_offset": queries.start,
+            "q_length": len(queries),
+            "kv_offset": keys.start,
+            "kv_length": len(keys),
+        }
+        return make(**named | where | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+
+    is_causal = named.get("allow_is_causal_skip")  # transformers clears it for any mask that sees further.
+    return LazyMask(part, tokens, (named.get("local_size") or tokens) if is_causal else None)
+
+
+@cache
+def _allow_bands() -> None:
+    """An implementation of our own would need another name, and some families' masks depend on the name."""
+    for name in ("sdpa", "eager"):
+        ALL_MASK_ATTENTION_FUNCTIONS[name] = partial(_mask, ALL_MASK_ATTENTION_FUNCTIONS[name])
+    find = ALL_ATTENTION_FUNCTIONS.get_interface
+    ALL_ATTENTION_FUNCTIONS.get_interface = lambda *which: partial(attend_in_bands, find(*which))
+
+
+def _adapt(model: Any) -> None:
+    _allow_bands()
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Tf32Linear
+        if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
+            _our_configs[id(config)] = config
 
 
 def causal_class(model_type: str) -> str | None:
@@ -53,6 +105,7 @@ def empty_model(config_json: str, rope_divisors: Sequence[float], device: torch.
         with torch.device("meta"):
             model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False, **attention)
         _fill_buffers(model, rope_divisors)
+    _adapt(model)
     saved = model.state_dict(keep_vars=True)
     for part in (each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)):
         # A model takes its device to be that of its first parameter, which would be the meta device.
