@@ -6,6 +6,7 @@ begun, the job makes that blob again.
 
 import re
 import time
+from collections import deque
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from itertools import groupby
@@ -21,10 +22,11 @@ from jobs.releases.catalog import load_release
 from jobs.releases.latest import latest_release, load_status
 from jobs.releases.layout import GENERATED, RELEASES, deletion_key, draft_key, release_folder, status_key
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
+from jobs.releases.publish import DELETION_SECONDS
 from jobs.tracking.records import JOBS, Lease, job_ids, job_key, list_records
 from workers.sources.resolve import LICENCE, is_side_file
 
-_BATCH = 500
+_LEAST_BATCH = 500
 _CLOCK_SKEW_SECONDS = 60
 # A store may hold other people's files, so only keys of these forms are ever deleted.
 _ID, _SHA256 = "[0-9a-f]{16}", "[0-9a-f]{64}"
@@ -57,8 +59,11 @@ class _InUse:
         self._ended: set[str] = set()
         self.refresh()
 
-    def refresh(self) -> None:
-        for record in list_records(self._store, skip=self._ended):
+    def refresh(self) -> int:
+        """Returns how many jobs and leased keys it had to go through."""
+        records = list_records(self._store, skip=self._ended)
+        work = len(self._ended) + len(records)
+        for record in records:
             if not record.is_active:
                 self._ended |= {record.job} if record.result else set()
                 if (record.ended or record.heartbeat) < self.cutoff:
@@ -68,11 +73,13 @@ class _InUse:
                 # A task writes its blobs before the record that names them.
                 self.before = min(self.before, record.submitted.timestamp() - _CLOCK_SKEW_SECONDS)
             if lease := self._lease(record.job):
+                work += len(lease.results) + len(lease.blobs)
                 made = self._cache.find(lease.results).values()
                 digests = {*lease.blobs, *(blob.sha256 for result in made for blob in result.blobs)}
                 self.keys |= {*map(result_key, lease.results), *map(blob_key, digests)}
                 self.folders |= set(lease.folders) if record.is_active else set()
-                self.keys |= set(map(draft_key, self.folders))
+        self.keys |= set(map(draft_key, self.folders))
+        return work
 
     def _lease(self, job: str) -> Lease | None:
         try:
@@ -127,22 +134,38 @@ def _release_entries(store: Store, name: str, folder: str) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.key != f"{folder}/{MANIFEST_NAME}")
 
 
-def _remove_release(store: Store, name: str, release: str, in_use: _InUse, dry_run: bool) -> list[Entry]:
-    """A job leases a folder, then looks for this marker. So one of the two always sees the other."""
-    folder = release_folder(name, release)
+def _remove_releases(store: Store, keep: int, in_use: _InUse, dry_run: bool) -> dict[str, list[Entry]]:
+    """A job leases a folder, then looks for our marker. So one of the two always sees the other."""
+    waiting = deque(
+        (name, folder)
+        for name in store.folders(RELEASES)
+        for release in _surplus_releases(store, name, keep)
+        if (folder := release_folder(name, release)) not in in_use.folders
+    )
     if dry_run:
-        return [] if folder in in_use.folders else _release_entries(store, name, folder)
-    store.save(deletion_key(folder), Document())
-    try:
-        in_use.refresh()
-        if folder in in_use.folders or latest_release(store, name) == release:
-            return []
-        entries = _release_entries(store, name, folder)
-        for entry in entries:
-            store.delete(entry.key)
-        return entries
-    finally:
-        store.delete(deletion_key(folder))
+        return {folder: _release_entries(store, name, folder) for name, folder in waiting}
+    removed = {}
+    while waiting:
+        # One look at the leases serves many releases, but jobs heed a marker only for so long.
+        deadline = time.monotonic() + DELETION_SECONDS / 2
+        marked = deque(waiting.popleft() for _ in range(min(len(waiting), _LEAST_BATCH)))
+        try:
+            store.each(lambda item: store.save(deletion_key(item[1]), Document()), marked)
+            in_use.refresh()
+            while marked:
+                name, folder = marked[0]
+                latest = latest_release(store, name)
+                if folder not in in_use.folders and not (latest and folder == release_folder(name, latest)):
+                    removed[folder] = _release_entries(store, name, folder)
+                    for entry in removed[folder]:
+                        store.delete(entry.key)
+                store.delete(deletion_key(marked.popleft()[1]))
+                if time.monotonic() > deadline:
+                    break
+        finally:
+            store.each(store.delete, [deletion_key(folder) for _, folder in marked])
+        waiting.extendleft(reversed(marked))
+    return removed
 
 
 def _own_entries(store: Store, folder: str, form: str) -> list[Entry]:
@@ -153,12 +176,14 @@ def _remove_cache(store: Store, folder: str, in_use: _InUse, dry_run: bool) -> l
     candidates = [entry for entry in _own_entries(store, folder, _CACHE_KEY) if in_use.is_garbage(entry)]
     if dry_run:
         return candidates
-    removed = []
-    for start in range(0, len(candidates), _BATCH):
-        in_use.refresh()
-        batch = [entry for entry in candidates[start : start + _BATCH] if in_use.is_garbage(entry)]
+    removed, start = [], 0
+    while start < len(candidates):
+        # Batches as long as the work of reading the leases keep that work linear in all.
+        end = start + max(_LEAST_BATCH, in_use.refresh())
+        batch = [entry for entry in candidates[start:end] if in_use.is_garbage(entry)]
         store.each(store.delete, [entry.key for entry in batch])
         removed += batch
+        start = end
     return removed
 
 
@@ -182,12 +207,8 @@ def collect_garbage(store: Store, *, keep_releases: int, keep_days: float, dry_r
     if store.stat(MARKER_KEY) is None:
         raise InputError(f"{store.uri} is not a quantfleet store: it has no {MARKER_KEY}. Check --store.")
     in_use = _InUse(store, keep_days)
-    releases = {
-        release_folder(name, release): entries
-        for name in store.folders(RELEASES)
-        for release in _surplus_releases(store, name, keep_releases)
-        if (entries := _remove_release(store, name, release, in_use, dry_run))
-    }
+    surplus = _remove_releases(store, keep_releases, in_use, dry_run)
+    releases = {folder: entries for folder, entries in surplus.items() if entries}
     in_use.keys |= set(map(draft_key, releases))  # Counted with their releases, in a dry run too.
     removed = {
         "releases": _total(list(releases.values())),
