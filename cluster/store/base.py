@@ -56,8 +56,11 @@ class Store(ABC):
         """Return the value and a version for `swap`, or raise MissingKey."""
 
     @abstractmethod
-    def write(self, key: str, chunks: Chunks, *, durable: bool = True) -> None:
-        """Replace the value. Nothing changes if `chunks` raises. Caches need not be `durable`."""
+    def write(self, key: str, chunks: Chunks, *, durable: bool = True, size: int | None = None) -> None:
+        """Replace the value. Nothing changes if `chunks` raises. Caches need not be `durable`.
+
+        `size` is how many bytes to expect. Without it, S3 takes 167 GB at most.
+        """
 
     @abstractmethod
     def swap(self, key: str, data: bytes, version: str | None) -> bool:

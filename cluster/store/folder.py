@@ -76,7 +76,7 @@ class FolderStore(Store):
         data = self.read(key)
         return data, sha256_hex(data)
 
-    def write(self, key: str, chunks: Chunks, *, durable: bool = True) -> None:
+    def write(self, key: str, chunks: Chunks, *, durable: bool = True, size: int | None = None) -> None:
         with scratch_file(self.scratch_folder()) as path:
             with path.open("wb") as file:
                 file.writelines(chunks)

@@ -1,5 +1,6 @@
 """A store under an S3 prefix. Credentials, region and endpoint come from boto3's usual settings."""
 
+import math
 import random
 import re
 import time
@@ -21,6 +22,7 @@ from cluster.store.folder import FolderStore
 
 T = TypeVar("T")
 
+_MAX_PARTS = 10_000
 _ATTEMPTS = 8
 _ATTEMPTS_AT_FIRST_CONTACT = 3  # A wrong endpoint should be a quick error.
 _NETWORK_ERRORS = (
@@ -36,16 +38,16 @@ class _ConditionFailed(StoreError):
     pass
 
 
-def _parts(chunks: Chunks) -> Iterator[bytes]:
-    """Regroup into parts that grow, so that S3's 10,000 hold an object of unknown size."""
-    buffer, count = bytearray(), 0
+def _parts(chunks: Chunks, size: int) -> Iterator[bytes]:
+    """Regroup into parts of one size, but for the last. Cloudflare R2 takes no others."""
+    buffer, is_first = bytearray(), True
     for chunk in chunks:
         buffer += chunk
-        while len(buffer) >= (size := CHUNK_BYTES * (1 + count // 1000)):
+        while len(buffer) >= size:
             yield bytes(buffer[:size])
             del buffer[:size]
-            count += 1
-    if buffer or not count:
+            is_first = False
+    if buffer or is_first:
         yield bytes(buffer)
 
 
@@ -164,8 +166,8 @@ class S3Store(Store):
         answer = self._call("get_object", key)
         return answer["Body"], answer["ETag"]
 
-    def write(self, key: str, chunks: Chunks, *, durable: bool = True) -> None:
-        parts = _parts(chunks)
+    def write(self, key: str, chunks: Chunks, *, durable: bool = True, size: int | None = None) -> None:
+        parts = _parts(chunks, max(CHUNK_BYTES, math.ceil((size or 0) / _MAX_PARTS)))
         first, second = next(parts), next(parts, None)
         if second is None:
             self._call("put_object", key, Body=first)
@@ -183,6 +185,11 @@ class S3Store(Store):
 
         def send(numbered: tuple[int, bytes]) -> dict[str, Any]:
             number, part = numbered
+            if number > _MAX_PARTS:
+                raise StoreError(
+                    f"{self.locate(key)} is larger than expected, and needs more than S3's "
+                    f"{_MAX_PARTS:,} parts. Split it into smaller files."
+                )
             sizes.append(len(part))
             answer = self._call("upload_part", key, UploadId=upload, PartNumber=number, Body=part)
             return {"PartNumber": number, "ETag": answer["ETag"]}
@@ -212,7 +219,7 @@ class S3Store(Store):
 
     def adopt(self, key: str, path: Path) -> None:
         with path.open("rb") as file:
-            self.write(key, iter(lambda: file.read(CHUNK_BYTES), b""))
+            self.write(key, iter(lambda: file.read(CHUNK_BYTES), b""), size=path.stat().st_size)
 
     def delete(self, key: str) -> None:
         with suppress(MissingKey):

@@ -1,14 +1,15 @@
 import random
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from cluster.blobs import Blob, Blobs, Span
 from cluster.documents import DamagedDocument, Document
-from cluster.errors import DamagedBlob, InputError, MissingKey
+from cluster.errors import DamagedBlob, InputError, MissingKey, StoreError
 from cluster.node_cache import NodeCache
 from cluster.sizes import parse_size
-from cluster.store import open_store
+from cluster.store import open_store, s3
 from cluster.store.base import CHUNK_BYTES
 from cluster.store.marker import MARKER_KEY, connect_store
 from tests.support.servers import BUCKET
@@ -38,6 +39,34 @@ def test_a_value_of_several_parts_comes_back_whole(store):
     data = random.Random(0).randbytes(2 * CHUNK_BYTES + 12345)
     store.write("large", (data[start : start + 3_000_001] for start in range(0, len(data), 3_000_001)))
     assert b"".join(store.stream("large", len(data))) == data
+
+
+def test_parts_are_equal_and_as_large_as_the_limit_on_their_number_demands(s3_uri, tmp_path, monkeypatch):
+    least = 5 * 2**20
+    monkeypatch.setattr(s3, "CHUNK_BYTES", least)
+    monkeypatch.setattr(s3, "_MAX_PARTS", 3)
+    store, parts = open_store(s3_uri), {}
+    store._client.meta.events.register(
+        "provide-client-params.s3.UploadPart",
+        lambda params, **_: parts.update({params["PartNumber"]: len(params["Body"])}),
+    )
+    data = random.Random(0).randbytes(3 * least + 4)
+    (tmp_path / "file").write_bytes(data)
+    for write in (
+        lambda: store.write("large", [data[:7], data[7:]], size=len(data)),
+        lambda: store.adopt("large", tmp_path / "file"),
+    ):
+        parts.clear()
+        write()
+        assert parts == {1: least + 2, 2: least + 2, 3: least}
+        assert store.read("large") == data
+    with pytest.raises(StoreError, match="more than S3's 3 parts"):
+        store.write("unforeseen", [data])
+    assert store.stat("unforeseen") is None
+
+
+def test_parts_never_grow():
+    assert Counter(map(len, s3._parts([bytes(7)] * 5000, 4))) == {4: 8750}
 
 
 def test_an_interrupted_write_leaves_the_old_value_and_no_debris(store):
