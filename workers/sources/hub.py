@@ -1,10 +1,12 @@
 """Models and data sets on the Hugging Face Hub. Weights are read by range, or from its local cache."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx2
 import huggingface_hub as hub
@@ -16,6 +18,7 @@ from workers.sources.source import RemoteFile
 
 SCHEME = "hf://"
 _TIMEOUT_SECONDS = 60
+_EXPIRED = (400, 401, 403, 404, 410)  # Content servers differ in how they refuse an old signature.
 
 
 @contextmanager
@@ -63,6 +66,32 @@ def _cached_path(file: dict[str, Any]) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
+class _Resolver:
+    """Asks the Hub where one file is served from, as seldom as it can: the Hub limits such requests."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self._lock = url, threading.Lock()
+        self._found: hub.HfFileMetadata | None = None
+
+    def resolve(self, expired: hub.HfFileMetadata | None = None) -> hub.HfFileMetadata:
+        """Threads that find the same answer expired share one new request."""
+        with self._lock:
+            if self._found is None or self._found is expired:
+                # The client's own Accept asks for a description of a Xet file, which comes with no address.
+                self._found = hub.get_hf_file_metadata(
+                    self.url, headers={"Accept": "*/*"}, timeout=_TIMEOUT_SECONDS, retry_on_errors=True
+                )
+            return self._found
+
+
+_resolvers: dict[str, _Resolver] = {}
+
+
+def _resolver(file: dict[str, Any]) -> _Resolver:
+    url = hub.hf_hub_url(**file)
+    return _resolvers.setdefault(url, _Resolver(url))
+
+
 class HubRepository:
     """One commit of one repository."""
 
@@ -89,7 +118,7 @@ class HubRepository:
                 # Only the first link names the ETag: Xet adds a second, to a file named by its own hash.
                 size, etag = path.stat().st_size, path.readlink().name if path.is_symlink() else ""
             else:
-                metadata = hub.get_hf_file_metadata(hub.hf_hub_url(**file), timeout=_TIMEOUT_SECONDS)
+                metadata = _resolver(file).resolve()
                 size, etag = metadata.size or 0, metadata.etag or ""
         sha256 = etag if re.fullmatch(r"[0-9a-f]{64}", etag) else None
         return RemoteFile(name=name, location=location, size=size, stamp=self.commit, sha256=sha256)
@@ -110,10 +139,23 @@ def read_hub_range(location: str, start: int, length: int) -> bytes:
             return cached.read(length)
     if length == 0:
         return b""
-    headers = {**build_hf_headers(), "Range": f"bytes={start}-{start + length - 1}"}
+    resolver = _resolver(file)
+
+    def get(url: str) -> httpx2.Response:
+        # Only the Hub itself is shown the token. httpx drops it at any redirect that leaves the Hub.
+        is_hub = urlsplit(url)[:2] == urlsplit(resolver.url)[:2]
+        headers = build_hf_headers(token=None if is_hub else False)
+        headers["Range"] = f"bytes={start}-{start + length - 1}"
+        return http_backoff("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS)
+
     with _explain_errors(repo):
-        url = hub.hf_hub_url(**file)
-        response = http_backoff("GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS)
-        hub.utils.hf_raise_for_status(response)
+        response = get((found := resolver.resolve()).location)
+        if response.status_code in _EXPIRED:
+            response = get(resolver.resolve(expired=found).location)
+    if not response.is_success:
+        raise Unavailable(
+            f"{response.url.host}, which serves {file['filename']} of {repo}, answered HTTP "
+            f"{response.status_code}. Check that the network allows that host, then run again."
+        )
     # A mirror that ignores ranges sends the whole file.
     return response.content if response.status_code == 206 else response.content[start : start + length]
