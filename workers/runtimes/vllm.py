@@ -139,6 +139,17 @@ def check_flags(flags: Sequence[str]) -> None:
             )
 
 
+def _default_flags(gpus: int) -> list[str]:
+    """They leave the weights as much room as can be. The last of a repeated flag wins, so a recipe's does."""
+    # A model's full context may not fit beside its weights.
+    flags = ["--max-model-len", "auto", "--tensor-parallel-size", str(gpus or 1)]
+    # Canaries go one at a time. vLLM plans for up to 1,024 at once, and refuses a model with recurrent
+    # layers unless its cache has a block for each.
+    flags += ["--max-num-seqs", "4"]
+    # Not all of a GPU, since idle workers keep their CUDA contexts.
+    return [*flags, "--gpu-memory-utilization", "0.9"] if gpus else flags
+
+
 def serve(
     runtime: Runtime,
     folder: Path,
@@ -150,12 +161,8 @@ def serve(
     gpus: Sequence[int] = (),
 ) -> Served:
     check_flags(flags)
-    # A model's full context may not fit beside its weights. The last of a repeated flag wins.
-    defaults = ["--max-model-len", "auto", "--tensor-parallel-size", str(len(gpus) or 1)]
-    if gpus:  # vLLM refuses to start unless this share is free, and idle workers keep their CUDA contexts.
-        defaults += ["--gpu-memory-utilization", "0.8"]
     vllm = [str(runtime.program), "-m", "vllm.entrypoints.cli.main"]
-    command = [*vllm, "serve", str(Path(folder).absolute()), *defaults, *flags]
+    command = [*vllm, "serve", str(Path(folder).absolute()), *_default_flags(len(gpus)), *flags]
     with tempfile.TemporaryDirectory(prefix="quantfleet-vllm-") as name:
         scratch = Path(name)
         environment = prepare_environment(runtime, scratch / "packages", plugins, wheels, gpus)

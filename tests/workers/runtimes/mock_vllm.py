@@ -1,5 +1,6 @@
 """Takes `vllm serve`'s place. Each answer is a report of how it was started and what it was asked."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -37,7 +38,13 @@ class Handler(BaseHTTPRequestHandler):
 
 if __name__ == "__main__":
     engine = subprocess.Popen(["sleep", "60"])
-    Path(sys.argv[sys.argv.index("serve") + 1], "pids").write_text(f"{os.getpid()} {engine.pid}")
+    folder = Path(sys.argv[sys.argv.index("serve") + 1])
+    (folder / "pids").write_text(f"{os.getpid()} {engine.pid}")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--max-num-seqs", type=int, default=1024)  # As on an H100.
+    sequences, blocks = parser.parse_known_args()[0].max_num_seqs, folder / "mamba-blocks"
+    if blocks.exists() and sequences > int(blocks.read_text()):
+        sys.exit(f"ValueError: max_num_seqs ({sequences}) exceeds available Mamba cache blocks")
     if "--too-large" in sys.argv:
         print("(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:9] ValueError: No room for the cache")
         print("shutting down\n" * 50)

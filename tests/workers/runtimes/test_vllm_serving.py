@@ -81,8 +81,9 @@ def test_a_private_server_answers_each_canary_and_is_ended(mock, tmp_path, monke
         "temperature": 0,
         "repetition_penalty": 1.0,
     }
-    assert report["arguments"][-10:-1] == [
-        *("--tensor-parallel-size", "2", "--gpu-memory-utilization", "0.8"),
+    assert report["arguments"][-14:-1] == [
+        *("--max-model-len", "auto", "--tensor-parallel-size", "2"),
+        *("--max-num-seqs", "4", "--gpu-memory-utilization", "0.9"),
         *("--served-model-name", "a b; c", "--host", "127.0.0.1", "--port"),
     ]
     environment = report["environment"]
@@ -97,6 +98,13 @@ def test_a_private_server_answers_each_canary_and_is_ended(mock, tmp_path, monke
     assert not canaries[1].is_met_by(refused)
     assert served.weights_bytes == 3 * 2**30
     assert_all_ended(tmp_path)
+
+
+def test_a_model_with_recurrent_layers_starts_unless_the_recipe_asks_for_too_many_sequences(mock, tmp_path):
+    (tmp_path / "mamba-blocks").write_text("200")
+    assert serve(mock, tmp_path, [canary("hello")], gpus=[0]).answers[0].stopped
+    with pytest.raises(QuantfleetError, match=r"max_num_seqs \(256\) exceeds"):
+        serve(mock, tmp_path, [], flags=["--max-num-seqs", "256"], gpus=[0])
 
 
 def test_a_failure_to_start_quotes_its_first_cause(mock, tmp_path):
