@@ -6,18 +6,30 @@ COPY . .
 RUN pip install --no-cache-dir --constraint constraints.txt hatchling \
     && hatchling build --target wheel
 
-# The build that the tests use. It runs on the CPU, which is enough to see a file load and answer.
-FROM mambaorg/micromamba:2.3.2 AS llama-cpp
-RUN micromamba install --yes --name base --override-channels --channel conda-forge 'llama.cpp=9222=cpu*' \
-    && micromamba clean --all --force-pkgs-dirs --yes
+# The release that the tests use. It runs on the CPU, which is enough to see a file load and answer.
+# conda-forge's build has no AVX. This one has a library for each kind of x86 CPU, and picks one as it starts.
+FROM python:3.11-slim-bookworm AS llama-cpp
+RUN apt-get update && apt-get install --yes --no-install-recommends cmake g++ make
+ARG LLAMA_CPP=9222
+ADD --checksum=sha256:b49a83f3783d9386e01c182f31371ad12bf7320e62370885e14bdf863733683c \
+    https://github.com/ggml-org/llama.cpp/archive/b${LLAMA_CPP}.tar.gz /llama.cpp.tar.gz
+WORKDIR /source
+RUN tar --extract --strip-components=1 --file /llama.cpp.tar.gz \
+    && cmake -B build -DCMAKE_BUILD_TYPE=Release -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON \
+        -DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON \
+        -DLLAMA_BUILD_NUMBER=${LLAMA_CPP} -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
+        -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF \
+    && cmake --build build --parallel "$(nproc)"
 
 FROM python:3.11-slim-bookworm
-# Triton compiles a C launcher at run time. KubeRay's health probes may call wget.
+# At run time Triton compiles C, and vLLM's torch.compile may compile C++. llama.cpp needs libgomp.
+# KubeRay's health probes may call wget.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
+    && apt-get install --yes --no-install-recommends gcc g++ libc6-dev libgomp1 wget \
     && rm -rf /var/lib/apt/lists/*
 
-COPY --from=llama-cpp /opt/conda /opt/conda
+COPY --from=llama-cpp /source/build/bin /opt/llama.cpp
+RUN /opt/llama.cpp/llama-server --version
 # vLLM pins another torch and an older transformers than ours, so it gets an environment of its own.
 COPY vllm-requirements.txt /opt/vllm-requirements.txt
 RUN python -m venv /opt/vllm \
@@ -31,12 +43,15 @@ RUN --mount=from=wheel,source=/source/dist,target=/wheel \
 
 RUN useradd --create-home --uid 1000 --user-group quantfleet \
     && install --directory --owner quantfleet --group quantfleet /cache
+# CUDA 13 needs NVIDIA's driver 580 or newer. GKE mounts the driver here, and leaves finding it to the image.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=${PATH}:/usr/local/nvidia/bin
 # Numba would otherwise try to keep compiled kernels beside the installed code, which root owns.
 ENV NUMBA_CACHE_DIR=/cache/numba \
     TRITON_CACHE_DIR=/cache/triton \
     HF_HOME=/cache/huggingface \
     QUANTFLEET_CACHE=/cache/quantfleet \
-    QUANTFLEET_LLAMA_CPP=/opt/conda/bin \
+    QUANTFLEET_LLAMA_CPP=/opt/llama.cpp \
     QUANTFLEET_VLLM=/opt/vllm/bin/python \
     VLLM_CACHE_ROOT=/cache/vllm \
     RAY_USAGE_STATS_ENABLED=0 \
