@@ -11,9 +11,10 @@ from cluster.sizes import format_size
 from cluster.store.marker import connect_store
 from jobs.cli import options
 from jobs.cli.options import takes
-from jobs.cli.output import Explained, print_table
-from jobs.maintenance.doctor import examine
+from jobs.cli.output import Explained, print_table, printable, say
+from jobs.maintenance.doctor import examine, examine_gpus
 from jobs.maintenance.gc import collect_garbage
+from workers import kernel_figures
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -49,12 +50,27 @@ def gc(
 
 @app.command()
 def doctor(
-    store: options.Store = None, address: options.Address = None, as_json: options.Json = False
+    store: options.Store = None,
+    address: options.Address = None,
+    gpu: Annotated[
+        bool,
+        Option("--gpu", help="Also try every CUDA kernel and a tiny job on each GPU node, and give rates."),
+    ] = False,
+    as_json: options.Json = False,
 ) -> None:
     """Check the store, the cluster, GPUs and runtimes. Exits 1 if a check fails."""
     checks = examine(store, address)
+    if gpu:
+        say("Trying the GPUs. The first time, compiling the kernels takes minutes.")
+    nodes = examine_gpus(address) if gpu else []
+    checks += [check for node in nodes for check in node.checks()]
     if as_json:
-        print(json.dumps({"checks": [check.model_dump() for check in checks]}))
+        found = {"checks": checks, "gpu_nodes": nodes}
+        print(json.dumps(found, default=lambda value: value.model_dump(mode="json")))
     else:
+        for node in (node for node in nodes if node.kernels):
+            print(printable(f"{node.gpu} on {node.node}"))
+            print_table(kernel_figures.COLUMNS, (figures.cells() for figures in node.kernels))
+            print()
         print_table(["check", "result", "detail"], ([c.name, c.status, c.detail] for c in checks))
     raise typer.Exit(1 if any(check.status == "failed" for check in checks) else 0)

@@ -8,10 +8,13 @@ from importlib.metadata import version
 
 from cluster.embedded import machine_gpu_memory
 from cluster.errors import QuantfleetError, StoreError
+from cluster.pool import INLINE
 from cluster.ray_jobs import RayJobs
 from cluster.sizes import format_size
 from cluster.store import Store
 from cluster.store.marker import connect_store
+from jobs.maintenance.gpus.nodes import examine_gpu_nodes
+from jobs.maintenance.gpus.report import NodeReport
 from jobs.releases.gates import not_run, verdict
 from jobs.releases.manifest import Check
 from workers.runtimes.llama_cpp import find_llama_cpp
@@ -60,12 +63,24 @@ def _store_checks(store: str | None) -> list[Check]:
     return [access, _check("conditional writes", lambda: _probe_conditions(opened(), key))]
 
 
+def _address(given: str | None) -> str | None:
+    address = given or os.environ.get("QUANTFLEET_ADDRESS") or None
+    return INLINE if address and address.strip().lower() == INLINE else address
+
+
+def _local_checks(is_inline: bool) -> list[Check]:
+    if is_inline:
+        cluster = not_run("cluster", "The address is inline, so jobs run in their own process, without Ray.")
+    else:
+        cluster = not_run("cluster", f"No address was given, so jobs use embedded Ray {version('ray')}.")
+    if machine_gpu_memory():
+        return [cluster, verdict("GPUs", True, "nvidia-smi lists one, and torch is not a CPU build.")]
+    return [cluster, not_run("GPUs", "None that torch can use: jobs compute on the CPU.")]
+
+
 def _cluster_checks(address: str | None) -> list[Check]:
-    if not address:
-        embedded = not_run("cluster", f"No address was given, so jobs use embedded Ray {version('ray')}.")
-        if machine_gpu_memory():
-            return [embedded, verdict("GPUs", True, "nvidia-smi lists one, and torch is not a CPU build.")]
-        return [embedded, not_run("GPUs", "None that torch can use: jobs compute on the CPU.")]
+    if address is None or address == INLINE:
+        return _local_checks(address == INLINE)
     nodes: list[dict[str, float]] = []
 
     def probe() -> str:
@@ -95,7 +110,12 @@ def _runtime_check(name: str, find: Callable[[], Runtime | None], absent: str) -
 def examine(store: str | None, address: str | None) -> list[Check]:
     return [
         *_store_checks(store),
-        *_cluster_checks(address or os.environ.get("QUANTFLEET_ADDRESS")),
+        *_cluster_checks(_address(address)),
         _runtime_check("llama.cpp", find_llama_cpp, "llama-server is not on PATH or in QUANTFLEET_LLAMA_CPP"),
         _runtime_check("vLLM", find_vllm, "QUANTFLEET_VLLM is not set"),
     ]
+
+
+def examine_gpus(address: str | None) -> list[NodeReport]:
+    address = _address(address)
+    return examine_gpu_nodes(None if address == INLINE else address)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import httpx2
 import psutil
 import pytest
+import torch
 import yaml
 
 from cluster.store import open_store
@@ -226,6 +227,14 @@ def test_doctor_sees_the_store_and_the_gpus(job):
     assert {checks[name]["status"] for name in ("store", "conditional writes", "cluster")} == {"passed"}
     assert checks["GPUs"]["detail"] == "Ray counts 2."
     assert cli("doctor", "--store", "s3://no-such-bucket").exit_code == 1
+
+
+def test_doctor_tries_each_gpu_node_and_finds_that_these_gpus_are_only_logical(job):
+    if torch.cuda.is_available():
+        pytest.skip("these nodes would find a real GPU")
+    nodes = job.ask("doctor", "--gpu", exit_code=1)["gpu_nodes"]
+    assert len({node["node"] for node in nodes}) == 2, nodes
+    assert all(node["error"].startswith("No GPU can be used") for node in nodes)
 
 
 def test_a_killed_node(job, cluster):

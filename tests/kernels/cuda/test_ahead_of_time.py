@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from benchmarks.cuda_encoders import QUANTIZED
 from quantfleet_kernels.formats import ALL_FORMATS
 from quantfleet_kernels.search import plan_search
 from tests.kernels.cuda import backends
 from tests.kernels.cuda.backends import TESTED
+from workers.kernel_check import QUANTIZED
 
 # TESTED is compiled for sm_90. For sm_80, to save time, only these, which take every branch.
 COVERING = ["Q4_1", "Q4_K", "IQ4_XS", "NVFP4", "INT4_ASYM_G128", "INT4_G64"]

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.cuda_encoders import Sample, decode, synthetic
 from quantfleet_kernels.encode import encode
 from quantfleet_kernels.feedback import encode_with_feedback
 from quantfleet_kernels.formats import ALL_FORMATS, tensor_scale
 from tests.kernels.cuda import backends
 from tests.kernels.cuda.backends import TESTED
+from tests.kernels.cuda.reference import decode
+from workers.kernel_check import Sample, synthetic
 
 LARGEST = float(np.finfo(np.float32).max)
 CPU = torch.device("cpu")

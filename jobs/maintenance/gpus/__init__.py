@@ -1,0 +1,1 @@
+"""`doctor --gpu`: the kernels and a tiny job, on each GPU node beside its CPU."""
