@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from cluster.blobs import Blob, Blobs
 from cluster.documents import DamagedDocument, instances_in
-from cluster.memory import release_free_memory
+from cluster.memory import release_task_memory
 from cluster.outputs import Context, Done, Output, Result
 from cluster.store import Store
 
@@ -75,4 +75,4 @@ def run_task(batch: Sequence[Output], context: Context, node: str) -> Done:
     try:
         return Done(make_outputs(batch, context), time.perf_counter() - started, node, len(context.gpus))
     finally:
-        release_free_memory()
+        release_task_memory()

@@ -1,7 +1,7 @@
 """Threads that overlap reading with computing, and hold a bounded amount while they do."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -9,7 +9,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def read_ahead(items: Iterator[T]) -> Iterator[T]:
+def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
     """Yield the same items, none of which may be None, fetching the next while the caller uses one."""
     with ThreadPoolExecutor(1) as pool:
         upcoming = pool.submit(next, items, None)

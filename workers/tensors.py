@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
@@ -11,7 +12,10 @@ from cluster.blobs import Blob, Span
 from cluster.documents import FOR_A_KEY, Shared, Value
 from cluster.outputs import Context, Ref
 from cluster.parallel import map_in_order
-from quantfleet_kernels.formats import VLLM_FORMATS
+from quantfleet_kernels.formats import FORMATS, VLLM_FORMATS
+
+if TYPE_CHECKING:
+    import torch
 
 # Changing this changes how results are stored: raise the revision of every output that holds pieces.
 PIECE_ELEMENTS = 2**22
@@ -76,14 +80,24 @@ def piece_sizes(type_name: str, shape: tuple[int, ...]) -> list[int]:
     return [stored_bytes(type_name, (rows, *shape[-1:])) for rows in piece_rows(shape)]
 
 
+def decode_with_gguf(data: bytes, type_name: str, columns: int) -> np.ndarray:
+    rows = np.frombuffer(data, np.uint8).reshape(-1, stored_bytes(type_name, (columns,)))
+    return dequantize(rows, GGMLQuantizationType[type_name])
+
+
 def decode(data: bytes, type_name: str, columns: int) -> np.ndarray:
-    """Rows of float32. Quantized types go through the `gguf` package, which is not our encoder's twin."""
+    """Rows of float32. The `gguf` package is slow, and decodes only the types that we do not write."""
     if type_name == "BF16":
         return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).view("<f4").reshape(-1, columns)
     if type_name in _INTEGERS:  # Such as a table from tokens to experts.
         return np.frombuffer(data, _INTEGERS[type_name]).astype(np.float32).reshape(-1, columns)
-    rows = np.frombuffer(data, np.uint8).reshape(-1, stored_bytes(type_name, (columns,)))
-    return dequantize(rows, GGMLQuantizationType[type_name])
+    if (fmt := FORMATS.get(type_name)) and not fmt.is_float:
+        from quantfleet_kernels.encode import codec_for
+
+        return codec_for(fmt, columns).decode(
+            np.frombuffer(data, np.uint8).reshape(-1, fmt.row_bytes(columns))
+        )
+    return decode_with_gguf(data, type_name, columns)
 
 
 def row_sizes(rows: np.ndarray) -> np.ndarray:
@@ -94,7 +108,8 @@ def row_sizes(rows: np.ndarray) -> np.ndarray:
 
 def can_decode(type_name: str) -> bool:
     try:
-        decode(bytes(stored_bytes(type_name, (256,))), type_name, 256)
+        if type_name not in FORMATS:
+            decode(bytes(stored_bytes(type_name, (256,))), type_name, 256)
     except (NotImplementedError, KeyError):
         return False
     return True
@@ -140,6 +155,17 @@ class StoredTensor(Value):
 
         width = min(len(self.pieces) or 1, context.threads)
         return map_in_order(read, self.pieces, width)
+
+    def pieces_on(self, device: "torch.device", context: Context) -> Iterator["torch.Tensor"]:
+        """A GPU is sent the stored bytes, and decodes them itself."""
+        import torch
+
+        from quantfleet_kernels.decode import decode as decode_on
+
+        if self.type not in FORMATS:
+            return (torch.tensor(rows, device=device) for rows in self.read_pieces(context))
+        stored = map_in_order(context.blobs.get, self.pieces, min(len(self.pieces) or 1, context.threads))
+        return (decode_on(FORMATS[self.type], data, math.prod(self.shape[-1:]), device) for data in stored)
 
     def read(self, context: Context) -> np.ndarray:
         return join_pieces(self.read_pieces(context), self.shape)

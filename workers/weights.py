@@ -1,16 +1,21 @@
 """Gives a forward pass its weights in transformers' form, from the store or from exported files."""
 
+import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import numpy as np
 from pydantic import SerializeAsAny
 
 from cluster.documents import Shared, Value
 from cluster.outputs import Context, Ref
 from workers.containers.base import Activations, Container
-from workers.containers.gguf.transforms import Transform
+from workers.containers.gguf.transforms import RotaryPairs, Transform
 from workers.encodings import Encodings
-from workers.tensors import StoredTensor, TensorFile, join_pieces
+from workers.tensors import StoredTensor, TensorFile
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 class Encoded(Value):
@@ -52,26 +57,38 @@ class WeightReader:
         self._in_files = {name: tensor for file in files for name, tensor in file.tensors.items()}
         self.is_source = all(isinstance(weight.place, StoredTensor) for weight in self.tensors.values())
 
-    def pieces(self, name: str) -> Iterator[np.ndarray]:
-        """Runs of rows, as they are stored. The embeddings and the head have no transform."""
-        place = self.tensors[name].place
+    def pieces(self, name: str, device: "torch.device") -> Iterator["Tensor"]:
+        """Runs of float32 rows, as they are stored. The embeddings and the head have no transform."""
+        place, context = self.tensors[name].place, self._context
         if isinstance(place, StoredTensor):
-            return place.read_pieces(self._context)
+            return place.pieces_on(device, context)
         if isinstance(place, Encoded):
-            pieces = self._context.load(place.result, Encodings).rows(place.index).read_pieces(self._context)
-            return (rows * np.float32(place.scale) for rows in pieces)
+            pieces = context.load(place.result, Encodings).rows(place.index).pieces_on(device, context)
+            return (rows * place.scale for rows in pieces)
         assert self._container is not None
-        return self._container.decode(self._in_files, place, self._context)
+        return self._container.decode_on(device, self._in_files, place, context)
 
-    def whole(self, name: str) -> np.ndarray:
+    def whole(self, name: str, device: "torch.device") -> "Tensor":
+        import torch
+
         weight = self.tensors[name]
-        tensor = join_pieces(self.pieces(name), weight.shape)
-        return weight.transform.from_gguf(tensor) if weight.transform else tensor
+        tensor = torch.empty(weight.shape, dtype=torch.float32, device=device)
+        flat, start = tensor.view(math.prod(weight.shape[:-1]), math.prod(weight.shape[-1:])), 0
+        for rows in self.pieces(name, device):
+            flat[start : start + len(rows)] = rows
+            start += len(rows)
+        match weight.transform:
+            case None:
+                return tensor
+            case RotaryPairs() as pairs:  # The one that large matrices meet, and torch can undo it.
+                return pairs.from_gguf(tensor)  # type: ignore[arg-type, return-value]
+        return torch.tensor(weight.transform.from_gguf(tensor.cpu().numpy()), device=device)
 
-    def rows(self, name: str, indices: np.ndarray) -> np.ndarray:
-        found = np.empty((*indices.shape, self.tensors[name].shape[-1]), np.float32)
-        start = 0
-        for piece in self.pieces(name):
+    def rows(self, name: str, indices: "Tensor") -> "Tensor":
+        import torch
+
+        found, start = torch.empty(*indices.shape, self.tensors[name].shape[-1], device=indices.device), 0
+        for piece in self.pieces(name, indices.device):
             inside = (indices >= start) & (indices < start + len(piece))
             found[inside] = piece[indices[inside] - start]
             start += len(piece)

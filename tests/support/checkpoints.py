@@ -51,7 +51,7 @@ def decoded(folder, prefix=""):
     context = SimpleNamespace(blobs=SimpleNamespace(get=contents.get), threads=1)
     names = {name.replace("weight_packed", "weight") for name in tensors}
     return {
-        name: unpack(parts, context)
+        name: unpack(parts, context).numpy()
         if (parts := packed_parts(tensors, name))
         else tensors[name].read(context)
         for name in names

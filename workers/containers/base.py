@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from workers.containers.gguf.transforms import Transform
 from workers.model.model import Model
 from workers.model.specs import TensorSpec, parameters
 from workers.tensors import ReadRange, StoredTensor, TensorEntry, TensorInfo
+
+if TYPE_CHECKING:
+    import torch
 
 Activations = Literal["fp8", "nvfp4"]
 Field = Literal["rows", "codes", "scales", "zero points", "multiplier", "divisor", "input divisor"]
@@ -138,12 +141,20 @@ class Container(Value):
 
     @abstractmethod
     def decode(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> Iterator[np.ndarray]:
-        """Runs of float32 rows, as a runtime computes with them. It shares no code with the encoders."""
+        """Runs of float32 rows, as a runtime computes with them."""
+
+    @abstractmethod
+    def decode_on(
+        self, device: "torch.device", tensors: Mapping[str, StoredTensor], key: str, context: Context
+    ) -> Iterator["torch.Tensor"]:
+        """The same, decoded where they will be used."""
 
     def input_scale(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> float:
         """The tensor scale that a runtime rounds a matrix's inputs under."""
         return 1.0
 
-    def problems(self, added: Iterable[str], tensors: Mapping[str, StoredTensor]) -> Iterable[str]:
-        """Why the runtime would refuse the entries that we added beside the source's tensors."""
+    def problems(
+        self, added: Iterable[str], tensors: Mapping[str, StoredTensor], context: Context
+    ) -> Iterable[str]:
+        """Why the runtime would refuse or misread a file. `added` are the entries beside the source's tensors."""
         return ()

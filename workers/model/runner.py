@@ -47,7 +47,7 @@ class BlockRunner(Streamer):
         self.module = self.skeleton.module
 
     def _read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        return {name: torch.from_numpy(self._weights.whole(name)).to(self.device) for name in names}
+        return {name: self._weights.whole(name, self.device) for name in names}
 
     def load(self, blob: Blob) -> Any:
         return unpack_tensors(self._blobs.get(blob), self.device)
@@ -56,11 +56,11 @@ class BlockRunner(Streamer):
         return self._blobs.put(pack_tensors(tensors, halved=halved))
 
     def start(self, windows: np.ndarray) -> list[State]:
-        rows = {table: self._weights.rows(f"{table}.weight", windows) for table in self.network.tables}
-        here = partial(torch.tensor, device=self.device)
+        ids = torch.tensor(windows, device=self.device).long()
+        rows = {table: self._weights.rows(f"{table}.weight", ids) for table in self.network.tables}
         return [
-            first_state(here(tokens).long(), {table: here(each[number]) for table, each in rows.items()})
-            for number, tokens in enumerate(windows)
+            first_state(tokens, {table: each[number].clone() for table, each in rows.items()})
+            for number, tokens in enumerate(ids)
         ]
 
     def holding(self, blocks: Iterable[int]) -> AbstractContextManager[Any]:
@@ -99,8 +99,8 @@ class BlockRunner(Streamer):
         """Runs of the head's rows, each with the token that it starts at, so that logits are never whole."""
         own = f"{self.network.head}.weight"  # Some GGUF files of tied models have a head of their own.
         start, name = 0, own if own in self._by_block[None] else self.network.head_weight
-        for rows in self._weights.pieces(name):
-            yield start, torch.tensor(rows, device=self.device)
+        for rows in self._weights.pieces(name, self.device):
+            yield start, rows
             start += len(rows)
 
     def logit_slices(self, hidden: Tensor, most_rows: int = 2**30) -> Iterator[Tensor]:

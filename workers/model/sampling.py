@@ -68,6 +68,6 @@ def continue_prompts(
     held, exact = {}, needs_full_precision(skeleton.model, skeleton.saved)
     for name, weight in weights.tensors.items():
         home = first if weight.block is None else homes[weight.block]
-        held[name] = torch.from_numpy(weights.whole(name)).to(home, torch.float32 if name in exact else dtype)
+        held[name] = weights.whole(name, home).to(torch.float32 if name in exact else dtype)
     with skeleton.holding(held):
         return _sample(skeleton.model, prompts, width, seed, first)

@@ -37,7 +37,7 @@ class PlaceFile(Output):
             raise StoreError(
                 f"{self.destination} was lost, and came out differently when made again. Run again."
             )
-        context.blobs.store.write(self.destination, file.chunks(context))
+        context.blobs.store.write(self.destination, file.chunks(context), size=file.size)
         return Value()
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -133,9 +133,10 @@ class _Encoder:
         reads = read_ahead(
             rows for values, index in by_tensor for rows in values.pieces(index, self._context)
         )
-        for (_, index), writers in by_tensor.items():
-            pieces = islice(reads, len(piece_rows(writers[0].output.shape)))
-            yield from self._encode_tensor(writers, index, pieces, solver)
+        with closing(reads):
+            for (_, index), writers in by_tensor.items():
+                pieces = islice(reads, len(piece_rows(writers[0].output.shape)))
+                yield from self._encode_tensor(writers, index, pieces, solver)
 
     def _importance(self, output: Encode, index: int) -> np.ndarray | None:
         if output.importance is None:

@@ -59,7 +59,7 @@ class CheckStructure(Output):
         changed = (name for name in found if found[name] != expected.get(name, found[name]))
         yield from (f"{name} has another type or shape" for name in changed)
         yield from self.container.problems(
-            exported.tensors.keys() - exported.row_sizes.keys(), exported.tensors
+            exported.tensors.keys() - exported.row_sizes.keys(), exported.tensors, context
         )
 
     def _wrong_values(self, exported: ExportedFile, context: Context) -> Iterator[str]:

@@ -1,6 +1,7 @@
-"""Lays a variant's tensors out in GGUF files, to the byte, and reads them back through the `gguf` package."""
+"""Lays a variant's tensors out in GGUF files, to the byte, and reads them back."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gguf import GGUFValueType
@@ -17,10 +18,24 @@ from workers.model.checkpoint import no_place_for
 from workers.model.model import Model
 from workers.model.specs import Part
 from workers.model.stacks import gguf_cuts, with_cuts
-from workers.tensors import ReadRange, StoredTensor, TensorEntry, TensorInfo, into_parts, stored_bytes
+from workers.tensors import (
+    ELEMENT_BYTES,
+    ReadRange,
+    StoredTensor,
+    TensorEntry,
+    TensorInfo,
+    decode,
+    decode_with_gguf,
+    into_parts,
+    stored_bytes,
+)
+
+if TYPE_CHECKING:
+    import torch
 
 # These describe the source's own file.
 _NOT_CARRIED = ("split.", "quantize.", "general.alignment", "general.tensor_extra.", ROPE_DIVISORS)
+_CHECKED_ROWS = 4
 
 
 def scale_names(name: str) -> list[str]:
@@ -79,10 +94,24 @@ def _plan_files(stem: str, metadata: Metadata, parts: list[list[TensorInfo]]) ->
     return files
 
 
+def _tensor_scale(tensors: Mapping[str, StoredTensor], key: str, context: Context) -> float:
+    name, _, expert = key.removesuffix("]").partition("[")
+    scales = tensors.get(scale_names(name)[0]) if name.endswith(".weight") else None
+    return float(scales.read(context).ravel()[int(expert or 0)]) if scales else 1
+
+
+def _decoders_agree(tensor: StoredTensor, context: Context) -> bool:
+    """Our decoder is our encoder's twin, so someone else's checks it on a few rows of every tensor."""
+    columns = tensor.shape[-1]
+    sample = context.blobs.get(tensor.pieces[-1])[: stored_bytes(tensor.type, (_CHECKED_ROWS, columns))]
+    ours, theirs = (each(sample, tensor.type, columns) for each in (decode, decode_with_gguf))
+    return np.array_equal(ours, theirs, equal_nan=True)
+
+
 class Gguf(Container):
     name: str = "gguf"
     runtime = "llama.cpp"
-    decoder = "the gguf package"
+    decoder = "a reader that is tested against the gguf package"
     recipe_keys = ("mmproj", "pure")
 
     def map_tensors(self, model: Model, *, text_only: bool = True) -> TensorMap:
@@ -137,12 +166,21 @@ class Gguf(Container):
         return list(with_cuts(by_name, gguf_cuts(by_name.values())).values())
 
     def decode(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> Iterator[np.ndarray]:
-        name, _, expert = key.removesuffix("]").partition("[")
-        scales = tensors.get(scale_names(name)[0]) if name.endswith(".weight") else None
-        scale = scales.read(context).ravel()[int(expert or 0)] if scales else 1
+        scale = _tensor_scale(tensors, key, context)
         return (rows if scale == 1 else rows * scale for rows in tensors[key].read_pieces(context))
 
-    def problems(self, added: Iterable[str], tensors: Mapping[str, StoredTensor]) -> Iterator[str]:
+    def decode_on(
+        self, device: "torch.device", tensors: Mapping[str, StoredTensor], key: str, context: Context
+    ) -> Iterator["torch.Tensor"]:
+        scale = _tensor_scale(tensors, key, context)
+        return (rows if scale == 1 else rows * scale for rows in tensors[key].pieces_on(device, context))
+
+    def problems(
+        self, added: Iterable[str], tensors: Mapping[str, StoredTensor], context: Context
+    ) -> Iterator[str]:
+        for name, tensor in tensors.items():
+            if tensor.type not in ELEMENT_BYTES and not _decoders_agree(tensor, context):
+                yield f"the gguf package decodes {name} otherwise than quantfleet does"
         for name in sorted(added):
             stem, _, suffix = name.rpartition(".")
             weight = tensors.get(f"{stem}.weight") or tensors.get(f"{stem}.weight[0]")

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from workers.model.by_name import FLAT_PREFIXES, renamed
 from workers.model.model import Model
 from workers.model.specs import Part
 from workers.tensors import ELEMENT_BYTES, ReadRange, StoredTensor, TensorEntry, into_parts, piece_rows
+
+if TYPE_CHECKING:
+    import torch
 
 # By what follows a module's name: a type, a shape, and what fills it.
 Entries = dict[str, tuple[str, tuple[int, ...], Field | tuple[float, ...]]]
@@ -142,7 +145,15 @@ class Safetensors(Container):
         if not (parts := packed_parts(tensors, key)):
             return tensors[key].read_pieces(context)
         matrix = unpack(parts, context)
-        return iter(np.split(matrix, np.cumsum(piece_rows(matrix.shape))[:-1]))
+        return (rows.numpy() for rows in matrix.split(piece_rows(matrix.shape)))
+
+    def decode_on(
+        self, device: "torch.device", tensors: Mapping[str, StoredTensor], key: str, context: Context
+    ) -> Iterator["torch.Tensor"]:
+        if not (parts := packed_parts(tensors, key)):
+            return tensors[key].pieces_on(device, context)
+        matrix = unpack(parts, context, device)
+        return iter(matrix.split(piece_rows(matrix.shape)))
 
     def input_scale(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> float:
         divisor = tensors.get(key.removesuffix("weight") + "input_global_scale")

@@ -1,11 +1,15 @@
 """Reads a matrix as compressed-tensors, ModelOpt and FP8 keep it. It shares no code with the writer."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cluster.outputs import Context
 from workers.tensors import FLOAT_TYPES, StoredTensor, TensorEntry
+
+if TYPE_CHECKING:
+    import torch
 
 WEIGHT_PARTS = (
     "weight",
@@ -19,6 +23,7 @@ WEIGHT_PARTS = (
 )
 INPUT_PARTS = ("input_scale", "input_global_scale")
 _FP8_BLOCK = 128
+_INT4 = np.arange(-8, 8, dtype=np.float32)
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
@@ -55,34 +60,32 @@ def _values(tensor: StoredTensor, context: Context) -> np.ndarray:
     return tensor.read(context)
 
 
-def _nibbles(tensor: StoredTensor, context: Context) -> np.ndarray:
-    """[rows, nibbles], from the lowest bits of each row's first byte on."""
-    pairs = np.frombuffer(tensor.raw(context), np.uint8).reshape(tensor.shape[0], -1)
-    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
+def _bytes(tensor: StoredTensor, context: Context) -> np.ndarray:
+    return np.frombuffer(tensor.raw(context), np.uint8).reshape(tensor.shape[0], -1)
 
 
-def unpack(parts: Mapping[str, StoredTensor], context: Context) -> np.ndarray:
+def unpack(
+    parts: Mapping[str, StoredTensor], context: Context, device: "torch.device | None" = None
+) -> "torch.Tensor":
     """`parts` are one module's tensors, by what follows its name. Returns float32 [rows, columns]."""
+    import torch
+
+    from quantfleet_kernels.decode import decode_fields
+
     stored = parts.get("weight_packed") or parts["weight"]
     scales = _values(parts.get("weight_scale") or parts["weight_scale_inv"], context)
     scales = scales.reshape((*scales.shape, 1, 1)[:2])
-    if stored.type == "F8_E4M3":
-        codes = _values(stored, context)
-    elif stored.type == "U8":
-        codes = _E2M1[_nibbles(stored, context)]
-    else:
-        codes = _nibbles(stored, context).astype(np.float32) - 8
     if "weight_global_scale" in parts:
         scales = scales / parts["weight_global_scale"].read(context).item()
     if "weight_scale_2" in parts:
         scales = scales * parts["weight_scale_2"].read(context).item()
-    down, across = scales.shape
-    blocks = codes.reshape(down, len(codes) // down, across, -1)
-    if points := parts.get("weight_zero_point"):  # Each word holds eight rows.
-        by_row = _nibbles(points, context).reshape(-1, across, 8).swapaxes(1, 2).reshape(-1, across)
-        blocks -= by_row[:down, None, :, None].astype(np.float32) - 8
-    blocks *= scales[:, None, :, None]
-    return codes
+    zero_points, (down, across) = None, scales.shape
+    if words := parts.get("weight_zero_point"):  # Each holds eight rows, from its lowest bits on.
+        pairs = _bytes(words, context)
+        by_row = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, across, 8).swapaxes(1, 2)
+        zero_points = _INT4[by_row.reshape(-1, across)[:down]]
+    points = {"F8_E4M3": _E4M3, "U8": _E2M1}.get(stored.type, _INT4)
+    return decode_fields(_bytes(stored, context), points, scales, zero_points, device or torch.device("cpu"))
 
 
 def packed_parts(tensors: Mapping[str, StoredTensor], name: str) -> dict[str, StoredTensor] | None:
