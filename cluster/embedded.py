@@ -51,14 +51,17 @@ def memory_per_gpu() -> int:
     return settings.size("QUANTFLEET_GPU_MEMORY", str(machine_gpu_memory() or "24GB"))
 
 
-def choose_device() -> str:
+def choose_device(has_gpu: bool | None = None) -> str:
     """The kind of device that will compute, which enters cache keys."""
     chosen = os.environ.get("QUANTFLEET_DEVICE", "").lower() or "auto"
     if chosen not in ("auto", "cpu", "cuda"):
         raise InputError(f"QUANTFLEET_DEVICE is {chosen!r}. Set it to auto, cpu or cuda.")
     if chosen != "auto":
         return chosen
-    has_gpu = sys.modules["ray"].cluster_resources().get("GPU") if ray_is_running() else machine_gpu_memory()
+    if has_gpu is None:
+        has_gpu = bool(
+            sys.modules["ray"].cluster_resources().get("GPU") if ray_is_running() else machine_gpus()
+        )
     return "cuda" if has_gpu else "cpu"
 
 

@@ -30,6 +30,10 @@ class Pool(Protocol):
     def cancel(self, step: Step) -> None: ...
 
 
+def is_inline(address: str | None) -> bool:
+    return (address or "").strip().lower() == INLINE
+
+
 def this_machine() -> Fleet:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return Fleet((Resources(cpus, len(machine_gpus()), psutil.virtual_memory().total),), memory_per_gpu())

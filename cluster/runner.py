@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from cluster.cache import Cache
 from cluster.embedded import embedded_ray, ray_is_running
 from cluster.errors import DamagedBlob, InputError, OutOfMemory, QuantfleetError, Unavailable
 from cluster.graph import Graph, Task
-from cluster.outputs import Done, Ref
+from cluster.outputs import Done, Output, Ref
 from cluster.pool import InlinePool, Pool
 from cluster.prefetch import Prefetcher
 from cluster.schedule import Round, Schedule, Step
@@ -31,7 +31,7 @@ class Observer(Protocol):
     def starting(self, graph: Graph) -> None:
         """Called before the cache is consulted."""
 
-    def planned(self, tasks: Sequence[Task]) -> None:
+    def planned(self, batches: Mapping[Task, list[Output]]) -> None:
         """These are about to run."""
 
     def finished(self, task: Task, done: Done) -> None: ...
@@ -86,7 +86,7 @@ class Runner:
             }
             self.cache.store.each(self.cache.blobs.put, [graph.given[b] for b in self.cache.absent(given)])
             steps = self.schedule.add(waiting := Round(graph), batches)
-            self.observer.planned([step.task for step in steps])
+            self.observer.planned({step.task: step.batch for step in steps})
             if not (self.inline or self.cache.store.is_local):
                 self._prefetcher.add(graph, batches)
             yield waiting
@@ -135,7 +135,7 @@ class Runner:
             self.pool.submit(step, self.schedule.running[step], node, inputs)
         request = fleet.request(Prefetcher.needs)
         while self.schedule.has_room(fleet, request) and (fetch := self._prefetcher.next(len(fleet.nodes))):
-            self.schedule.running[fetch] = request
+            self.schedule.start(fetch, request)
             self.pool.submit(fetch, request, None, {})
 
     def _await_a_task(self) -> None:

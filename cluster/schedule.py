@@ -5,7 +5,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, sub
 
 from cluster.fleet import Fleet, Resources, total
 from cluster.graph import Graph, Needs, Task
@@ -44,6 +44,7 @@ class Schedule:
 
     def __init__(self) -> None:
         self.running: dict[Step, Resources] = {}
+        self._asked = Resources()  # By all of them.
         self.ready: list[Step] = []
         self._makers: dict[str, Step] = {}  # By the key of each output that is on its way.
         self._holders: dict[str | None, list[str]] = defaultdict(list)  # The nodes that read some weights.
@@ -70,7 +71,7 @@ class Schedule:
         return steps
 
     def has_room(self, fleet: Fleet, request: Resources) -> bool:
-        return fleet.capacity.cover(total([request, *self.running.values()]))
+        return fleet.capacity.cover(total([request, self._asked]))
 
     def start_next(self, fleet: Fleet, queued: int = 0) -> tuple[Step, str | None] | None:
         """A step, and the node that it prefers. Up to `queued` steps may wait in Ray for room."""
@@ -80,21 +81,24 @@ class Schedule:
             step = next((s for s in fitting if self._freed in self._holders[s.task.locality]), fitting[0])
             holders = self._holders[step.task.locality]
             node = self._freed if self._freed in holders else next(reversed(holders), None)
-        elif candidates and self._queued(fleet) < (_QUEUED_FOR_AUTOSCALER if fleet.autoscales else queued):
+        elif candidates and self._queues_fewer(fleet, _QUEUED_FOR_AUTOSCALER if fleet.autoscales else queued):
             step, node = candidates[0], None
         else:
             return None
         self.ready.remove(step)
-        self.running[step] = fleet.request(step.needs)
-        step.attempts += 1
+        self.start(step, fleet.request(step.needs))
         return step, node
 
-    def _queued(self, fleet: Fleet) -> int:
+    def start(self, step: Step, request: Resources) -> None:
+        self.running[step], self._asked = request, total([request, self._asked])
+        step.attempts += 1
+
+    def _queues_fewer(self, fleet: Fleet, limit: int) -> bool:
         used = itertools.accumulate(self.running.values(), lambda *both: total(both))
-        return sum(not fleet.capacity.cover(each) for each in used)
+        return limit > 0 and sum(not fleet.capacity.cover(each) for each in used) < limit
 
     def stopped(self, step: Step, ran_on: str | None = None) -> None:
-        del self.running[step]
+        self._asked = Resources(*map(sub, self._asked, self.running.pop(step)))
         self._freed = ran_on
         if ran_on and step.task.locality and ran_on not in self._holders[step.task.locality]:
             self._holders[step.task.locality].append(ran_on)

@@ -3,6 +3,7 @@
 import os
 from pathlib import PurePosixPath
 
+from cluster.blobs import Blob
 from cluster.cache import Cache
 from cluster.errors import InputError
 from cluster.store.marker import StoreLocation, connect_store
@@ -25,11 +26,16 @@ def _plan(recipe: Recipe, kind: Kind, gguf: str | None) -> Plan:
 
 
 def dry_run(
-    recipe: Recipe, *, kind: Kind = "quantize", gguf: str | None = None, store: StoreLocation = None
+    recipe: Recipe,
+    *,
+    kind: Kind = "quantize",
+    gguf: str | None = None,
+    store: StoreLocation = None,
+    address: str | None = None,
 ) -> DryRun:
     """Plan a job from headers alone. It downloads no weights, starts no Ray, and writes nothing."""
     cache = Cache(connect_store(store, for_jobs=True))
-    return preview(_plan(recipe, kind, gguf), cache)
+    return preview(_plan(recipe, kind, gguf), cache, address or os.environ.get("QUANTFLEET_ADDRESS"))
 
 
 def submit(
@@ -62,10 +68,10 @@ def submit_nightly(
     """Build every model of a nightly file. If any fails or is refused, JobFailed is raised after the rest."""
     recipes = load_nightly(os.fspath(path))
     launcher = Launcher(store, address, detach, display)
-    plans, refused = [], []
+    plans, refused, held = [], [], dict[Blob, bytes]()
     for recipe in recipes:
         try:
-            plans.append(_plan(recipe, "quantize", None))
+            plans.append(make_plan(pin(recipe).sharing(held)))
         except InputError as error:
             launcher.display.note(f"{recipe.name} failed: {error}")
             refused.append(NightlyEntry(name=str(recipe.name), status="failed", error=str(error)))
@@ -88,5 +94,6 @@ def retry(
     submission = load_submission(opened, record.job)
     address = address or os.environ.get("QUANTFLEET_ADDRESS") or record.address
     launcher = Launcher(opened.uri, address, detach, display)
-    plans = [make_plan(load_inputs(opened, request)) for request in submission.requests]
+    held: dict[Blob, bytes] = {}
+    plans = [make_plan(load_inputs(opened, request).sharing(held)) for request in submission.requests]
     return launcher.launch(record.kind, record.name, plans, submission.refused, retry_of=record.job)

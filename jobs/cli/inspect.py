@@ -13,6 +13,7 @@ from cluster.store.marker import connect_store
 from jobs import api
 from jobs.cli import options
 from jobs.cli.output import Explained, format_seconds, print_table, printable, say
+from jobs.cli.progress import outlook
 from jobs.cli.reports import print_result
 from jobs.cli.submit import run_and_report
 from jobs.running.results import JobResult
@@ -66,7 +67,8 @@ def status(job: options.Job, store: options.Store = None, as_json: options.Json 
         return
     where = record.address or "embedded Ray"
     print(printable(f"Job {record.job}: {record.kind} {record.name} on {where}"))
-    print(f"Status: {record.status} after {format_seconds(record.seconds)}")
+    ahead = f". {outlook(record)}" if record.is_active and record.building else ""
+    print(printable(f"Status: {record.status} after {format_seconds(record.seconds)}{ahead}"))
     rows = (
         [name, s.ran, s.planned - s.ran, s.cached, format_seconds(s.task_seconds), s.gpu_tasks, len(s.nodes)]
         for name, s in record.stages.items()

@@ -20,7 +20,8 @@ Address = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 Detach = Annotated[bool, Option("--detach", help="Return at once, and leave the job running.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Show the plan. Reads headers only, and changes nothing.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Show the plan and its cost. Reads headers only.")]
+Verbose = Annotated[bool, Option("--verbose", help="With --dry-run, list every tensor.")]
 Job = Annotated[str, Argument(help="A job's id, or its last few characters.")]
 
 Model = Annotated[

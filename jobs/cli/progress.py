@@ -6,31 +6,31 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import (
     BarColumn,
     DownloadColumn,
     MofNCompleteColumn,
     Progress,
-    TaskID,
     TimeRemainingColumn,
 )
 
 from jobs.cli.output import format_seconds, printable, say
+from jobs.running.results import STAGES
 from jobs.tracking.monitor import Display
 from jobs.tracking.records import JobRecord, StageRecord
 
 _LINE_EVERY_SECONDS = 10
 
 
-def time_left(record: JobRecord, stage: StageRecord) -> str:
-    """From the stage's mean task so far, and how many tasks the job has been running at once."""
-    left = stage.planned - stage.ran
-    if not left:
-        return "done"
-    if not stage.ran:
-        return "no estimate yet"
-    at_once = sum(each.task_seconds for each in record.stages.values()) / max(record.seconds, 1)
-    return f"about {format_seconds(stage.task_seconds / stage.ran * left / min(max(at_once, 1), left))} left"
+def outlook(record: JobRecord) -> str:
+    """The models being built, and the whole job's time left."""
+    left = (
+        "no estimate yet"
+        if record.seconds_left is None
+        else f"about {format_seconds(record.seconds_left)} left"
+    )
+    return f"{', '.join(record.building) or record.name}: {left}"
 
 
 def _active(record: JobRecord) -> dict[str, StageRecord]:
@@ -45,28 +45,45 @@ class _Lines(Display):
         say(message)
 
     def show(self, record: JobRecord) -> None:
+        lines = []
         for name, stage in _active(record).items():
             ran, planned, at = self._shown.get(name, (0, 0, 0.0))
-            is_due = stage.ran == stage.planned or time.monotonic() - at > _LINE_EVERY_SECONDS
-            if stage.planned != planned or (stage.ran != ran and is_due):
-                say(f"{name}: {stage.ran}/{stage.planned} tasks, {time_left(record, stage)}")
+            is_done = stage.ran == stage.planned
+            if stage.planned != planned or (
+                stage.ran != ran and (is_done or time.monotonic() - at > _LINE_EVERY_SECONDS)
+            ):
+                lines.append(f"{name}: {stage.ran}/{stage.planned} tasks" + ", done" * is_done)
                 self._shown[name] = (stage.ran, stage.planned, time.monotonic())
+        if lines:
+            say("\n".join(lines) + (f" ({outlook(record)})" if record.building else ""))
 
 
 class _Bars(Display):
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self._bars: dict[str, TaskID] = {}
+        self._bars = {name: progress.add_task(name, left="", visible=False) for name in STAGES}
+        self._whole = progress.add_task("all", left="", visible=False)
 
     def note(self, message: str) -> None:
         self._progress.console.out(printable(message), highlight=False)
 
     def show(self, record: JobRecord) -> None:
-        for name, stage in _active(record).items():
-            if name not in self._bars:
-                self._bars[name] = self._progress.add_task(name, left="")
-            left = time_left(record, stage)
-            self._progress.update(self._bars[name], total=stage.planned, completed=stage.ran, left=left)
+        stages = _active(record)
+        for name in stages.keys() & self._bars.keys():
+            self._progress.update(
+                self._bars[name], total=stages[name].planned, completed=stages[name].ran, visible=True
+            )
+        planned, left = (
+            sum(stage.planned for stage in stages.values()),
+            outlook(record) if record.building else "",
+        )
+        self._progress.update(
+            self._whole,
+            total=planned,
+            completed=record.tasks.ran,
+            left=escape(printable(left)),
+            visible=bool(stages),
+        )
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Plans, results, releases and their differences, as tables."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -11,50 +10,13 @@ from jobs.releases.cards.phrases import data_phrase, source_phrase
 from jobs.releases.cards.tensors import name_patterns
 from jobs.releases.catalog import Listing, Release
 from jobs.releases.diff import Diff, VariantChange
-from jobs.releases.manifest import TensorRecord
 from jobs.releases.markdown import one_line, shortened
 from jobs.releases.outcome import variant_summaries
-from jobs.running.results import DryRun, JobResult, PlannedVariantSummary, VariantSummary
-from jobs.running.summary import kl_change, size_change
+from jobs.running.results import JobResult, VariantSummary
+from jobs.running.summary import NightlySummary, figures, kl_change, size_change
 
 N = TypeVar("N", int, float)
-
-
-def _tensor_row(tensor: TensorRecord) -> list[str]:
-    shape, rule = "x".join(map(str, tensor.shape)), "; fallback: ".join([tensor.rule, *tensor.fallbacks])
-    return [tensor.name, shape, tensor.type, format_size(tensor.size), tensor.method or "-", rule]
-
-
-def _planned_row(variant: PlannedVariantSummary) -> list[object]:
-    size, bits = f"{variant.size:,}", f"{variant.bits_per_weight:.2f}"
-    fallbacks = sum(bool(tensor.fallbacks) for tensor in variant.tensors)
-    types = ", ".join(f"{n} {kind}" for kind, n in Counter(t.type for t in variant.tensors).most_common())
-    return [variant.name, variant.method, size, bits, len(variant.files), fallbacks, types]
-
-
-def print_plan(plan: DryRun) -> None:
-    revision = f" at {plan.revision}" if plan.revision else ""
-    print(printable(f"{plan.name}: {plan.model}{revision}, {plan.parameters:,} parameters"))
-    for line in plan.data:
-        print(printable(line))
-    for variant in plan.variants:
-        print(f"\n{variant.name}")
-        print_table(["tensor", "shape", "type", ">size", "method", "rule"], map(_tensor_row, variant.tensors))
-    for name, reason in plan.dropped_tensors.items():
-        print(printable(f"dropped {name}: {reason}"))
-    if plan.variants:
-        print()
-        titles = ["variant", "method", ">bytes", ">bits/weight", ">files", ">fallbacks", "types"]
-        print_table(titles, map(_planned_row, plan.variants))
-    if plan.stages:
-        print()
-        rows = ([name, counts.to_run, counts.cached] for name, counts in plan.stages.items())
-        print_table(["stage", ">to run", ">cached"], rows)
-    if not plan.cache_is_known:
-        print(
-            "The cache is unknown until the source is hashed and the text tokenized, so fewer tasks may run."
-        )
-    print_warnings(plan.warnings)
+_GATES = ("gates passed", "failed", "not run")
 
 
 def print_variants(variants: Sequence[VariantSummary], folder: str) -> None:
@@ -71,13 +33,28 @@ def print_variants(variants: Sequence[VariantSummary], folder: str) -> None:
     print_table(["variant", ">size", ">bits/weight", ">KL", ">same top", "file"], rows)
 
 
+def _gates(variant: VariantSummary) -> list[str]:
+    statuses = ("passed", "failed", "not run")
+    return [", ".join(name for name, its in variant.gates.items() if its == each) or "-" for each in statuses]
+
+
+def _print_nightly(result: JobResult) -> None:
+    summary = NightlySummary(job=str(result.job), models=result.models)
+    print(summary.headline)
+    rows = ([e.name, e.status, e.release or (e.error or "").split("\n")[0]] for e in result.models)
+    print_table(["model", "status", "release, or why not"], rows)
+    if variants := [[e.name, v.name, *figures(v), *_gates(v)] for e in result.models for v in e.variants]:
+        print_table(["model", "variant", ">size", ">change", ">KL", ">change", *_GATES], variants)
+    print_warnings([f"{entry.name}: {warning}" for entry in result.models for warning in entry.warnings])
+
+
 def print_result(result: JobResult) -> None:
     if result.models:
-        rows = ([e.name, e.status, e.release or (e.error or "").split("\n")[0]] for e in result.models)
-        print_table(["model", "status", "release, or why not"], rows)
-        print_warnings([f"{entry.name}: {warning}" for entry in result.models for warning in entry.warnings])
+        _print_nightly(result)
     if result.variants:
         print_variants(result.variants, result.release or "")
+    if judged := [[variant.name, *_gates(variant)] for variant in result.variants if variant.gates]:
+        print_table(["variant", *_GATES], judged)
     for file in result.files:
         print(printable(f"Wrote {file}"))
     if result.release and not result.files:

@@ -15,8 +15,10 @@ from jobs import api
 from jobs.cli import options
 from jobs.cli.options import takes
 from jobs.cli.output import Explained, say
+from jobs.cli.plans import print_estimate, print_plan
 from jobs.cli.progress import progress_display
-from jobs.cli.reports import print_plan, print_result
+from jobs.cli.reports import print_result
+from jobs.estimates.estimate import combined
 from jobs.planner.request import Kind
 from jobs.policy.mixes import MIXES
 from jobs.policy.schemes import SCHEMES
@@ -71,16 +73,16 @@ def _submit(
     kind: Kind, recipe: str | None, store: str | None, dry_run: bool, as_json: bool, **flags: Any
 ) -> None:
     """Plan or run one job. Takes all of a command's arguments; those left over override the recipe."""
-    address, detach = flags.pop("address"), flags.pop("detach")
+    address, detach, verbose = flags.pop("address"), flags.pop("detach"), flags.pop("verbose")
     gguf, output = flags.pop("gguf", None), flags.pop("output", None)
     given = {flag: value for flag, value in flags.items() if value is not False and value != []}
     settings = load_recipe(recipe, **{_RECIPE_KEYS.get(flag, flag): value for flag, value in given.items()})
     if dry_run:
-        plan = api.dry_run(settings, kind=kind, gguf=gguf, store=store)
+        plan = api.dry_run(settings, kind=kind, gguf=gguf, store=store, address=address)
         if as_json:
             print(plan.model_dump_json())
         else:
-            print_plan(plan)
+            print_plan(plan, verbose)
         return
     if output and detach:
         raise InputError("--output waits for the job, so it cannot go with --detach.")
@@ -133,6 +135,7 @@ def quantize(
     address: options.Address = None,
     detach: options.Detach = False,
     dry_run: options.DryRun = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
     """Quantize a model, measure each variant, and publish a release.
@@ -161,6 +164,7 @@ def imatrix(
     address: options.Address = None,
     detach: options.Detach = False,
     dry_run: options.DryRun = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
     """Collect an importance matrix, and write it in both of llama.cpp's forms.
@@ -184,6 +188,7 @@ def evaluate(
     address: options.Address = None,
     detach: options.Detach = False,
     dry_run: options.DryRun = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure anyone's GGUF file against the model that it was made from.
@@ -207,6 +212,7 @@ def repack(
     address: options.Address = None,
     detach: options.Detach = False,
     dry_run: options.DryRun = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
     """Rename or drop tensors of any safetensors checkpoint, and prove the rest unchanged.
@@ -227,6 +233,7 @@ def nightly(
     address: options.Address = None,
     detach: options.Detach = False,
     dry_run: options.DryRun = False,
+    verbose: options.Verbose = False,
     as_json: options.Json = False,
 ) -> None:
     """Rebuild whatever has changed in a matrix of models. Exits 1 if a model fails, else 3 if one is refused.
@@ -237,12 +244,16 @@ def nightly(
     """
     if not dry_run:
         run_and_report(partial(api.submit_nightly, file, address=address, detach=detach), store, as_json)
-    plans = [api.dry_run(recipe, store=store) for recipe in load_nightly(file)]
+    plans = [api.dry_run(recipe, store=store, address=address) for recipe in load_nightly(file)]
+    whole = combined([plan.estimate for plan in plans])
     if as_json:
         tasks = {"ran": 0, "cached": sum(plan.tasks.cached for plan in plans)}
         models = [plan.model_dump(mode="json") for plan in plans]
         planned = {"job": None, "status": "planned", "release": None, "tasks": tasks, "models": models}
-        print(json.dumps(planned))
+        print(json.dumps(planned | {"estimate": whole.model_dump(mode="json")}))
     else:
         for plan in plans:
-            print_plan(plan)
+            print_plan(plan, verbose)
+            print()
+        print("The whole nightly, if its models did not overlap")
+        print_estimate(whole)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cluster.cache import Cache
 from cluster.graph import Task
-from cluster.outputs import Ref
+from cluster.outputs import Output, Ref
 from jobs.graphs.draft import Draft
 from jobs.graphs.exports import Exported, add_export, add_imatrix_files
 from jobs.graphs.ingest import add_candidate, add_source
@@ -41,10 +41,10 @@ class JobGraph:
         """The plan's, with the mix for each target size once that is measured."""
         return [export.variant for export in self.exports.values()]
 
-    def tasks_to_run(self) -> list[Task]:
+    def to_run(self) -> dict[Task, list[Output]]:
         """At most these, if the draft is still an estimate."""
         draft = self.draft
-        return list(draft.graph.missing([*draft.waiting, *draft.later, *self.targets], draft.cache))
+        return draft.graph.missing([*draft.waiting, *draft.later, *self.targets], draft.cache)
 
 
 def draft_job(plan: Plan, cache: Cache, device: str) -> JobGraph:

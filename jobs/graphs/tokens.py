@@ -49,7 +49,7 @@ def _tokenized(draft: Draft, corpus: Corpus) -> Windows | None:
     output = TokenizeText(
         texts=tuple(
             Text(
-                content=draft.graph.give(text.encode()),
+                content=draft.graph.give(text),
                 parse_special=draft.recipe.parse_special or chats,
                 weight=weight,
             )
@@ -106,7 +106,8 @@ def _sharded(draft: Draft, corpus: Corpus, windows: Windows | None) -> Tokens:
     if windows is None:
         identity = repr(corpus)
         shards = [
-            stand_in(f"{start} {identity}", 4 * each * corpus.width) for start in range(0, corpus.count, each)
+            stand_in(f"{start} {identity}", 4 * min(each, corpus.count - start) * corpus.width)
+            for start in range(0, corpus.count, each)
         ]
         return Tokens(corpus, shards, None)
     return Tokens(corpus, [draft.graph.give(shard) for shard in windows.shards(each)], windows)

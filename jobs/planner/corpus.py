@@ -23,7 +23,8 @@ class Corpus:
     width: int
     count: int
     files: tuple[DataFile, ...] = ()
-    texts: tuple[str, ...] = field(default=(), compare=False, repr=False)  # Each file's, with chats rendered.
+    # Each file's, with chats rendered. As UTF-8, so that models with one text file share its bytes.
+    texts: tuple[bytes, ...] = field(default=(), compare=False, repr=False)
     has_chats: tuple[bool, ...] = ()
     weights: tuple[float, ...] = ()
     prompts: tuple[tuple[int, ...], ...] = ()
@@ -71,12 +72,12 @@ def _render_row(model: Model, line: bytes, path: str) -> str:
         ) from None
 
 
-def _text_of(inputs: Inputs, model: Model, path: str, purpose: Purpose, tokens: int) -> tuple[str, bool]:
+def _text_of(inputs: Inputs, model: Model, path: str, purpose: Purpose, tokens: int) -> tuple[bytes, bool]:
     """A file's text, and whether it has chats. Of many rows, only enough are rendered."""
     file = inputs.request.texts[path]
     content = inputs.contents[file.content]
     if not file.has_rows:
-        return content.decode(), False
+        return content, False
     lines = content.split(b"\n")[:-1]
     # Templates may leave out much of a row, such as its tools.
     typical = sum(len(_render_row(model, line, path)) for line in lines[:16]) / max(len(lines[:16]), 1)
@@ -84,7 +85,7 @@ def _text_of(inputs: Inputs, model: Model, path: str, purpose: Purpose, tokens: 
     step = len(lines) / max(count, 1) if purpose == "calibration" else 1
     chosen = [lines[int(number * step)] for number in range(count)]
     text = "".join(_render_row(model, line, path) for line in chosen)
-    return text, any("messages" in json.loads(line)[1] for line in chosen)
+    return text.encode(), any("messages" in json.loads(line)[1] for line in chosen)
 
 
 def plan_corpus(
@@ -101,7 +102,7 @@ def plan_corpus(
     files = tuple(inputs.request.texts[path] for path in paths)
     texts, has_chats = zip(*(_text_of(inputs, model, path, purpose, wanted) for path in paths), strict=True)
     available = sum(
-        _count_tokens(model, text, wanted, recipe.parse_special or chats)
+        _count_tokens(model, text.decode(), wanted, recipe.parse_special or chats)
         for text, chats in zip(texts, has_chats, strict=True)
     )
     least = min(count, 2) * width
@@ -115,8 +116,8 @@ def plan_corpus(
 
 def shares_text(calibration: Corpus, evaluation: Corpus) -> bool:
     """Whether passages from the part of the evaluation text that is used are in the calibration text."""
-    seen = join_texts(calibration.texts)
-    scored = join_texts(evaluation.texts)[: evaluation.tokens * CHARACTERS_PER_TOKEN // 4]
+    seen, scored = (join_texts([text.decode() for text in each.texts]) for each in (calibration, evaluation))
+    scored = scored[: evaluation.tokens * CHARACTERS_PER_TOKEN // 4]
     starts = range(0, max(len(scored) - _PASSAGE, 1), max(_PASSAGE, len(scored) // 64))
     passages = (scored[start : start + _PASSAGE] for start in starts)
     found = [passage in seen for passage in passages if len(set(passage)) > 4]

@@ -50,6 +50,12 @@ class Inputs:
     request: Request
     contents: dict[Blob, bytes]  # Every blob that the request names.
 
+    def sharing(self, held: dict[Blob, bytes]) -> "Inputs":
+        """The same, with one copy of whatever the other models of a nightly read too."""
+        return Inputs(
+            self.request, {blob: held.setdefault(blob, data) for blob, data in self.contents.items()}
+        )
+
 
 def _with_rules_from_file(settings: S) -> S:
     if not (path := settings.tensor_type_file):

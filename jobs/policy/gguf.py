@@ -35,7 +35,7 @@ class GgufPolicy:
             matched = [slot for slot in slots if rule.pattern.search(slot.name)]
             if not matched:
                 names = [name for slot in slots for name in (stem_of(slot.name), slot.name)]
-                advice = "Rules search GGUF names, which --dry-run lists."
+                advice = "Rules search GGUF names, which --dry-run --verbose lists."
                 raise matches_nothing(f"The rule {rule}", rule.pattern.pattern, names, advice)
             if rule.type not in FORMATS:
                 raise InputError(

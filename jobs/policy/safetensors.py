@@ -75,7 +75,9 @@ class SafetensorsPolicy:
             )
         matched = [name for name in self.specs if self._matches(rule, name)]
         if not matched:
-            advice = f"Rules for {self.variant} search the checkpoint's names, which --dry-run lists."
+            advice = (
+                f"Rules for {self.variant} search the checkpoint's names, which --dry-run --verbose lists."
+            )
             raise matches_nothing(f"The rule {rule}", rule.pattern.pattern, self.specs, advice)
         if rule.type == own_type and not any(self._can_quantize(self.specs[name]) for name in matched):
             raise InputError(

@@ -33,7 +33,8 @@ def variant_summaries(manifest: Manifest, uri: str, previous: Manifest | None = 
             if is_comparable and old.quality and new.quality:
                 changes["kl_change"] = new.quality.kl_mean - old.quality.kl_mean
         summary = variant_summary(new.name, new.files, new.bits_per_weight, new.quality, f"{uri}/")
-        summaries.append(summary.model_copy(update=changes))
+        gates = {check.name: check.status for check in new.checks}
+        summaries.append(summary.model_copy(update={**changes, "gates": gates}))
     return summaries
 
 

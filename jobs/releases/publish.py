@@ -62,7 +62,7 @@ def add_placements(
         if entry is None or entry.size != file.size:
             label = file.path if file.size > _SMALL_FILE or file.path.endswith(".gguf") else "small files"
             source = makers.get(file.sha256) or Blob(sha256=file.sha256, size=file.size)
-            output = PlaceFile(file=source, sha256=file.sha256, destination=key)
+            output = PlaceFile(file=source, sha256=file.sha256, size=file.size, destination=key)
             refs.append(graph.add(output, Task("publish", label, needs.COPYING)))
     return refs
 

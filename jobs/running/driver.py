@@ -2,7 +2,12 @@
 
 from cluster.blobs import Blob
 from cluster.embedded import choose_device
+from cluster.graph import Task
+from cluster.outputs import Output
 from cluster.runner import Runner, Work
+from jobs.estimates.estimate import estimate
+from jobs.estimates.rates import START_SECONDS, Paces, measured_paces
+from jobs.estimates.work import Costs
 from jobs.graphs.job import JobGraph, draft_job
 from jobs.graphs.tokens import keep_written_text
 from jobs.planner.plan import Plan
@@ -14,18 +19,43 @@ from jobs.releases.publish import add_placements, latest_manifest, publish, wait
 from jobs.running.repack import run_repack
 from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
+from jobs.tracking.tally import Outlook
 
 
-def _settle(plan: Plan, runner: Runner) -> Work[JobGraph]:
+def _look_ahead(built: JobGraph, runner: Runner, monitor: Monitor) -> None:
+    """Learn now, not after hours, that a later stage cannot run here, and how long all will take."""
+    if not (batches := built.to_run()):
+        return
+    runner.check_fits(batches)
+    if monitor.device is None:
+        monitor.device = built.draft.device
+        monitor.tally.paces = measured_paces(runner.cache.store, monitor.device, monitor.address)
+    assumed = estimate(built, batches, runner.pool.fleet, Paces(), is_serial=runner.inline)
+    seconds = {name: stage.task_seconds for name, stage in assumed.stages.items()}
+    at_once = max(sum(seconds.values()) / max(assumed.seconds - START_SECONDS, 1), 1)
+    monitor.tally.expect(built.draft.graph.model, Outlook(seconds, at_once))
+
+
+def _draft(plan: Plan, device: str, runner: Runner, monitor: Monitor) -> JobGraph:
+    built = draft_job(plan, runner.cache, device)
+    costs, is_local = Costs(built), runner.cache.store.is_local
+
+    def price(task: Task, batch: list[Output]) -> float:
+        work = costs.of(batch)
+        fetched = None if is_local else sum(work.reads.values())
+        return work.seconds(runner.pool.fleet.request(task.needs).cpus, fetched=fetched)
+
+    monitor.tally.prices[built.draft.graph.model] = price
+    return built
+
+
+def _settle(plan: Plan, runner: Runner, monitor: Monitor) -> Work[JobGraph]:
     """Run what the keys of later tasks depend on, until a draft holds no estimates."""
     device = choose_device()
-    built = draft_job(plan, runner.cache, device)
-    if built.draft.waiting:
-        # Learn now, not after hours, that a later stage cannot run here.
-        runner.check_fits(built.tasks_to_run())
+    _look_ahead(built := _draft(plan, device, runner, monitor), runner, monitor)
     while built.draft.waiting:
         yield from runner.make(built.draft.graph, built.draft.waiting)
-        built = draft_job(plan, runner.cache, device)
+        built = _draft(plan, device, runner, monitor)
     return built
 
 
@@ -69,9 +99,9 @@ def _publish_report(built: JobGraph, runner: Runner, monitor: Monitor) -> Work[J
 
 
 def _run_graph(plan: Plan, runner: Runner, monitor: Monitor) -> Work[JobResult]:
-    built = yield from _settle(plan, runner)
+    built = yield from _settle(plan, runner, monitor)
     keep_written_text(built.draft, built.evaluation)
-    monitor.tally.know(built.draft.graph.tasks())
+    monitor.tally.know(built.draft.graph.model, built.draft.graph.tasks())
     yield from runner.make(built.draft.graph, built.targets)
     finish = _publish_release if plan.inputs.request.kind == "quantize" else _publish_report
     return (yield from finish(built, runner, monitor))
@@ -81,5 +111,8 @@ def build(plan: Plan, runner: Runner, monitor: Monitor) -> Work[JobResult]:
     if plan.repack:
         result = run_repack(plan, plan.repack, runner.cache.store, monitor)
     else:
-        result = yield from _run_graph(plan, runner, monitor)
+        try:
+            result = yield from _run_graph(plan, runner, monitor)
+        finally:
+            monitor.tally.end(plan.inputs.request.name)
     return result.model_copy(update={"warnings": plan.warnings + result.warnings})

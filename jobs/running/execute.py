@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+from cluster.blobs import Blob
 from cluster.cache import Cache
 from cluster.errors import QuantfleetError
 from cluster.pool import INLINE
@@ -59,9 +60,14 @@ def _conclude_nightly(store: Store, job: str, entries: list[NightlyEntry]) -> Jo
 def _run(record: JobRecord, runner: Runner, monitor: Monitor, made: Sequence[Plan]) -> JobResult:
     store = runner.cache.store
     submission = load_submission(store, record.job)
+    held: dict[Blob, bytes] = {}
+    monitor.tally.unbegun = len(submission.requests)
 
     def build_model(index: int) -> Work[JobResult]:
-        plan = made[index] if made else make_plan(load_inputs(store, submission.requests[index]))
+        monitor.tally.unbegun -= 1
+        plan = (
+            made[index] if made else make_plan(load_inputs(store, submission.requests[index]).sharing(held))
+        )
         return build(plan, runner, monitor)
 
     def build_entry(index: int, name: str) -> Work[NightlyEntry]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cluster.documents import now
 from cluster.errors import InputError
-from cluster.pool import INLINE
+from cluster.pool import INLINE, is_inline
 from cluster.ray_jobs import RayJobs
 from cluster.store.marker import StoreLocation, connect_store
 from jobs.planner.plan import Plan
@@ -28,7 +28,7 @@ class Launcher:
         self, store: StoreLocation, address: str | None, detach: bool, display: Display | None
     ) -> None:
         address = address or os.environ.get("QUANTFLEET_ADDRESS")
-        self.is_inline = (address or "").strip().lower() == INLINE
+        self.is_inline = is_inline(address)
         address = None if self.is_inline else address
         if address and not (store or os.environ.get("QUANTFLEET_STORE")):
             raise InputError(

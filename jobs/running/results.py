@@ -7,6 +7,7 @@ from cluster.errors import QuantfleetError
 from jobs.releases.manifest import TensorRecord
 
 Status = Literal["pending", "running", "succeeded", "refused", "failed", "cancelled", "lost"]
+STAGES = ("ingest", "calibrate", "collect", "weigh", "quantize", "export", "verify", "evaluate", "publish")
 REFUSED = 3  # The exit code when a gate refuses a release.
 
 
@@ -26,6 +27,7 @@ class VariantSummary(Value):
     # Against the previous release. None if it lacks the variant or, for KL, was measured on other text.
     size_change: int | None = None
     kl_change: float | None = None
+    gates: dict[str, str] = {}  # Each check's status: passed, failed or not run.
 
 
 class NightlyEntry(Value):
@@ -76,6 +78,28 @@ class StageCounts(Value):
     cached: int
 
 
+class StageEstimate(Value):
+    task_seconds: float
+    is_measured: bool  # Whether the store's earlier jobs corrected the assumed rates.
+
+
+class Estimate(Value):
+    """Of the tasks that the cache lacks. Sizes are in bytes."""
+
+    seconds: float = 0
+    gpu_hours: float = 0  # Shares of GPUs, for as long as tasks hold them.
+    store_bytes: int = 0  # Added to the store, with the release.
+    store_objects: int = 0
+    moved_bytes: int = 0  # To and from the store.
+    # The most that one task asks for. Disk is beside the node's cache.
+    node_memory: int = 0
+    gpu_memory: int = 0
+    node_disk: int = 0
+    cpus: int = 1  # Of the nodes that the time is for.
+    gpus: int = 0
+    stages: dict[str, StageEstimate] = {}
+
+
 class DryRun(Value):
     job: None = None
     status: Literal["planned"] = "planned"
@@ -91,4 +115,5 @@ class DryRun(Value):
     stages: dict[str, StageCounts]
     # False until the source is hashed and the text is tokenized. Fewer tasks may then run than are listed.
     cache_is_known: bool
+    estimate: Estimate = Estimate()
     warnings: list[str]

@@ -39,7 +39,7 @@ def kl_change(change: float) -> str:
     return f"{change:+.5f}" if change else "same"
 
 
-def _figures(variant: VariantSummary) -> tuple[str, str, str, str]:
+def figures(variant: VariantSummary) -> tuple[str, str, str, str]:
     size = format_size(variant.size)
     grown = "new" if variant.size_change is None else size_change(variant.size_change)
     if variant.kl_mean is None:
@@ -60,7 +60,7 @@ def summary_page(summary: NightlySummary) -> str:
         [e.name, e.status, code((e.release or "").rpartition("/")[2]), code(e.previous or "")]
         for e in entries
     )
-    variants = ([e.name, v.name, *_figures(v)] for e in entries for v in e.variants)
+    variants = ([e.name, v.name, *figures(v)] for e in entries for v in e.variants)
     return page(
         f"# {text(summary.headline)}",
         table(["Model", "Status", "Release", "Compared with"], models),
@@ -75,7 +75,7 @@ def _message(summary: NightlySummary) -> str:
     for entry in summary.by_urgency:
         if entry.status != "unchanged":
             lines.append(f"{entry.name}: {entry.status}" + (f". {_gist(entry.error)}" if entry.error else ""))
-            lines += ["    {}: {} ({}), KL {} ({})".format(v.name, *_figures(v)) for v in entry.variants]
+            lines += ["    {}: {} ({}), KL {} ({})".format(v.name, *figures(v)) for v in entry.variants]
     shown = lines[:_MAX_MESSAGE_LINES] + (["…"] if lines[_MAX_MESSAGE_LINES:] else [])
     return html.escape("\n".join([summary.headline, *shown]), quote=False)  # Slack reads <...> as a command.
 

@@ -4,8 +4,7 @@ import os
 import re
 import threading
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Self
 
@@ -13,18 +12,18 @@ from cluster import settings
 from cluster.documents import now
 from cluster.errors import QuantfleetError
 from cluster.graph import Graph, Task
-from cluster.outputs import Done
+from cluster.outputs import Done, Output
 from cluster.store import Store
 from jobs.running.results import JobResult
 from jobs.tracking.records import (
     JobRecord,
     Lease,
-    StageRecord,
     is_cancelled,
     job_key,
     log_part_key,
     save_record,
 )
+from jobs.tracking.tally import Tally
 
 _REFRESH_SECONDS = 0.5
 
@@ -51,47 +50,10 @@ def without_secrets(text: str) -> str:
     return text
 
 
-class Tally:
-    """Counts, for each stage, the tasks that ran and those that the cache spared."""
-
-    def __init__(self) -> None:
-        self._known: dict[Task, None] = {}
-        self._planned: set[Task] = set()
-        self._pending: set[Task] = set()
-        self._done: list[tuple[Task, Done]] = []  # A task may run again in a later draft, for other outputs.
-
-    def know(self, tasks: Sequence[Task]) -> None:
-        self._known |= dict.fromkeys(tasks)
-
-    def plan(self, tasks: Sequence[Task]) -> None:
-        self._planned.update(tasks)
-        self._pending.update(tasks)
-
-    def finish(self, task: Task, done: Done) -> None:
-        self._pending.discard(task)
-        self._done.append((task, done))
-
-    def stages(self) -> dict[str, StageRecord]:
-        planned = Counter(task.stage for task in self._pending)
-        planned.update(task.stage for task, _ in self._done)
-        cached = Counter(task.stage for task in self._known if task not in self._planned)
-        records = {}
-        for stage in dict.fromkeys([*(task.stage for task in self._known), *planned]):
-            done = [done for task, done in self._done if task.stage == stage]
-            records[stage] = StageRecord(
-                planned=planned[stage],
-                ran=len(done),
-                cached=cached[stage],
-                task_seconds=round(sum(each.seconds for each in done), 3),
-                gpu_tasks=sum(each.gpus > 0 for each in done),
-                nodes=sorted({each.node[:12] for each in done}),
-            )
-        return records
-
-
 class Monitor:
     def __init__(self, store: Store, record: JobRecord, display: Display) -> None:
         self.job, self.tally = record.job, Tally()
+        self.address, self.device = record.address, record.device
         self._store, self._display, self._pending = store, display, record
         self._heartbeat_seconds = settings.seconds("QUANTFLEET_HEARTBEAT", 2)
         update = {"status": "running", "started": now(), "lost_after_seconds": 30 * self._heartbeat_seconds}
@@ -168,8 +130,8 @@ class Monitor:
         blobs = {blob.sha256 for node in graph.nodes.values() for blob in node.blobs}
         self.extend_lease(results=set(graph.nodes), blobs=blobs)
 
-    def planned(self, tasks: Sequence[Task]) -> None:
-        self.tally.plan(tasks)
+    def planned(self, batches: Mapping[Task, list[Output]]) -> None:
+        self.tally.plan(batches)
         self._refresh()
 
     def finished(self, task: Task, done: Done) -> None:
@@ -177,7 +139,9 @@ class Monitor:
         self.log(f"{task}: {done.seconds:.1f} s on node {done.node[:12]}")
 
     def _refresh(self) -> None:
-        self._record = self._record.model_copy(update={"stages": self.tally.stages(), "heartbeat": now()})
+        progress = {"stages": self.tally.stages(), "seconds_left": self.tally.seconds_left()}
+        building = {"building": list(self.tally.prices), "device": self.device}
+        self._record = self._record.model_copy(update={**progress, **building, "heartbeat": now()})
         self._display.show(self._record)
         self._refreshed_at = time.monotonic()
 

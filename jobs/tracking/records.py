@@ -21,6 +21,7 @@ class StageRecord(Value):
     ran: int
     cached: int
     task_seconds: float
+    expected_seconds: float = 0  # What the assumed rates gave the same tasks. Later estimates learn from it.
     gpu_tasks: int
     nodes: list[str]
 
@@ -38,6 +39,9 @@ class JobRecord(Document):
     heartbeat: datetime
     lost_after_seconds: float  # Without a heartbeat. A killed driver cannot record its own end.
     stages: dict[str, StageRecord] = {}
+    device: str | None = None
+    building: list[str] = []  # The models that have tasks under way.
+    seconds_left: float | None = None
     result: JobResult | None = None
 
     @property
@@ -59,7 +63,8 @@ class JobRecord(Document):
 
     def ending(self, result: JobResult) -> "JobRecord":
         result = result.model_copy(update={"tasks": self.tasks})
-        return self.model_copy(update={"status": result.status, "ended": now(), "result": result})
+        ended = {"status": result.status, "ended": now(), "result": result}
+        return self.model_copy(update={**ended, "building": [], "seconds_left": None})
 
 
 class Lease(Document):

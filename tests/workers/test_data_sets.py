@@ -73,7 +73,7 @@ def rendered(model, tmp_path):
         recipe = jobs.load_recipe(
             model=str(model), calibration=str(tmp_path / name), window_tokens=32, eval_tokens=0
         )
-        return make_plan(pin(recipe)).calibrations[0].texts[0]
+        return make_plan(pin(recipe)).calibrations[0].texts[0].decode()
 
     return text_of
 

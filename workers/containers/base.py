@@ -156,5 +156,5 @@ class Container(Value):
     def problems(
         self, added: Iterable[str], tensors: Mapping[str, StoredTensor], context: Context
     ) -> Iterable[str]:
-        """Why the runtime would refuse or misread a file. `added` are the entries beside the source's tensors."""
+        """Why the runtime would refuse or misread a file. `added` are the entries that the source lacks."""
         return ()

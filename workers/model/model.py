@@ -19,6 +19,8 @@ from workers.tokenizer import SourceTokenizer
 if TYPE_CHECKING:
     from workers.model.description import Description
 
+_ACTIVE_EXPERTS_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -94,6 +96,13 @@ class Model:
     @cached_property
     def experts(self) -> int:
         return 1 + max((spec.expert or 0 for spec in self.tensors), default=0)
+
+    @cached_property
+    def active_experts(self) -> int:
+        """How many each token meets. Only estimates use it, so where the config is silent, eight will do."""
+        config = self.description.config if self.can_run else None
+        stated = (getattr(config, key, None) for key in _ACTIVE_EXPERTS_KEYS)
+        return min(next((each for each in stated if isinstance(each, int) and each > 0), 8), self.experts)
 
     @cached_property
     def queries_per_key(self) -> int:

@@ -29,6 +29,7 @@ class PlaceFile(Output):
 
     file: Blob | Ref  # A Ref's result is a StoredFile.
     sha256: str
+    size: int
     destination: str
 
     def make(self, context: Context) -> Value:

@@ -1,0 +1,1 @@
+"""One model of cost: what a job will take, before it runs and while it does."""
