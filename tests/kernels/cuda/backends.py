@@ -24,9 +24,30 @@ def require_triton():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("triton is not installed")
 
 
+def _patch_the_language_once_a_launch():
+    """The interpreter does it again for every call of a device function, which is 40% of its time."""
+    from triton.runtime import interpreter
+
+    patched, launch, kind = set(), interpreter.InterpretedFunction.run, interpreter.InterpretedFunction
+
+    def run(kernel, *arguments, **named):
+        patched.clear()
+        return launch(kernel, *arguments, **named)
+
+    def call(function, *arguments, **named):
+        if function.fn.__module__ not in patched:
+            patched.add(function.fn.__module__)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*arguments, **named)
+
+    kind.run, kind.__call__ = run, call
+
+
 def _set_up(environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
+    if environment["TRITON_INTERPRET"] == "1":
+        _patch_the_language_once_a_launch()
 
 
 @contextmanager

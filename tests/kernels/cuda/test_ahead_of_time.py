@@ -15,9 +15,12 @@ COVERING = ["Q4_1", "Q4_K", "IQ4_XS", "NVFP4", "INT4_ASYM_G128", "INT4_G64"]
 
 
 @pytest.fixture(scope="module")
-def compiler(tmp_path_factory):
-    cache = tmp_path_factory.mktemp("triton")
-    with backends.triton_process(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(cache)) as call:
+def compiler(pytestconfig):
+    """Triton's cache is keyed by source, constants, target and compiler, so only what changed is compiled."""
+    cache = str(pytestconfig.cache.mkdir("triton"))
+    with backends.triton_process(
+        TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache, TRITON_DISABLE_LINE_INFO="1"
+    ) as call:
         yield call
 
 
