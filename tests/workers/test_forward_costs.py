@@ -25,6 +25,7 @@ ATTENTIONS = {
     "llama": "grouped queries",
     "mistral": "a sliding window",
     "gemma2": "a soft cap",
+    "gemma4_text": "keys and values shared between blocks",
     "gpt_oss": "sinks",
     "llama4_text": "chunks",
     "deepseek_v3": "keys wider than values",
@@ -49,10 +50,6 @@ def window(length):
     return torch.randint(100, (1, length), generator=torch.Generator().manual_seed(1))
 
 
-def embedded(model, length):
-    return model.get_input_embeddings()(window(length)).requires_grad_()
-
-
 class Largest(TorchDispatchMode):
     elements = 0
 
@@ -66,8 +63,9 @@ class Largest(TorchDispatchMode):
 @pytest.mark.parametrize("family", ATTENTIONS)
 def test_bands_give_what_whole_attention_gives_forward_and_back(family, monkeypatch):
     def run(model):
-        logits = model(inputs_embeds=(inputs := embedded(model, 600)), use_cache=False).logits
-        return logits, torch.autograd.grad(logits.square().sum(), inputs)[0]
+        table = model.get_input_embeddings().weight.requires_grad_()
+        logits = model(input_ids=window(600), use_cache=False).logits
+        return logits, torch.autograd.grad(logits.square().sum(), table)[0]
 
     with random_model(family) as model:
         in_bands = run(model)
@@ -80,7 +78,7 @@ def test_bands_give_what_whole_attention_gives_forward_and_back(family, monkeypa
 def test_the_largest_tensor_grows_linearly_even_where_no_fused_kernel_fits(family):
     def largest(model, length):
         with sdpa_kernel(SDPBackend.MATH), Largest() as seen:
-            model(input_ids=window(length), use_cache=False, logits_to_keep=1)
+            model.base_model(input_ids=window(length), use_cache=False)
         return seen.elements
 
     with random_model(family) as model:
@@ -97,8 +95,9 @@ def test_a_window_of_8192_tokens_makes_no_square_and_keeps_none_for_its_gradient
     with random_model(
         "gemma2", num_hidden_layers=2, layer_types=["sliding_attention", "full_attention"]
     ) as model:
+        model.get_input_embeddings().weight.requires_grad_()
         with Largest() as seen, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            logits = model(inputs_embeds=embedded(model, 8192), use_cache=False, logits_to_keep=1).logits
+            logits = model(input_ids=window(8192), use_cache=False, logits_to_keep=1).logits
         assert logits.isfinite().all()
     assert seen.elements <= model.config.num_attention_heads * 256 * 8192
     assert 0 < sum(kept.values()) < 8192**2

@@ -1,4 +1,4 @@
-"""Attention in memory that is linear in the window: the family's own function, on a band of queries at a time.
+"""Attention in memory that is linear in the window: the family's own function, on a band of queries at once.
 
 So grouped queries, soft caps, sinks and the shapes of masks stay transformers' own.
 """
@@ -14,10 +14,11 @@ from torch.utils.checkpoint import checkpoint
 
 LONGEST_WHOLE_WINDOW = 512
 _BAND = 256  # Queries.
+_EVERYTHING = (slice(None), slice(0, None))
 
 
 class LazyMask(Tensor):
-    """Stands for a window's mask, [batch, 1, tokens, tokens]. A family that computes with it gets it whole."""
+    """A window's mask, [batch, 1, tokens, tokens], made in parts. A family that uses it gets it whole."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     part: Callable[[range, range], Tensor]  # The mask of these queries and keys.
@@ -34,8 +35,14 @@ class LazyMask(Tensor):
     def whole(self) -> Tensor:
         return self.part(range(self.shape[2]), range(self.shape[3]))
 
+    def __getitem__(self, index: Any) -> Tensor:
+        """Gemma 4 takes a slice that leaves everything."""
+        indices = index if isinstance(index, tuple) else (index,)
+        is_all = all(isinstance(each, slice) and each in _EVERYTHING for each in indices)
+        return self if is_all else self.whole[index]
+
     @classmethod
-    def __torch_dispatch__(cls, function: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, function: Any, _: Any, arguments: Any = (), named: Any = None) -> Any:
         arguments, named = tree_map_only(cls, lambda mask: mask.whole, (arguments, named or {}))
         return function(*arguments, **named)
 
