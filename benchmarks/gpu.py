@@ -31,7 +31,7 @@ def report_kernels(options: argparse.Namespace, gpu: str) -> list[str]:
     sample = synthetic(options.rows, options.columns, options.tokens)
     found = list(compare_kernels(sample, gpu, options.type or QUANTIZED, options.repeats))
     _print_table(COLUMNS, (figures.cells() for figures in found))
-    return [f"{each.type} {each.solver}: {each.fault}" for each in found if each.fault]
+    return [f"{each.type} {each.kernel}: {each.fault}" for each in found if each.fault]
 
 
 def _recipe(path: str) -> "Recipe":

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from workers.kernel_figures import KernelFigures
 
 Floats = NDArray[np.float32]
 Packed = NDArray[np.uint8]
+T = TypeVar("T")
 
 QUANTIZED = [name for name, fmt in ALL_FORMATS.items() if fmt.grids]
 _SUBSPACE = 48
@@ -79,14 +80,14 @@ def _sweep(
     return encode_with_feedback(torch.from_numpy(weight).to(device), fmt, factor(device), scale)
 
 
-def _timed(run: Callable[[], Packed], repeats: int) -> tuple[Packed, float]:
-    """The bytes, and the best time in seconds. Bytes on the host mean that the device has finished."""
-    packed, seconds = run(), math.inf  # The first run compiles.
+def _timed(run: Callable[[], T], repeats: int) -> tuple[T, float]:
+    """The result, and the best time in seconds. `run` must wait for its device."""
+    result, seconds = run(), math.inf  # The first run compiles.
     for _ in range(repeats):
         start = time.perf_counter()
         run()
         seconds = min(seconds, time.perf_counter() - start)
-    return packed, seconds
+    return result, seconds
 
 
 def _fault(errors: NDArray[np.floating], cpu_errors: NDArray[np.floating], spread: float) -> str | None:
@@ -99,7 +100,7 @@ def _fault(errors: NDArray[np.floating], cpu_errors: NDArray[np.floating], sprea
     return None
 
 
-def _compare(
+def _compare_encoders(
     sample: Sample, fmt: Format, solver: str, factor: Callable[[str], Factor], gpu: str, repeats: int
 ) -> KernelFigures:
     scale = tensor_scale(fmt, np.abs(sample.weight).max())
@@ -111,11 +112,7 @@ def _compare(
         )
     else:
         run, row_errors = partial(_sweep, sample.weight, fmt, scale, factor), sample.output_errors
-    try:
-        packed, seconds = _timed(partial(run, gpu), repeats)
-    except Exception as error:  # Triton's compiler and CUDA share no narrower class.
-        cause = str(error).strip()[-300:]
-        return KernelFigures(fmt.name, solver, fault=f"{type(error).__name__}: {' '.join(cause.split())}")
+    packed, seconds = _timed(partial(run, gpu), repeats)
     cpu_packed, cpu_seconds = _timed(partial(run, None), repeats)
     decode = codec_for(fmt, sample.weight.shape[1]).decode
     errors, cpu_errors = (row_errors(decode(each) * np.float32(scale)) for each in (packed, cpu_packed))
@@ -130,6 +127,22 @@ def _compare(
     )
 
 
+def _compare_decoders(sample: Sample, fmt: Format, gpu: str, repeats: int) -> KernelFigures:
+    codec = codec_for(fmt, sample.weight.shape[1])
+    packed = encode(sample.weight, fmt, None, tensor_scale(fmt, np.abs(sample.weight).max()))
+
+    def on_gpu() -> torch.Tensor:
+        decoded = codec.decode_tensor(torch.tensor(packed, device=gpu))
+        decoded[-1, -1].item()  # Waits for the device.
+        return decoded
+
+    decoded, seconds = _timed(on_gpu, repeats)
+    expected, cpu_seconds = _timed(partial(codec.decode, packed), repeats)
+    wrong = np.count_nonzero(decoded.cpu().numpy() != expected)
+    fault = f"{wrong:,} weights differ from the CPU's." if wrong else None
+    return KernelFigures(fmt.name, "decode", fault, expected.size / seconds, expected.size / cpu_seconds)
+
+
 def compare_kernels(
     sample: Sample, gpu: str, names: Iterable[str] = QUANTIZED, repeats: int = 1
 ) -> Iterator[KernelFigures]:
@@ -137,5 +150,13 @@ def compare_kernels(
     torch.set_num_threads(1)
     factor = cache(lambda device: sample.factor(torch.device(device)))
     for fmt in (ALL_FORMATS[name] for name in names):
-        for solver in ("search", "gptq") if fmt.takes_feedback else ("search",):
-            yield _compare(sample, fmt, solver, factor, gpu, repeats)
+        for kernel in ("search", "gptq", "decode") if fmt.takes_feedback else ("search", "decode"):
+            try:
+                if kernel == "decode":
+                    figures = _compare_decoders(sample, fmt, gpu, repeats)
+                else:
+                    figures = _compare_encoders(sample, fmt, kernel, factor, gpu, repeats)
+            except Exception as error:  # Triton's compiler and CUDA share no narrower class.
+                cause = " ".join(str(error).split())[-300:]
+                figures = KernelFigures(fmt.name, kernel, fault=f"{type(error).__name__}: {cause}")
+            yield figures

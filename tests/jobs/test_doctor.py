@@ -7,6 +7,8 @@ import torch
 from benchmarks import gpu as benchmark
 from jobs.maintenance.gpus import node
 from jobs.maintenance.gpus.report import ClusterReport, JobFigures, NodeReport
+from quantfleet_kernels.formats import FORMATS
+from quantfleet_kernels.scalar import ScalarCodec
 from tests.kernels.cuda.backends import triton_process
 from tests.kernels.cuda.doctored import check_kernels
 from tests.support.runs import cli, cli_json
@@ -65,8 +67,8 @@ def test_sound_kernels_and_the_tiny_job_pass_with_their_rates(with_figures, soun
     found = cli_json("doctor", "--gpu", "--store", tmp_path)
     assert [check["status"] for check in found["checks"][-2:]] == ["passed", "passed"]
     (report,) = ClusterReport(nodes=found["gpu_nodes"]).nodes
-    assert [(each.type, each.solver) for each in report.kernels] == [
-        (name, solver) for name in ("Q4_0", "NVFP4") for solver in ("search", "gptq")
+    assert [(each.type, each.kernel) for each in report.kernels] == [
+        (name, kernel) for name in ("Q4_0", "NVFP4") for kernel in ("search", "gptq", "decode")
     ]
     assert all(each.gpu_weights_per_second and each.cpu_weights_per_second for each in report.kernels)
     assert report.job.gpu.gpu_tasks > report.job.cpu.gpu_tasks == 0
@@ -79,20 +81,27 @@ def test_sound_kernels_and_the_tiny_job_pass_with_their_rates(with_figures, soun
 
 
 @pytest.mark.parametrize(
-    ("spoilt", "how", "solver", "fault"),
+    ("spoilt", "how", "kernel", "fault"),
     [
         ("nearest", "biased", "search", "times the CPU's"),
         ("sweep", "biased", "gptq", "times the CPU's"),
         ("sweep", "raises", "gptq", "an illegal memory access"),
     ],
 )
-def test_a_wrong_kernel_fails_the_check(interpreter, with_figures, tmp_path, spoilt, how, solver, fault):
+def test_a_wrong_kernel_fails_the_check(interpreter, with_figures, tmp_path, spoilt, how, kernel, fault):
     with_figures(interpreter(check_kernels, ["Q4_0"], spoilt, how))
     check = cli_json("doctor", "--gpu", "--store", tmp_path, exit_code=1)["checks"][-2]
-    assert check["detail"].startswith(f"1 of 2 fail on Interpreter. First is the {solver} of Q4_0.")
+    assert check["detail"].startswith(f"1 of 3 fail on Interpreter. First is the {kernel} of Q4_0.")
     assert fault in check["detail"]
-    with pytest.raises(SystemExit, match=f"Q4_0 {solver}"):
+    with pytest.raises(SystemExit, match=f"Q4_0 {kernel}"):
         benchmark.main(["--no-job"])
+
+
+def test_a_wrong_decoder_is_a_fault(monkeypatch):
+    sound = ScalarCodec.decode_tensor
+    monkeypatch.setattr(ScalarCodec, "decode_tensor", lambda *arguments: sound(*arguments).half().float())
+    figures = kernel_check._compare_decoders(kernel_check.synthetic(16, 64, 1), FORMATS["Q8_0"], "cpu", 1)
+    assert "weights differ from the CPU's" in figures.fault
 
 
 @pytest.mark.parametrize(("error", "fault"), [(2.0, "in row 7 is 2 times"), (np.nan, "not finite")])

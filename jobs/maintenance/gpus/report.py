@@ -48,7 +48,7 @@ class NodeReport(Value):
 
     def _kernel_check(self, name: str) -> Check:
         if wrong := [each for each in self.kernels if each.fault]:
-            first = f"First is the {wrong[0].solver} of {wrong[0].type}. {wrong[0].fault}"
+            first = f"First is the {wrong[0].kernel} of {wrong[0].type}. {wrong[0].fault}"
             return verdict(name, False, f"{len(wrong)} of {len(self.kernels)} fail on {self.gpu}. {first}")
         return verdict(name, True, f"All {len(self.kernels)} do as well on {self.gpu} as on the CPU.")
 
