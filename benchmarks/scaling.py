@@ -47,7 +47,7 @@ def _config(
     return {"model_type": kind, "eos_token_id": 0, **sizes, **attention, **more}
 
 
-_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8}
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 SHAPES = {
     "Llama 3.1 8B": _config("llama", 4096, 32, 32, 8, 128256, intermediate_size=14336),
     "Llama 3.3 70B": _config("llama", 8192, 80, 64, 8, 128256, intermediate_size=28672),
@@ -106,9 +106,7 @@ def _fleet(gpus: int) -> Fleet:
 
 
 def table(empty: str) -> None:
-    print(
-        "| Model | Variants | 1 GPU | 8 | 64 | GPU hours | Store | Objects | Largest request |"
-    )
+    print("| Model | Variants | 1 GPU | 8 | 64 | GPU hours | Store | Objects | Largest request |")
     print("|---" * 9 + "|")
     for name, config in SHAPES.items():
         for label, variants in {"Q4_K_M": ["Q4_K_M"], "W4A16": ["W4A16"], "The ladder": LADDER}.items():

@@ -31,6 +31,9 @@ class Blob(Value):
     sha256: Sha256
     size: int
 
+    def __hash__(self) -> int:
+        return hash(self.sha256)
+
     @classmethod
     def of(cls, data: bytes | memoryview) -> Self:
         return cls(sha256=sha256_hex(data), size=len(data))

@@ -3,10 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime
 from functools import cache, cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, ValidationError, model_serializer
 
@@ -74,8 +74,8 @@ class Document(Value):
     @classmethod
     def from_bytes(cls, data: bytes, where: str) -> Self:
         try:
-            fields = json.loads(data)
-            version = int(fields["format_version"])
+            stored = json.loads(data)
+            version = int(stored["format_version"])
         except (ValueError, KeyError, TypeError, RecursionError):
             raise DamagedDocument(f"{where} is damaged: it is not JSON with a format_version.") from None
         newest = cls.model_fields["format_version"].default
@@ -85,7 +85,7 @@ class Document(Value):
                 "Upgrade quantfleet."
             )
         try:
-            return cls.model_validate(fields, extra="ignore")
+            return cls.model_validate(stored, extra="ignore")
         except ValidationError as error:
             raise DamagedDocument(f"{where} is damaged: {describe_invalid(error)}") from None
 
@@ -110,7 +110,7 @@ def fingerprint(value: Any) -> str:
 
 
 def instances_in(value: object, kind: type[T]) -> Iterator[T]:
-    """Find every `kind` nested in values, dataclasses with slots, dicts, lists and tuples."""
+    """Find every `kind` nested in values, dataclasses, dicts, lists and tuples."""
     return iter(_find([value], kind, []))
 
 
@@ -118,11 +118,19 @@ def _instances_in_fields(value: BaseModel, kind: type[T]) -> list[T]:
     return _find([getattr(value, name) for name in _fields_of(type(value))], kind, [])
 
 
+def _is_plain(annotation: Any) -> bool:
+    parts = get_args(annotation)
+    return all(map(_is_plain, parts)) if parts else annotation is ... or annotation in _PLAIN
+
+
 @cache
 def _fields_of(owner: type) -> tuple[str, ...]:
+    """Those that could hold more than text and numbers."""
     if issubclass(owner, BaseModel):
-        return tuple(owner.model_fields)
-    return getattr(owner, "__slots__", ()) if is_dataclass(owner) else ()
+        return tuple(name for name, field in owner.model_fields.items() if not _is_plain(field.annotation))
+    return (
+        tuple(each.name for each in fields(owner) if not _is_plain(each.type)) if is_dataclass(owner) else ()
+    )
 
 
 def _find(values: Iterable[Any], kind: type[T], found: list[T]) -> list[T]:

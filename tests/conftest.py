@@ -114,7 +114,13 @@ def small_data(texts):
 
 
 @pytest.fixture
-def quantize(small_data, tmp_path):
+def no_plot(monkeypatch):
+    """Drawing it is slow beside a tiny job."""
+    monkeypatch.setattr("jobs.releases.cards.quality_plot", lambda manifest: b"plot")
+
+
+@pytest.fixture
+def quantize(no_plot, small_data, tmp_path):
     """Runs a job on small data, in this test's own store."""
     import jobs
 

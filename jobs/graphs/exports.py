@@ -61,7 +61,7 @@ def _export(tasks: QuantizeTasks, encoding: VariantEncoding, file: PlannedFile) 
         elif field == "input divisor":
             input_scales[name] = encoding.add_input_scale(first)
         elif first.slot.is_stacked:
-            starts = (slot.spec.name for slot in stack if tasks.places[slot.spec.name][1] == 0)
+            starts = tasks.batch_starts(variant.tensor_map, name)
             parts[name] = tuple(Part(encoding.stored_or_encoded(variant.tensor(each))) for each in starts)
         else:
             index = tasks.places[first.spec.name][1]

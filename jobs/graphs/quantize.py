@@ -38,7 +38,10 @@ class VariantEncoding:
         # These go by the name of the first tensor in a batch.
         self._consumes: dict[str, Folding] = {}
         self._produces: dict[str, tuple[Folding, float]] = {}  # With the offset of a weight or bias.
-        self._added: dict[tuple[object, ...], Ref | Batch] = {}
+        # Variants that differ only in their types share most of their outputs.
+        self._added = tasks.added[
+            variant.tensor_map, variant.statistics, bool(variant.folds) and variant.name
+        ]
         self._input_scale = cache(self._add_input_scale)
         for fold in variant.folds:
             if tasks.places[f"{fold.producer}.weight"][1] == 0:
@@ -137,13 +140,7 @@ class VariantEncoding:
         return self._draft.graph.add(output, self._tasks.task(batched))
 
     def _once(self, tensor: PlannedTensor, may_copy: bool) -> Ref | Batch:
-        key = (
-            self._first_in_batch(tensor.spec),
-            tensor.type,
-            tensor.choice.is_scaled,
-            tensor.uses_importance,
-            may_copy,
-        )
+        key = self._first_in_batch(tensor.spec), tensor.type, tensor.choice.is_scaled, tensor.solver, may_copy
         if key not in self._added:
             values = self.values(tensor.slot)
             is_copied = may_copy and values.batch.tensors[0].type == tensor.type and values.is_as_stored

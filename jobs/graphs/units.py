@@ -6,11 +6,13 @@ from functools import cache
 from typing import NamedTuple
 
 from cluster.graph import Needs, Task
+from cluster.outputs import Ref
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft
 from jobs.graphs.passes import Statistics
 from jobs.graphs.ranges import locality, tasks_for_experts, tensors_of_range
 from jobs.planner.corpus import Corpus
+from workers.containers.base import TensorMap
 from workers.model.specs import Role, TensorSpec, kind_of
 from workers.statistics.replay import Replay
 from workers.tensors import Batch
@@ -36,6 +38,8 @@ class QuantizeTasks:
         self.draft, self.statistics, model = draft, statistics, draft.model
         self._feeds_back = any(variant.method.uses_hessians for variant in draft.plan.variants)
         self._task, self._replay = cache(self._make_task), cache(self._make_replay)
+        self.added: dict[object, dict[object, Ref | Batch]] = defaultdict(dict)
+        self.batch_starts = cache(self._find_batch_starts)
         self._runs = cache(self._runs_of_experts)
         self._units: dict[Unit, list[TensorSpec]] = defaultdict(list)
         alike: dict[tuple[object, ...], list[TensorSpec]] = defaultdict(list)
@@ -60,6 +64,9 @@ class QuantizeTasks:
             first_expert=specs[0].expert,
         )
         return Batched(specs, batch, self._unit(specs[0]))
+
+    def _find_batch_starts(self, tensor_map: TensorMap, stack: str) -> list[str]:
+        return [slot.spec.name for slot in tensor_map.stacks[stack] if self.places[slot.spec.name][1] == 0]
 
     def _runs_of_experts(self, block: int) -> list[range]:
         count, experts = tasks_for_experts(self.draft.model, block), self.draft.model.experts

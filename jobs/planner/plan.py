@@ -26,7 +26,6 @@ from workers.containers.gguf.container import Gguf
 from workers.containers.gguf.names import gguf_slots
 from workers.model.model import Model
 from workers.model.network import Unstreamable
-from workers.model.specs import parameters
 from workers.runtimes.vllm import check_flags
 from workers.sources.source import RemoteFile
 from workers.tensors import FLOAT_TYPES
@@ -71,11 +70,11 @@ def _settled(recipe: Recipe, model: Model, variant: Variant) -> tuple[Variant, l
 
 def _check_mostly_quantized(planned: PlannedVariant) -> None:
     """Counts the blocks, since a small model is mostly embeddings, and not what a rule keeps on purpose."""
-    counted = [t for t in planned.tensors if t.spec.block is not None and t.spec.is_reached]
-    kept = [tensor for tensor in counted if not (tensor.solver or tensor.choice.pinned_by)]
-    share = parameters(tensor.spec for tensor in kept) / max(parameters(tensor.spec for tensor in counted), 1)
+    counted = [(t, size) for t, size in planned.stacked if t.spec.block is not None and t.spec.is_reached]
+    kept = [(tensor, size) for tensor, size in counted if not (tensor.solver or tensor.choice.pinned_by)]
+    share = sum(size for _, size in kept) / max(sum(size for _, size in counted), 1)
     if share > 0.5 and planned.settings.type not in FLOAT_TYPES:
-        largest = max(kept, key=lambda tensor: parameters([tensor.spec]))
+        largest, _ = max(kept, key=lambda each: each[1])
         why = "; ".join([largest.choice.rule, *largest.choice.fallbacks])
         raise InputError(
             f"{planned.name} would leave {share:.0%} of the blocks' weights unquantized, "

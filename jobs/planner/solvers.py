@@ -69,12 +69,17 @@ class VariantPlanner:
     def with_types(self, choices: Mapping[str, Choice], file_type: int = 0) -> PlannedVariant:
         """`choices` are by Slot.name."""
         request, container = self.inputs.request, self.variant.container
-        tensors = [self.tensor(slot, choices[slot.name]) for slot in self.tensor_map.slots.values()]
+        stacks, slots = self.tensor_map.stacks, self.tensor_map.slots.values()
+        alike = {name: self.tensor(stack[0], choices[name])[1:] for name, stack in stacks.items()}
+        tensors = [PlannedTensor(slot, *alike[slot.name]) for slot in slots]
         naming = Naming(request.name, self.variant.label, request.recipe.split_size, file_type)
         layout = container.lay_out(self.tensor_map, choices, naming)
-        measured = {tensor.spec.module for tensor in tensors if tensor.uses_importance}
-        folds = self.model.folds if self.variant.solver.folds and measured else []
-        folds = [fold for fold in folds if not measured.isdisjoint(fold.consumers)]
+        measured = (
+            {t.spec.module for t in tensors if t.uses_importance} if self.variant.solver.folds else set()
+        )
+        folds = [
+            fold for fold in (self.model.folds if measured else ()) if not measured.isdisjoint(fold.consumers)
+        ]
         return PlannedVariant(
             self.variant, self.tensor_map, tensors, layout, folds, warnings=list(self.tensor_map.warnings)
         )

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
 from jobs.planner.corpus import Corpus
 from jobs.planner.request import DataFile
@@ -18,8 +19,7 @@ from workers.sources.source import RemoteFile
 from workers.tensors import stored_bytes
 
 
-@dataclass(frozen=True, slots=True)
-class PlannedTensor:
+class PlannedTensor(NamedTuple):
     slot: Slot
     choice: Choice
     solver: Method | None  # How its codes are chosen, with or without AWQ. None if it is not quantized.
@@ -78,6 +78,12 @@ class PlannedVariant:
         """By TensorSpec.name."""
         return self.tensors[self.tensor_map.numbers[name]]
 
+    @cached_property
+    def stacked(self) -> list[tuple[PlannedTensor, int]]:
+        """The first of each stack of experts, which stands for them all, with the stack's parameters."""
+        shapes = ((stack[0].spec, len(stack)) for stack in self.tensor_map.stacks.values())
+        return [(self.tensor(spec.name), count * math.prod(spec.shape)) for spec, count in shapes]
+
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
@@ -90,18 +96,18 @@ class PlannedVariant:
     @cached_property
     def method(self) -> Method:
         """The most that any of its tensors gets."""
-        solvers = (tensor.solver for tensor in self.tensors if tensor.solver)
+        solvers = (tensor.solver for tensor, _ in self.stacked if tensor.solver)
         best = max(solvers, key=lambda each: (each.uses_hessians, each.uses_importance), default=RTN)
         return best.folding(bool(self.folds))
 
     @cached_property
     def rounds_activations(self) -> bool:
-        return any(tensor.choice.activations for tensor in self.tensors)
+        return any(tensor.choice.activations for tensor, _ in self.stacked)
 
     @property
     def matrix_bits(self) -> float:
         """The mean over what is quantized. The ends are often wider, and count only if nothing else is."""
-        quantized = [tensor for tensor in self.tensors if tensor.solver]
-        counted = [tensor for tensor in quantized if tensor.spec.block is not None] or quantized
-        sizes = [math.prod(tensor.spec.shape) for tensor in counted]
-        return fmean([ALL_FORMATS[tensor.type].bits for tensor in counted], sizes) if counted else 16
+        quantized = [(tensor, size) for tensor, size in self.stacked if tensor.solver]
+        counted = [(tensor, size) for tensor, size in quantized if tensor.spec.block is not None] or quantized
+        bits = [ALL_FORMATS[tensor.type].bits for tensor, _ in counted]
+        return fmean(bits, [size for _, size in counted]) if counted else 16

@@ -34,7 +34,7 @@ def _of_model(recipe: Recipe, model: Model) -> Iterator[str]:
 
 
 def _of_rules(variant: PlannedVariant) -> Iterator[str]:
-    used = {tensor.choice.pinned_by for tensor in variant.tensors}
+    used = {tensor.choice.pinned_by for tensor, _ in variant.stacked}
     for rule in variant.settings.rules:
         if rule not in used and rule.type != "F32":
             yield f"In {variant.name}, an earlier rule or protection leaves nothing to {rule}."

@@ -16,10 +16,7 @@ class Method:
 
     def folding(self, folds: bool) -> "Method":
         """The same solver with or without AWQ's scales, if there is such a method."""
-        wanted = self.uses_importance, self.uses_hessians, folds
-        return next(
-            (m for m in METHODS.values() if (m.uses_importance, m.uses_hessians, m.folds) == wanted), self
-        )
+        return _BY_NEEDS.get((self.uses_importance, self.uses_hessians, folds), self)
 
 
 RTN = Method("rtn")
@@ -28,3 +25,4 @@ GPTQ = Method("gptq", uses_importance=True, uses_hessians=True)
 AWQ = Method("awq", uses_importance=True, folds=True)
 AWQ_GPTQ = Method("awq+gptq", uses_importance=True, uses_hessians=True, folds=True)
 METHODS = {method.name: method for method in (RTN, IMATRIX, GPTQ, AWQ, AWQ_GPTQ)}
+_BY_NEEDS = {(each.uses_importance, each.uses_hessians, each.folds): each for each in METHODS.values()}

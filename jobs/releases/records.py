@@ -14,7 +14,7 @@ from jobs.graphs.job import JobGraph
 from jobs.graphs.tokens import Tokens
 from jobs.planner.plan import Plan
 from jobs.planner.request import DataFile, Request
-from jobs.planner.variants import PlannedTensor, PlannedVariant
+from jobs.planner.variants import PlannedVariant
 from jobs.policy.methods import METHODS
 from jobs.recipes.files import map_paths
 from jobs.releases.manifest import (
@@ -29,6 +29,7 @@ from jobs.releases.manifest import (
     TensorRecord,
     VariantRecord,
 )
+from workers.containers.base import Slot
 from workers.containers.gguf.container import Gguf
 from workers.encodings import Outcome
 from workers.model.model import Model
@@ -118,11 +119,11 @@ def plain_record(tensor: TensorInfo, rule: str, source_name: str | None = None) 
     )
 
 
-def _notes(stack: Sequence[PlannedTensor], outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _notes(stack: Sequence[Slot], outcomes: Mapping[str, Outcome]) -> Iterator[str]:
     experts: dict[str, list[str]] = {}
-    for tensor, outcome in zip(stack, outcomes, strict=True):
-        for note in outcome.notes:
-            experts.setdefault(note, []).append(str(tensor.spec.expert))
+    for slot in stack if outcomes else ():
+        for note in outcomes[slot.key].notes if slot.key in outcomes else ():
+            experts.setdefault(note, []).append(str(slot.spec.expert))
     for note, numbers in experts.items():
         yield f"expert{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {note}" if len(stack) > 1 else note
 
@@ -132,11 +133,11 @@ def tensor_records(
 ) -> list[TensorRecord]:
     """In safetensors, a record covers all the tensors that stand for a matrix. In GGUF, all its experts."""
     folded, records = {module for fold in variant.folds for module in fold.consumers}, []
-    planned = {tensor.spec.name: tensor for tensor in variant.tensors}
-    for name, slots in variant.tensor_map.stacks.items():
-        stack = [planned[slot.spec.name] for slot in slots]
-        first, met = stack[0], [outcomes.get(slot.key, Outcome()) for slot in slots]
-        solver = Counter(METHODS.get(each.method or "", first.solver) for each in met).most_common(1)[0][0]
+    for name, stack in variant.tensor_map.stacks.items():
+        first = variant.tensor(stack[0].spec.name)
+        met = (outcomes.get(slot.key) for slot in (stack if outcomes else stack[:1]))
+        solvers = Counter(METHODS[each.method] if each and each.method else first.solver for each in met)
+        solver = solvers.most_common(1)[0][0]
         records.append(
             TensorRecord(
                 name=name,
@@ -146,7 +147,7 @@ def tensor_records(
                 size=variant.layout.sizes[name],
                 rule=first.choice.rule,
                 method=solver.folding(first.spec.module in folded).name if solver else None,
-                fallbacks=(*first.choice.fallbacks, *_notes(stack, met)),
+                fallbacks=(*first.choice.fallbacks, *_notes(stack, outcomes)),
             )
         )
     return records + [plain_record(*extra) for extra in variant.layout.extras.items()]

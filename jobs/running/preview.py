@@ -76,7 +76,7 @@ def _starved_experts(plan: Plan) -> Iterator[str]:
         if (each := corpus.tokens * model.active_experts // model.experts) < least:
             yield (
                 f"Each of {model.experts} experts will see about {each:,} calibration tokens, and needs "
-                f"{least:,}. Pass --calibration-tokens {least * model.experts // model.active_experts} or more."
+                f"{least:,}. Pass --calibration-tokens {least * model.experts // model.active_experts}."
             )
 
 

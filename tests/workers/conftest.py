@@ -2,6 +2,5 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def no_plot(monkeypatch):
-    """Drawing it is slow beside a tiny job, and no test here looks at it."""
-    monkeypatch.setattr("jobs.releases.cards.quality_plot", lambda manifest: b"plot")
+def never_plot(no_plot):
+    """No test here looks at it."""

@@ -165,8 +165,17 @@ class Loading:
         self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         self._by_pattern = {pattern: rule for rule in self._converters for pattern in rule.source_patterns}
+        self._stacked: dict[str, Destination] = {}
 
     def destination(self, saved: str) -> Destination | None:
+        """The rules are slow, and send one matrix of all a mixture's experts to the same stack."""
+        any_expert = re.sub(r"\.experts\.\d+\.", ".experts.*.", saved)
+        found = self._stacked.get(any_expert) or self._by_the_rules(saved)
+        if found and "MergeModulelist" in found.operations:
+            self._stacked[any_expert] = found
+        return found
+
+    def _by_the_rules(self, saved: str) -> Destination | None:
         for rules in ((self._renamings, self._converters), ([], [])):
             name, pattern = loading.rename_source_key(
                 saved, *rules, self._model.base_model_prefix, self._held

@@ -94,7 +94,9 @@ def repack_file(
     check_unchanged(file)
     with ThreadPoolExecutor(1) as pool:
         source_digest = pool.submit(file_digest, file, tick)
-        store.write(key, chain([header], read_ahead(tensors())))
+        store.write(
+            key, chain([header], read_ahead(tensors())), size=len(header) + sum(e.size for _, e in originals)
+        )
         compare_tensors(file, dict(originals), store, key)
     check_unchanged(file)
     return source_digest.result(), digest.hexdigest()

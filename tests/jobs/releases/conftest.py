@@ -13,8 +13,3 @@ def store(tmp_path):
 def releases(store):
     """Runs a `releases` command on the test's store."""
     return lambda *arguments, **options: cli_json("releases", *arguments, "--store", store.uri, **options)
-
-
-@pytest.fixture
-def no_plot(monkeypatch):
-    monkeypatch.setattr("jobs.releases.cards.quality_plot", lambda manifest: b"plot")

@@ -1,6 +1,7 @@
 """Lays a variant's tensors out in GGUF files, to the byte, and reads them back."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,6 +49,11 @@ def computed_tensors(model: Model) -> dict[str, tuple[float, ...]]:
     return {ROPE_DIVISORS: stated} if (stated := model.network.rope_divisors) else family.computed_tensors()
 
 
+@lru_cache(maxsize=1)
+def _tokenizer_fields(model: Model) -> Metadata:
+    return tokenizer_metadata(model.tokenizer)
+
+
 def model_metadata(tensor_map: TensorMap, naming: Naming) -> Metadata:
     ours: Metadata = {"general.file_type": naming.file_type, "general.quantization_version": 2}
     model = tensor_map.model
@@ -64,9 +70,9 @@ def model_metadata(tensor_map: TensorMap, naming: Naming) -> Metadata:
             "general.name": naming.release,
         }
         metadata |= ours | {f"{family.name}.{key}": value for key, value in family.settings().items()}
-        metadata |= tokenizer_metadata(model.tokenizer)
+        metadata |= _tokenizer_fields(model)
     # An MTP layer counts as a block. A source may declare one whose tensors are absent, or dropped.
-    predicting = int(any(slot.spec.part == Part.PREDICTION for slot in tensor_map.slots.values()))
+    predicting = int(any(stack[0].spec.part == Part.PREDICTION for stack in tensor_map.stacks.values()))
     if family and (predicting or f"{family.name}.nextn_predict_layers" in metadata):
         metadata[f"{family.name}.block_count"] = model.network.block_count + predicting
         metadata[f"{family.name}.nextn_predict_layers"] = predicting

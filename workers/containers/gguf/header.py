@@ -7,6 +7,7 @@ planned to the byte before they exist.
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter
@@ -38,10 +39,17 @@ def padding(size: int, alignment: int = ALIGNMENT) -> int:
     return -size % alignment
 
 
+def _pack_strings(values: Iterable[str]) -> bytes:
+    encoded = [value.encode(errors="surrogateescape") for value in values]
+    return b"".join([len(text).to_bytes(8, "little") + text for text in encoded])
+
+
+_pack_vocabulary = lru_cache(maxsize=2)(_pack_strings)  # Every variant has the same tokens and merges.
+
+
 def _pack_values(kind: Kind, values: list[Any]) -> bytes:
     if kind == Kind.STRING:
-        encoded = (value.encode(errors="surrogateescape") for value in values)
-        return b"".join(len(text).to_bytes(8, "little") + text for text in encoded)
+        return _pack_vocabulary(tuple(values)) if len(values) > 1000 else _pack_strings(values)
     return struct.pack(f"<{len(values)}{_CODES[kind]}", *values)
 
 
