@@ -8,30 +8,31 @@ No task runs: times come from the rates in jobs/estimates/rates.py.
 
 import argparse
 import json
-import resource
+import os
+import shutil
+import subprocess
+import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, models, pre_tokenizers
+from huggingface_hub import hf_hub_download
 
-from cluster.blobs import Blob
 from cluster.cache import Cache
-from cluster.documents import now
 from cluster.fleet import Fleet, Resources
-from cluster.store import open_store
 from cluster.store.folder import FolderStore
 from jobs import load_recipe
 from jobs.estimates.estimate import estimate
 from jobs.estimates.rates import Paces
 from jobs.graphs.job import draft_job
-from jobs.planner.plan import Plan, make_plan
-from jobs.planner.request import DataFile, Inputs, Request
-from jobs.running.preview import preview
+from jobs.planner.plan import make_plan
+from jobs.planner.request import pin
+from workers.containers.safetensors.folder import entry_size, index_file, shard
 from workers.model.description import describe
-from workers.sources.source import Source, WeightFile
-from workers.tensors import TensorEntry, stored_bytes
+from workers.tensors import into_parts
 
 GB = 10**9
+TOKENIZER = "HuggingFaceTB/SmolLM3-3B"  # Llama 3's, with 128,256 tokens.
 NODE_CPUS, NODE_MEMORY, GPU_MEMORY = 12, 120 * GB, 80 * GB  # For each GPU. A node has up to 8.
 LADDER = [
     *("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1"),
@@ -44,7 +45,7 @@ def _config(
 ) -> dict[str, Any]:
     sizes = {"hidden_size": width, "num_hidden_layers": blocks, "vocab_size": vocabulary, "head_dim": 128}
     attention = {"num_attention_heads": heads, "num_key_value_heads": keys}
-    return {"model_type": kind, "eos_token_id": 0, **sizes, **attention, **more}
+    return {"model_type": kind, "eos_token_id": 128001, **sizes, **attention, **more}
 
 
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
@@ -60,44 +61,23 @@ class _AsIfOnS3(FolderStore):
     is_local = False
 
 
-def plan_for(config: dict[str, Any], **recipe: Any) -> Plan:
-    """Of BF16 weights in files of 4 GB, each expert on its own, with text files for both purposes."""
-    files: list[list[TensorEntry]] = [[]]
-    offset = 0
-    for spec in describe(config, "").specs.values():
-        if offset > 4 * GB:
-            files, offset = [*files, []], 0
-        size = stored_bytes("BF16", spec.shape)
-        files[-1].append(TensorEntry(name=spec.name, type="BF16", shape=spec.shape, offset=offset, size=size))
-        offset += size
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate("ab")}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    small = {"config.json": json.dumps(config).encode(), "tokenizer.json": tokenizer.to_str().encode()}
-    texts = {"a": b"a" * 1_100_000, "b": b"b" * 20_000}
-    weights = [
-        WeightFile(
-            name=str(i), location=f"s3://x/{i}", size=sum(e.size for e in held), stamp="", tensors=tuple(held)
-        )
-        for i, held in enumerate(files)
-    ]
-    side_files = {name: Blob.of(data) for name, data in small.items()}
-    request = Request(
-        kind="quantize",
-        recipe=load_recipe(**{"model": "x", "calibration": "a", "eval_text": "b", **recipe}),
-        name="x",
-        source=Source(
-            kind="s3", id="x", revision=None, weights=tuple(weights), side_files=side_files, unused_files=()
-        ),
-        texts={
-            n: DataFile(name=n, content=Blob.of(data), **Blob.of(data).model_dump())
-            for n, data in texts.items()
-        },
-        imatrices={},
-        candidate=(),
-        candidate_vocabulary=None,
-        pinned_at=now(),
-    )
-    return make_plan(Inputs(request, {Blob.of(data): data for data in [*small.values(), *texts.values()]}))
+def write_hollow(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """Sparse BF16 files of 4 GB with each expert on its own, and a real tokenizer. Returns recipe keys."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copy(hf_hub_download(TOKENIZER, "tokenizer.json"), folder)
+    tensors = [[(spec.name, "BF16", spec.shape)] for spec in describe(config, "").specs.values()]
+    parts = into_parts(tensors, entry_size, 4 * GB)
+    files = [shard(f"model-{n:05}-of-{len(parts):05}.safetensors", part) for n, part in enumerate(parts, 1)]
+    for file in files:
+        (folder / file.name).write_bytes(file.header)
+        os.truncate(folder / file.name, file.size)
+    for name, content in index_file(files).items():
+        (folder / name).write_bytes(content)
+    texts = {key: folder.parent / f"{key}.txt" for key in ("calibration", "eval_text")}
+    for key, path in texts.items():
+        path.write_text(" ".join(f"{key} {number}" for number in range(20_000)))
+    return {"model": str(folder), **{key: str(path) for key, path in texts.items()}}
 
 
 def _fleet(gpus: int) -> Fleet:
@@ -105,12 +85,14 @@ def _fleet(gpus: int) -> Fleet:
     return Fleet((Resources(each * NODE_CPUS, each, each * NODE_MEMORY),) * (gpus // each), GPU_MEMORY)
 
 
-def table(empty: str) -> None:
+def table(folder: Path) -> None:
     print("| Model | Variants | 1 GPU | 8 | 64 | GPU hours | Store | Objects | Largest request |")
     print("|---" * 9 + "|")
     for name, config in SHAPES.items():
+        keys = write_hollow(folder / name, config)
         for label, variants in {"Q4_K_M": ["Q4_K_M"], "W4A16": ["W4A16"], "The ladder": LADDER}.items():
-            built = draft_job(plan_for(config, variants=variants), Cache(_AsIfOnS3(empty)), "cuda")
+            plan = make_plan(pin(load_recipe(None, variants=variants, **keys)))
+            built = draft_job(plan, Cache(_AsIfOnS3(folder / "store")), "cuda")
             batches = built.to_run()
             costs = [estimate(built, batches, _fleet(gpus), Paces(), is_serial=False) for gpus in (1, 8, 64)]
             one = costs[1]
@@ -122,13 +104,27 @@ def table(empty: str) -> None:
             print("|", " | ".join([name, label, *minutes, *sizes]), "|", flush=True)
 
 
-def planning(empty: str, variants: list[str]) -> None:
-    dry_run = preview(plan_for(SHAPES["Qwen3-235B-A22B"], variants=variants), Cache(open_store(empty)))
-    used = resource.getrusage(resource.RUSAGE_SELF)
+def planning(folder: Path, variants: list[str]) -> None:
+    keys = write_hollow(folder / "model", SHAPES["Qwen3-235B-A22B"])
+    (recipe := folder / "recipe.yaml").write_text(json.dumps({**keys, "variants": variants}))
+    command = [
+        "submit",
+        "quantize",
+        "--recipe",
+        str(recipe),
+        "--store",
+        str(folder / "store"),
+        "--dry-run",
+        "--json",
+    ]
+    process = subprocess.Popen([sys.executable, "-m", "jobs", *command], stdout=subprocess.PIPE)
+    assert process.stdout is not None
+    dry_run, (*_, used) = json.load(process.stdout), os.wait4(process.pid, 0)
     print(
-        f"{dry_run.parameters:,} parameters, {len(variants)} variants: "
-        f"{used.ru_utime + used.ru_stime:.1f} CPU seconds with imports, "
-        f"{used.ru_maxrss * 1024 / GB:.2f} GB, {dry_run.estimate.store_objects:,} objects"
+        dry_run.get("error")
+        or f"{dry_run['parameters']:,} parameters, {len(variants)} variants: "
+        f"{used.ru_utime + used.ru_stime:.1f} CPU seconds, {used.ru_maxrss * 1024 / GB:.2f} GB, "
+        f"{dry_run['estimate']['store_objects']:,} objects"
     )
 
 
@@ -136,8 +132,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--planning", nargs="*", metavar="VARIANT", help="Default: the ladder.")
     variants = parser.parse_args().planning
-    with tempfile.TemporaryDirectory() as empty:
-        table(empty) if variants is None else planning(empty, variants or LADDER)
+    with tempfile.TemporaryDirectory() as folder:
+        table(Path(folder)) if variants is None else planning(Path(folder), variants or LADDER)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ class Cache:
 def make_outputs(batch: Sequence[Output], context: Context) -> dict[str, Result]:
     results = {}
     for output, value in type(batch[0]).build(batch, context):
-        blobs = tuple(dict.fromkeys(instances_in(value, Blob)))
+        blobs = tuple(instances_in(value, Blob))
         results[output.key] = Result(value=value.model_dump(mode="json"), blobs=blobs)
         if output.cached:
             context.blobs.store.save(result_key(output.key), results[output.key], durable=False)

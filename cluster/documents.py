@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime
 from functools import cache, cached_property
 from typing import Any, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, ValidationError, model_serializer
+from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
+from pydantic_core import to_json
 
 from cluster.errors import InputError, StoreError
 
@@ -27,21 +28,18 @@ class Shared(Value):
     """A large value that many outputs hold. It is hashed and searched once, not once for each."""
 
     @cached_property
-    def _found(self) -> dict[type, list[Any]]:
+    def _found(self) -> dict[Any, tuple[Any, ...]]:
         return {}
 
     @cached_property
-    def _digest(self) -> list[str]:
-        return []
-
-    def instances(self, kind: type[T]) -> list[T]:
-        if kind not in self._found:
-            self._found[kind] = list(dict.fromkeys(_instances_in_fields(self, kind)))
-        return self._found[kind]
-
-    @property
     def digest(self) -> str:
-        return self._digest[0] if self._digest else str(self.model_dump(mode="json", context=FOR_A_KEY))
+        return digest_of([getattr(self, name) for name in type(self).model_fields])
+
+    def instances(self, kinds: Any) -> tuple[Any, ...]:
+        if kinds not in self._found:
+            inside = [getattr(self, name) for name in _fields_of(type(self))]
+            self._found[kinds] = tuple(_find(inside, kinds, {}))
+        return self._found[kinds]
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -49,11 +47,9 @@ class Shared(Value):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Shared) and self.digest == other.digest
 
-    @model_serializer(mode="wrap")
-    def _as_digest(self, dump: SerializerFunctionWrapHandler) -> str:
-        if not self._digest:
-            self._digest.append(fingerprint(dump(self)))
-        return self._digest[0]
+    @model_serializer
+    def _as_digest(self) -> str:
+        return self.digest
 
 
 class DamagedDocument(StoreError):
@@ -109,13 +105,14 @@ def fingerprint(value: Any) -> str:
     return sha256_hex(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
-def instances_in(value: object, kind: type[T]) -> Iterator[T]:
-    """Find every `kind` nested in values, dataclasses, dicts, lists and tuples."""
-    return iter(_find([value], kind, []))
+def digest_of(values: Any) -> str:
+    """Hash values for a cache key. It is faster than `fingerprint`, and the order in a dict counts."""
+    return sha256_hex(to_json(values, context=FOR_A_KEY))
 
 
-def _instances_in_fields(value: BaseModel, kind: type[T]) -> list[T]:
-    return _find([getattr(value, name) for name in _fields_of(type(value))], kind, [])
+def instances_in(value: object, kinds: type[T] | tuple[type[T], ...]) -> list[T]:
+    """The distinct instances that are nested in values, dataclasses, dicts, lists and tuples."""
+    return list(_find([value], kinds, {}))
 
 
 def _is_plain(annotation: Any) -> bool:
@@ -133,20 +130,25 @@ def _fields_of(owner: type) -> tuple[str, ...]:
     )
 
 
-def _find(values: Iterable[Any], kind: type[T], found: list[T]) -> list[T]:
-    """It meets millions of values in a large graph, where `isinstance` on pydantic's classes is too slow."""
+@cache
+def _is_a(own: type, kinds: Any) -> bool:
+    """A large graph has millions of values, and `isinstance` on pydantic's classes is slow."""
+    return issubclass(own, kinds)
+
+
+def _find(values: Iterable[Any], kinds: Any, found: dict[Any, None]) -> dict[Any, None]:
     for value in values:
         own: type = type(value)
         if own in _PLAIN:
             continue
-        if kind in own.__mro__:
-            found.append(value)
-        elif Shared in own.__mro__:
-            found += value.instances(kind)
-        elif isinstance(value, (dict, list, tuple)):
-            _find(value.values() if isinstance(value, dict) else value, kind, found)
+        if own is tuple or own is list or own is dict:
+            _find(value.values() if own is dict else value, kinds, found)
+        elif _is_a(own, kinds):
+            found[value] = None
+        elif _is_a(own, Shared):
+            found |= dict.fromkeys(value.instances(kinds))
         else:
-            _find([getattr(value, name) for name in _fields_of(own)], kind, found)
+            _find([getattr(value, name) for name in _fields_of(own)], kinds, found)
     return found
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from cluster.blobs import Blob
 from cluster.cache import Cache
-from cluster.documents import instances_in
+from cluster.documents import instances_in, sha256_hex
 from cluster.outputs import Output, Ref
 
 
@@ -41,12 +42,11 @@ class Task:
         return f"{self.stage} {self.label}" + (f" of {self.model}" if self.model else "")
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     output: Output
     task: Task
-    refs: frozenset[str]
-    blobs: frozenset[Blob]
+    refs: tuple[str, ...]
+    blobs: tuple[Blob, ...]
 
 
 class Graph:
@@ -54,13 +54,20 @@ class Graph:
         self.model = model
         self.nodes: dict[str, Node] = {}
         self._needs: dict[Task, Needs] = {}  # The most that any of a task's outputs asked for.
+        self._guessed: set[str] = set()  # Stand-ins, and the keys that follow from them. No store has those.
         self.given: dict[Blob, bytes] = {}
-        self._makers: dict[Blob, str] = {}
+        self._makers: dict[str, str] = {}  # By the digest of each blob.
 
     def add(self, output: Output, task: Task) -> Ref:
         if output.key not in self.nodes:
-            refs = frozenset(ref.key for ref in instances_in(output, Ref))
-            self.nodes[output.key] = Node(output, task, refs, frozenset(instances_in(output, Blob)))
+            inputs = instances_in(output, (Ref, Blob))
+            refs = tuple(each.key for each in inputs if type(each) is Ref)
+            blobs = tuple(each for each in inputs if type(each) is Blob)
+            self.nodes[output.key] = Node(output, task, refs, blobs)
+            if not (
+                self._guessed.isdisjoint(refs) and self._guessed.isdisjoint(blob.sha256 for blob in blobs)
+            ):
+                self._guessed.add(output.key)
             needs = self._needs.setdefault(task, task.needs)
             self._needs[task] = needs if needs is task.needs else needs | task.needs
         return Ref(key=output.key)
@@ -71,19 +78,24 @@ class Graph:
         self.given[blob] = data
         return blob
 
+    def stand_in(self, label: str, size: int) -> Blob:
+        """Takes the place of a blob whose digest is not known yet. Nothing that names one is ever run."""
+        self._guessed.add(sha256 := sha256_hex(label.encode()))
+        return Blob(sha256=sha256, size=size)
+
     def credit(self, maker: Ref, blobs: Iterable[Blob]) -> None:
         """Say which output made blobs that others name directly, so that a lost one can be made again."""
-        self._makers.update(dict.fromkeys(blobs, maker.key))
+        self._makers.update((blob.sha256, maker.key) for blob in set(blobs) if blob not in self.given)
 
     def maker_of(self, blob: Blob) -> str | None:
-        return None if blob in self.given else self._makers.get(blob)
+        return self._makers.get(blob.sha256)
 
     def blobs_of(self, batch: Iterable[Output]) -> set[Blob]:
         return {blob for output in batch for blob in self.nodes[output.key].blobs}
 
     def inputs_of(self, key: str) -> set[str]:
         node = self.nodes[key]
-        return {maker for maker in map(self.maker_of, node.blobs) if maker and maker != key} | node.refs
+        return {maker for maker in map(self.maker_of, node.blobs) if maker and maker != key}.union(node.refs)
 
     def _settled(self, task: Task) -> Task:
         locality = task.locality and f"{self.model}: {task.locality}"
@@ -98,12 +110,14 @@ class Graph:
         A target needs only its record. An input of something that runs needs its blobs too.
         """
         wanted = {target.key for target in targets}
-        absent = wanted - cache.find(key for key in wanted if self.nodes[key].output.cached).keys()
+        absent = (
+            wanted - cache.find(key for key in wanted - self._guessed if self.nodes[key].output.cached).keys()
+        )
         seen, frontier = set(absent), set(absent)
         while frontier:
             inputs = {source for key in frontier for source in self.inputs_of(key)} - seen
             seen |= inputs
-            frontier = inputs - cache.find_whole(inputs).keys()
+            frontier = inputs - cache.find_whole(inputs - self._guessed).keys()
             absent |= frontier
         batches: dict[Task, list[Output]] = {}
         for key, node in self.nodes.items():

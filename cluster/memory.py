@@ -1,8 +1,10 @@
-"""Keeps a long-lived worker from holding on to the peak of its last task."""
+"""When memory is given back: a worker must not hold on to the peak of its last task."""
 
 import ctypes
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # Only glibc has it, and only glibc keeps large freed arrays in its heap.
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
@@ -20,3 +22,17 @@ def release_task_memory() -> None:
         gc.collect()  # A skeleton's modules refer to each other, and a failed task's frames hold its tensors.
         torch.cuda.empty_cache()
     release_free_memory()
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """For building millions of objects that all stay. Collecting would take a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.freeze()  # These two file them as old, or each young generation would search them all.
+            gc.unfreeze()
+            gc.enable()

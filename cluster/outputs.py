@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 from cluster.blobs import Blob, Blobs
-from cluster.documents import FOR_A_KEY, Document, Value, fingerprint
+from cluster.documents import Document, Value, digest_of
 
 V = TypeVar("V", bound=Value)
 
@@ -15,6 +15,9 @@ class Ref(Value):
     """A field of one output that stands for the result of another."""
 
     key: str
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
 
 class Result(Document):
@@ -66,8 +69,7 @@ class Output(Value):
 
     @cached_property
     def key(self) -> str:
-        identity = [type(self).__name__, self.revision, self.model_dump(mode="json", context=FOR_A_KEY)]
-        return f"{self.stage}/{fingerprint(identity)}"
+        return f"{self.stage}/{digest_of([type(self).__name__, self.revision, self])}"
 
     def fields(self) -> dict[str, Any]:
         """For making a changed copy. `model_copy` would carry the old key along."""

@@ -5,6 +5,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from operator import attrgetter, sub
 
 from cluster.fleet import Fleet, Resources, total
@@ -76,8 +77,9 @@ class Schedule:
     def start_next(self, fleet: Fleet, queued: int = 0) -> tuple[Step, str | None] | None:
         """A step, and the node that it prefers. Up to `queued` steps may wait in Ray for room."""
         candidates = self.ready[:_CANDIDATES]
-        room = {needs: self.has_room(fleet, fleet.request(needs)) for needs in {s.needs for s in candidates}}
-        if fitting := [step for step in candidates if room[step.needs]]:
+        has_room = cache(lambda needs: self.has_room(fleet, fleet.request(needs)))
+        has_a_cpu = self._asked.cpus < fleet.capacity.cpus
+        if fitting := [step for step in candidates if has_a_cpu and has_room(step.needs)]:
             step = next((s for s in fitting if self._freed in self._holders[s.task.locality]), fitting[0])
             holders = self._holders[step.task.locality]
             node = self._freed if self._freed in holders else next(reversed(holders), None)

@@ -9,7 +9,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 from pydantic import Field
 
 from cluster.blobs import Blob, Span
-from cluster.documents import FOR_A_KEY, Shared, Value
+from cluster.documents import Shared, Value, digest_of
 from cluster.outputs import Context, Ref
 from cluster.parallel import map_in_order
 from quantfleet_kernels.formats import FORMATS, VLLM_FORMATS
@@ -147,7 +147,7 @@ class StoredTensor(Value):
 
     def equals(self, other: "StoredTensor") -> bool:
         """Wherever their pieces lie."""
-        return self.model_dump(context=FOR_A_KEY) == other.model_dump(context=FOR_A_KEY)
+        return digest_of(self) == digest_of(other)
 
     def read_pieces(self, context: Context) -> Iterator[np.ndarray]:
         def read(piece: Span) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pydantic import SerializeAsAny
@@ -26,7 +27,8 @@ class Encoded(Value):
     scale: float
 
 
-class Weight(Value):
+@dataclass(frozen=True, slots=True)  # Not a Value: a large model has 40,000.
+class Weight:
     place: StoredTensor | Encoded | str  # The source's tensor, an encoding, or a key in the files.
     module: str
     block: int | None

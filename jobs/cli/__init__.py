@@ -1,5 +1,7 @@
 """The command line. Results go to stdout; progress, warnings and errors to stderr."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -41,4 +43,5 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # Cron often has an ASCII locale.
     disable_progress_bars()
     logging.set_verbosity_error()
+    atexit.register(gc.freeze)  # Or Python searches torch and a large plan for garbage as it exits.
     app()

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from cluster.blobs import Blob
 from cluster.cache import Cache
 from cluster.graph import Graph
 from cluster.outputs import Ref, V
@@ -17,11 +16,6 @@ from workers.tensors import StoredTensor
 from workers.weights import Weight, Weights, WeightTable
 
 WeightsOf = Callable[[range | None], Weights]  # A range of blocks, or None for the head.
-
-
-def stand_in(label: str, size: int) -> Blob:
-    """Takes the place of a blob whose digest is not known yet. Nothing that names one is ever run."""
-    return Blob(sha256=Blob.of(label.encode()).sha256, size=size)
 
 
 def weight_of(spec: TensorSpec, **where: Any) -> Weight:

@@ -54,7 +54,7 @@ def _export(tasks: QuantizeTasks, encoding: VariantEncoding, file: PlannedFile) 
             numbers[name] = filling
             continue
         field, stack = filling.field, variant.tensor_map.stacks[filling.slot]
-        first = variant.tensor(stack[0].spec.name)
+        first = variant.tensors[filling.slot]
         if field in ("multiplier", "divisor"):
             scales = (encoding.tensor_scale(variant.tensor(slot.spec.name)) for slot in stack)
             numbers[name] = tuple(scale if field == "multiplier" else 1 / scale for scale in scales)

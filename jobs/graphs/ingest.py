@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import accumulate
 
 from cluster.blobs import Span
@@ -11,7 +12,7 @@ from cluster.graph import Task
 from cluster.outputs import Ref
 from cluster.packs import PACK_BYTES
 from jobs.graphs import needs
-from jobs.graphs.draft import Draft, WeightsOf, stand_in, weight_in
+from jobs.graphs.draft import Draft, WeightsOf, weight_in
 from jobs.graphs.ranges import tensors_of_range
 from workers.containers.gguf.container import Gguf
 from workers.containers.gguf.names import gguf_slots
@@ -26,13 +27,13 @@ from workers.weights import Weights, WeightTable
 
 
 def _stand_in_tensors(
-    label: str, entries: Iterable[tuple[str, str, tuple[int, ...]]]
+    draft: Draft, label: str, entries: Iterable[tuple[str, str, tuple[int, ...]]]
 ) -> dict[str, StoredTensor]:
     """They fill packs much as the real ones will."""
     sizes = {entry: stored_bytes(*entry[1:]) for entry in entries}
     starts = list(accumulate(sizes.values(), initial=0))
     packs = [
-        stand_in(f"{label} {at}", min(PACK_BYTES, starts[-1] - at))
+        draft.graph.stand_in(f"{label} {at}", min(PACK_BYTES, starts[-1] - at))
         for at in range(0, starts[-1] + 1, PACK_BYTES)
     ]
     tensors = {}
@@ -55,7 +56,7 @@ def add_file(draft: Draft, file: WeightFile, entries: Iterable[TensorEntry]) -> 
     output = Ingest(identity=file.identity, tensors=tuple(entries), file=plain)
     ref = draft.graph.add(output, Task("ingest", file.name, needs.COPYING))
     if not (ingested := draft.result(ref, IngestedFile, stands_alone=True)):
-        tensors = _stand_in_tensors(file.identity, ((e.name, e.type, e.shape) for e in output.tensors))
+        tensors = _stand_in_tensors(draft, file.identity, ((e.name, e.type, e.shape) for e in output.tensors))
         ingested = IngestedFile(sha256="", size=file.size, tensors=tensors, peaks=dict.fromkeys(tensors, 1.0))
     _credit(draft, ref, ingested.tensors.values())
     return ref, ingested
@@ -84,7 +85,9 @@ def _add_dequantized(draft: Draft) -> None:
         output = Dequantize(shapes=shapes, parts=parts, container=container)
         ref = draft.graph.add(output, Task("ingest", label, needs.decoding(*specs.values())))
         if not (found := draft.result(ref, FloatTensors)):
-            tensors = _stand_in_tensors(ref.key, ((name, "F32", shape) for name, shape in shapes.items()))
+            tensors = _stand_in_tensors(
+                draft, ref.key, ((name, "F32", shape) for name, shape in shapes.items())
+            )
             found = FloatTensors(tensors=tensors, peaks=dict.fromkeys(tensors, 1.0))
         _credit(draft, ref, found.tensors.values())
         decoded.append(found)
@@ -126,7 +129,7 @@ def add_candidate(draft: Draft) -> tuple[list[IngestedFile], dict[str, WeightsOf
         # llama.cpp uses a head of its own wherever a file has one, even if the model ties it.
         head = tensors.get(model.network.head_weight)
         if head and any("output.weight" in file.tensors for _, file in added):
-            tensors[f"{model.network.head}.weight"] = head.model_copy(update={"place": "output.weight"})
+            tensors[f"{model.network.head}.weight"] = replace(head, place="output.weight")
         return Weights(
             table=WeightTable(tensors=tensors), files=tuple(ref for ref, _ in added), container=container
         )

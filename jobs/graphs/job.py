@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from cluster.cache import Cache
 from cluster.graph import Task
+from cluster.memory import without_collecting
 from cluster.outputs import Output, Ref
 from jobs.graphs.draft import Draft
 from jobs.graphs.exports import Exported, add_export, add_imatrix_files
@@ -47,6 +48,7 @@ class JobGraph:
         return draft.graph.missing([*draft.waiting, *draft.later, *self.targets], draft.cache)
 
 
+@without_collecting()
 def draft_job(plan: Plan, cache: Cache, device: str) -> JobGraph:
     draft = Draft(plan, cache, device)
     source_files = add_source(draft)

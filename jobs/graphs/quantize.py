@@ -33,7 +33,9 @@ class VariantEncoding:
     def __init__(self, tasks: QuantizeTasks, variant: PlannedVariant) -> None:
         self._tasks, self.variant = tasks, variant
         self._draft, self._model = tasks.draft, tasks.draft.model
-        is_scaled = bool(variant.folds) and any(tensor.choice.is_scaled for tensor in variant.tensors)
+        is_scaled = bool(variant.folds) and any(
+            tensor.choice.is_scaled for tensor in variant.tensors.values()
+        )
         self._limit = _LIMIT_UNDER_A_TENSOR_SCALE if is_scaled else _LIMIT
         # These go by the name of the first tensor in a batch.
         self._consumes: dict[str, Folding] = {}

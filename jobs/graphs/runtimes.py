@@ -135,7 +135,8 @@ def _served(tasks: QuantizeTasks, export: Exported, runtime: Runtime, options: V
     if options.serve_source:
         planner = VariantPlanner(draft.inputs, draft.model, variant.settings, variant.tensor_map, None)
         as_saved = {
-            t.slot.name: Choice(draft.model.source_type(t.spec), "the source") for t in variant.tensors
+            t.slot.name: Choice(draft.model.source_type(t.spec), "the source")
+            for t in variant.tensors.values()
         }
         twin = replace(planner.with_types(as_saved), attachments=variant.attachments)
         label = f"the source of {variant.name}"
@@ -183,7 +184,7 @@ def add_runtime(tasks: QuantizeTasks, export: Exported) -> Evidence | None:
 
 def add_structure_checks(draft: Draft, export: Exported) -> list[Ref]:
     variant = export.variant
-    required = needs.decoding(*(stack[0].spec for stack in variant.tensor_map.stacks.values()))
+    required = needs.decoding(*(tensor.spec for tensor in variant.tensors.values()))
     return [
         draft.graph.add(
             CheckStructure(file=export.files[file.name], container=variant.container, expected=file.table),

@@ -9,7 +9,7 @@ from cluster.blobs import Blob
 from cluster.documents import Document, fingerprint
 from cluster.graph import Task
 from jobs.graphs import needs
-from jobs.graphs.draft import Draft, stand_in
+from jobs.graphs.draft import Draft
 from jobs.planner.corpus import Corpus
 from workers.data.windows import Windows
 from workers.model.specs import Part
@@ -106,7 +106,7 @@ def _sharded(draft: Draft, corpus: Corpus, windows: Windows | None) -> Tokens:
     if windows is None:
         identity = repr(corpus)
         shards = [
-            stand_in(f"{start} {identity}", 4 * min(each, corpus.count - start) * corpus.width)
+            draft.graph.stand_in(f"{start} {identity}", 4 * min(each, corpus.count - start) * corpus.width)
             for start in range(0, corpus.count, each)
         ]
         return Tokens(corpus, shards, None)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from cluster.errors import InputError
+from cluster.memory import release_free_memory
 from jobs.planner.request import Inputs
 from jobs.policy.rules import matches_nothing, parse_pattern
 from workers.containers.gguf.header import parse_gguf
@@ -72,6 +73,7 @@ def _described(model: Model, entries: Mapping[str, TensorEntry]) -> Model:
                 f"{model.source_name(spec)} of {name} is {kind}. Give weights in {', '.join(FLOAT_TYPES)}."
             )
     tokenizer = read_tokenizer(model.side_files, description.vocabulary_size)
+    release_free_memory()  # Loading a large vocabulary leaves hundreds of megabytes behind.
     return replace(model, runnable=(description, tokenizer))
 
 
@@ -81,13 +83,14 @@ def _from_safetensors(inputs: Inputs, entries: Mapping[str, TensorEntry]) -> Mod
     if not declared and "hf_quant_config.json" in source.side_files:
         declared = {"quant_method": "modelopt"}
     unpacked = unpack_safetensors(entries, declared, source.id, inputs.request.recipe.allow_requantize)
-    apart = with_cuts(unpacked.entries, cuts := cuts_by_shape(unpacked.entries))
-    by_names = Checkpoint(specs_from_names(apart.values()), apart, cuts=cuts)
-    model = Model(source, side_files(inputs), by_names, unpacked.parts, config)
+    model = Model(source, side_files(inputs), Checkpoint([], {}), unpacked.parts, config)
     try:
         model = _described(model, unpacked.entries)
     except Unsupported as error:
-        model = replace(model, runnable=error)
+        apart = with_cuts(unpacked.entries, cuts := cuts_by_shape(unpacked.entries))
+        model = replace(
+            model, checkpoint=Checkpoint(specs_from_names(apart.values()), apart, cuts=cuts), runnable=error
+        )
     model.checkpoint.dropped.update(unpacked.dropped)
     return model
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from cluster.errors import InputError
+from cluster.memory import without_collecting
 from jobs.planner.candidate import check_candidate
 from jobs.planner.corpus import Corpus, plan_corpus
 from jobs.planner.model import read_model
@@ -70,11 +71,11 @@ def _settled(recipe: Recipe, model: Model, variant: Variant) -> tuple[Variant, l
 
 def _check_mostly_quantized(planned: PlannedVariant) -> None:
     """Counts the blocks, since a small model is mostly embeddings, and not what a rule keeps on purpose."""
-    counted = [(t, size) for t, size in planned.stacked if t.spec.block is not None and t.spec.is_reached]
-    kept = [(tensor, size) for tensor, size in counted if not (tensor.solver or tensor.choice.pinned_by)]
-    share = sum(size for _, size in kept) / max(sum(size for _, size in counted), 1)
+    counted = [t for t in planned.tensors.values() if t.spec.block is not None and t.spec.is_reached]
+    kept = [tensor for tensor in counted if not (tensor.solver or tensor.choice.pinned_by)]
+    share = sum(map(planned.parameters, kept)) / max(sum(map(planned.parameters, counted)), 1)
     if share > 0.5 and planned.settings.type not in FLOAT_TYPES:
-        largest, _ = max(kept, key=lambda each: each[1])
+        largest = max(kept, key=planned.parameters)
         why = "; ".join([largest.choice.rule, *largest.choice.fallbacks])
         raise InputError(
             f"{planned.name} would leave {share:.0%} of the blocks' weights unquantized, "
@@ -105,7 +106,9 @@ def _statistics(
     inputs: Inputs, model: Model, planned: PlannedVariant, calibrate: Calibrate
 ) -> Corpus | DataFile | None:
     variant, needs_inputs = planned.settings, planned.settings.scales_inputs
-    if not (needs_inputs or planned.target or any(tensor.uses_importance for tensor in planned.tensors)):
+    if not (
+        needs_inputs or planned.target or any(tensor.uses_importance for tensor in planned.tensors.values())
+    ):
         return None
     if variant.imatrix and not needs_inputs:
         return inputs.request.imatrices[variant.imatrix]
@@ -115,7 +118,7 @@ def _statistics(
         way_out = "Pass --imatrix or" if model.header else "Make a weight-only variant by"
         raise InputError(f"{variant.label} needs to run the model. {model.runnable} {way_out} --method rtn.")
     if needs_inputs and (
-        unreached := next((t for t in planned.tensors if t.solver and not t.spec.is_reached), None)
+        unreached := next((t for t in planned.tensors.values() if t.solver and not t.spec.is_reached), None)
     ):
         raise InputError(
             f"No forward pass reaches {unreached.slot.name}, so {variant.label} cannot scale its inputs."
@@ -159,6 +162,7 @@ def _plan_variants(inputs: Inputs, model: Model) -> list[PlannedVariant]:
     return variants
 
 
+@without_collecting()
 def make_plan(inputs: Inputs) -> Plan:
     request, recipe = inputs.request, inputs.request.recipe
     if request.kind == "repack":

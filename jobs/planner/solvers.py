@@ -69,14 +69,14 @@ class VariantPlanner:
     def with_types(self, choices: Mapping[str, Choice], file_type: int = 0) -> PlannedVariant:
         """`choices` are by Slot.name."""
         request, container = self.inputs.request, self.variant.container
-        stacks, slots = self.tensor_map.stacks, self.tensor_map.slots.values()
-        alike = {name: self.tensor(stack[0], choices[name])[1:] for name, stack in stacks.items()}
-        tensors = [PlannedTensor(slot, *alike[slot.name]) for slot in slots]
+        stacks = self.tensor_map.stacks
+        tensors = {name: self.tensor(stack[0], choices[name]) for name, stack in stacks.items()}
         naming = Naming(request.name, self.variant.label, request.recipe.split_size, file_type)
         layout = container.lay_out(self.tensor_map, choices, naming)
-        measured = (
-            {t.spec.module for t in tensors if t.uses_importance} if self.variant.solver.folds else set()
+        weighed = (
+            name for name, each in tensors.items() if each.uses_importance and self.variant.solver.folds
         )
+        measured = {slot.spec.module for name in weighed for slot in stacks[name]}
         folds = [
             fold for fold in (self.model.folds if measured else ()) if not measured.isdisjoint(fold.consumers)
         ]

@@ -42,7 +42,7 @@ def _lay_out(planner: VariantPlanner, choices: Mapping[str, Choice]) -> PlannedV
 def with_measured_types(
     planner: VariantPlanner, estimate: PlannedVariant, types: Mapping[str, str]
 ) -> PlannedVariant:
-    choices = {tensor.slot.name: tensor.choice for tensor in estimate.tensors}
+    choices = {tensor.slot.name: tensor.choice for tensor in estimate.tensors.values()}
     choices |= {name: Choice(kind, "measured") for name, kind in types.items()}
     # llama-quantize splits this on white space, takes no comments, and searches names for each pattern.
     lines = [

@@ -50,7 +50,7 @@ class Target:
 class PlannedVariant:
     settings: Variant  # With the recipe's filled in.
     tensor_map: TensorMap
-    tensors: list[PlannedTensor]  # In the order of the map's slots.
+    tensors: dict[str, PlannedTensor]  # By Slot.name. The first of a stack of experts stands for them all.
     layout: Layout
     folds: list[Fold]
     statistics: Corpus | DataFile | None = None  # Text, or an imatrix.
@@ -76,13 +76,11 @@ class PlannedVariant:
 
     def tensor(self, name: str) -> PlannedTensor:
         """By TensorSpec.name."""
-        return self.tensors[self.tensor_map.numbers[name]]
+        slot = self.tensor_map.slots[name]
+        return PlannedTensor(slot, *self.tensors[slot.name][1:])
 
-    @cached_property
-    def stacked(self) -> list[tuple[PlannedTensor, int]]:
-        """The first of each stack of experts, which stands for them all, with the stack's parameters."""
-        shapes = ((stack[0].spec, len(stack)) for stack in self.tensor_map.stacks.values())
-        return [(self.tensor(spec.name), count * math.prod(spec.shape)) for spec, count in shapes]
+    def parameters(self, tensor: PlannedTensor) -> int:
+        return math.prod(self.tensor_map.shape(tensor.slot.name))
 
     @property
     def size(self) -> int:
@@ -96,18 +94,18 @@ class PlannedVariant:
     @cached_property
     def method(self) -> Method:
         """The most that any of its tensors gets."""
-        solvers = (tensor.solver for tensor, _ in self.stacked if tensor.solver)
+        solvers = (tensor.solver for tensor in self.tensors.values() if tensor.solver)
         best = max(solvers, key=lambda each: (each.uses_hessians, each.uses_importance), default=RTN)
         return best.folding(bool(self.folds))
 
     @cached_property
     def rounds_activations(self) -> bool:
-        return any(tensor.choice.activations for tensor, _ in self.stacked)
+        return any(tensor.choice.activations for tensor in self.tensors.values())
 
     @property
     def matrix_bits(self) -> float:
         """The mean over what is quantized. The ends are often wider, and count only if nothing else is."""
-        quantized = [(tensor, size) for tensor, size in self.stacked if tensor.solver]
-        counted = [(tensor, size) for tensor, size in quantized if tensor.spec.block is not None] or quantized
-        bits = [ALL_FORMATS[tensor.type].bits for tensor, _ in counted]
-        return fmean(bits, [size for _, size in counted]) if counted else 16
+        quantized = [tensor for tensor in self.tensors.values() if tensor.solver]
+        counted = [tensor for tensor in quantized if tensor.spec.block is not None] or quantized
+        bits = [ALL_FORMATS[tensor.type].bits for tensor in counted]
+        return fmean(bits, list(map(self.parameters, counted))) if counted else 16

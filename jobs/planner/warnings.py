@@ -34,11 +34,13 @@ def _of_model(recipe: Recipe, model: Model) -> Iterator[str]:
 
 
 def _of_rules(variant: PlannedVariant) -> Iterator[str]:
-    used = {tensor.choice.pinned_by for tensor, _ in variant.stacked}
+    used = {tensor.choice.pinned_by for tensor in variant.tensors.values()}
     for rule in variant.settings.rules:
         if rule not in used and rule.type != "F32":
             yield f"In {variant.name}, an earlier rule or protection leaves nothing to {rule}."
-        elif spared := [tensor.slot.name for tensor in variant.tensors if tensor.choice.spared_from == rule]:
+        elif spared := [
+            tensor.slot.name for tensor in variant.tensors.values() if tensor.choice.spared_from == rule
+        ]:
             yield f"In {variant.name}, {rule} spares {len(spared)} protected tensors, such as {spared[0]}."
 
 

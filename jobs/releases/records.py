@@ -134,7 +134,7 @@ def tensor_records(
     """In safetensors, a record covers all the tensors that stand for a matrix. In GGUF, all its experts."""
     folded, records = {module for fold in variant.folds for module in fold.consumers}, []
     for name, stack in variant.tensor_map.stacks.items():
-        first = variant.tensor(stack[0].spec.name)
+        first = variant.tensors[name]
         met = (outcomes.get(slot.key) for slot in (stack if outcomes else stack[:1]))
         solvers = Counter(METHODS[each.method] if each and each.method else first.solver for each in met)
         solver = solvers.most_common(1)[0][0]

@@ -8,6 +8,7 @@ from cluster.cache import Cache
 from cluster.embedded import choose_device, memory_per_gpu
 from cluster.errors import QuantfleetError
 from cluster.fleet import Fleet
+from cluster.memory import without_collecting
 from cluster.pool import INLINE, is_inline, this_machine
 from cluster.ray_jobs import RayJobs, normalize_address
 from jobs.estimates.estimate import estimate
@@ -80,6 +81,7 @@ def _starved_experts(plan: Plan) -> Iterator[str]:
             )
 
 
+@without_collecting()
 def preview(plan: Plan, cache: Cache, address: str | None = None) -> DryRun:
     stages: dict[str, StageCounts] = {}
     if plan.repack:  # It reads no text and has no tasks.

@@ -83,7 +83,7 @@ def load_submission(store: Store, job: str) -> Submission:
 def load_inputs(store: Store, request: Request) -> Inputs:
     blobs = Blobs(store, node_cache=False)
     try:
-        return Inputs(request, {blob: blobs.get(blob) for blob in set(instances_in(request, Blob))})
+        return Inputs(request, {blob: blobs.get(blob) for blob in instances_in(request, Blob)})
     except DamagedBlob:
         raise InputError(
             f"An input of {request.name} is no longer whole in the store. Submit it again."

@@ -61,5 +61,7 @@ def test_types_are_llama_quantizes(name, llama_cpp, tmp_path):
                 "llama-quantize", "--dry-run", *options, tmp_path / "full.gguf", variant.name
             ).stderr
             theirs = {name: kind.upper() for name, kind in re.findall(r"\] (\S+) +- .* MiB \((\w+)\)", log)}
-            ours = {tensor.slot.name: tensor.type for tensor in variant.tensors if tensor.type != "F32"}
+            ours = {
+                tensor.slot.name: tensor.type for tensor in variant.tensors.values() if tensor.type != "F32"
+            }
             assert ours == theirs, (variant.name, keys)

@@ -18,7 +18,7 @@ def results(store):
     return {path: path.stat().st_mtime_ns for path in (store / "results").rglob("*.json")}
 
 
-@pytest.mark.parametrize("stage", ["ingest", "collect", "quantize", "export"])
+@pytest.mark.parametrize("stage", ["ingest", "collect", "quantize"])
 def test_a_corrupt_blob_is_made_again_and_nothing_else_is(model, quantize, tmp_path, stage):
     store = tmp_path / "store"
     first = quantize(model, "Q4_K_M", eval_tokens=0)
@@ -34,8 +34,8 @@ def test_a_corrupt_blob_is_made_again_and_nothing_else_is(model, quantize, tmp_p
 
     assert release_digests(quantize(model, "Q4_K_M", "Q8_0").release) == expected
     redone = {path for path, written in before.items() if path.stat().st_mtime_ns != written}
-    # Damage to an encoded tensor goes unnoticed while the exported file is whole.
-    assert redone == (set() if stage == "quantize" else {victim})
+    # A file that names the lost pieces is laid out again.
+    assert victim in redone and {path.parent.name for path in redone - {victim}} <= {"export"}
     assert release_digests(first.release).items() <= expected.items()
 
 

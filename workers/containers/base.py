@@ -66,10 +66,6 @@ class TensorMap:
         return stacks
 
     @cached_property
-    def numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.slots)}
-
-    @cached_property
     def parameters(self) -> int:
         return parameters(slot.spec for slot in self.slots.values())
 

@@ -63,7 +63,11 @@ class Description:
     @cached_property
     def blocks_that_read_experts(self) -> set[int | None]:
         blocks = {self.network.block_of(name) for name in self.skeleton.mixtures}
-        return {block for block in blocks if block is not None and self.streamed.reads_experts(block)}
+        alike: dict[tuple[str, ...], list[int]] = defaultdict(list)  # One of each kind is tried.
+        for block in sorted(block for block in blocks if block is not None):
+            module = self.skeleton.module(self.network.blocks)[block]
+            alike[tuple(name for name, _ in module.named_modules())].append(block)
+        return {block for kind in alike.values() if self.streamed.reads_experts(kind[0]) for block in kind}
 
     @cached_property
     def _routers(self) -> set[str]:

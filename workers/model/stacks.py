@@ -11,6 +11,8 @@ def cut_apart(
     entry: TensorEntry, names: Sequence[str], *, is_transposed: bool = False, is_interleaved: bool = False
 ) -> list[TensorEntry]:
     """One tensor for each name. They share the entry's outputs equally: in runs, or else in turns."""
+    if not is_transposed and list(names) == [entry.name]:
+        return [entry]
     rows, *columns = reversed(entry.shape) if is_transposed else entry.shape
     shape, size = (rows // len(names), *columns), entry.size // len(names)
     parts = []

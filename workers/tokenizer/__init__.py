@@ -19,10 +19,10 @@ MAX_VOCABULARY = 2**22
 class Encoder:
     """Text to token ids with the backend that transformers built, which spares a worker from importing it."""
 
-    def __init__(self, file: bytes, bos: int | None) -> None:
-        """`file` is the serialized backend. `bos` is given if every text begins with it."""
+    def __init__(self, file: bytes, bos: int | None, backend: Any = None) -> None:
+        """`file` is the serialized backend, which is loaded unless it is given. `bos` begins every text."""
         self.file, self.bos = file, bos
-        self.backend = Tokenizer.from_buffer(file)
+        self.backend = backend or Tokenizer.from_buffer(file)
 
     def encode(self, text: str, *, parse_special: bool) -> list[int]:
         """Begins with one BOS if the tokenizer adds it, even where the text has its own."""
@@ -105,13 +105,13 @@ def _special_ids(loaded: Any, files: Files, config: dict[str, Any], size: int) -
     return found | {"bos": found.get("bos", found["eos"])}
 
 
-def _serialized(backend: Any, vocab_size: int) -> bytes:
+def _encoder(backend: Any, vocab_size: int, bos: int | None) -> Encoder:
     """Without the tokens that have no embedding."""
     if backend.get_vocab_size() <= vocab_size:
-        return backend.to_str().encode()
+        return Encoder(backend.to_str().encode(), bos, backend)
     described = json.loads(backend.to_str())
     described["added_tokens"] = [token for token in described["added_tokens"] if token["id"] < vocab_size]
-    return json.dumps(described).encode()
+    return Encoder(json.dumps(described).encode(), bos)
 
 
 def read_tokenizer(files: Files, vocab_size: int) -> SourceTokenizer:
@@ -132,7 +132,7 @@ def read_tokenizer(files: Files, vocab_size: int) -> SourceTokenizer:
     bos = sample.ids[0] if is_added[0] else None
     return SourceTokenizer(
         loaded=loaded,
-        encoder=Encoder(_serialized(backend, vocab_size), bos),
+        encoder=_encoder(backend, vocab_size, bos),
         tokens=tokens,
         special_ids=ids if bos is None else ids | {"bos": bos},
         stop_ids=tuple(dict.fromkeys([ids["eos"], *stops])),

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from jobs import QuantfleetError
+from jobs.planner.request import Inputs
 from jobs.releases.outcome import job_result
 from jobs.running.submission import Submission
 from tests.support.releases import (
@@ -34,17 +35,19 @@ def submit(store, monkeypatch, tmp_path, no_plot):
     """Submits a job in which each model comes to the given manifest or error."""
 
     def run(kind, *flags, **outcomes):
-        def plan(recipe, *_):
-            return SimpleNamespace(inputs=SimpleNamespace(request=SimpleNamespace(name=recipe.model)))
+        def pin(recipe, *_):
+            return Inputs(SimpleNamespace(name=recipe.model), {})
 
         def build(plan, runner, monitor):
             outcome = outcomes[name := plan.inputs.request.name]
             if isinstance(outcome, Exception):
                 raise outcome
+            yield from ()
             return job_result(store, monitor.job, release(store, changed(outcome, name=name)))
 
         requests = [SimpleNamespace(name=name) for name in outcomes]
-        monkeypatch.setattr("jobs.api._plan", plan)
+        monkeypatch.setattr("jobs.api.pin", pin)
+        monkeypatch.setattr("jobs.api.make_plan", lambda inputs: SimpleNamespace(inputs=inputs))
         monkeypatch.setattr("jobs.running.launch.store_submission", lambda *_, **__: None)
         submission = Submission.model_construct(requests=requests, refused=[])
         monkeypatch.setattr("jobs.running.execute.load_submission", lambda *_: submission)

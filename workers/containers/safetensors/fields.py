@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from quantfleet_kernels.fields import split_rows
 from quantfleet_kernels.formats import Format
 from workers.containers.base import Field
 
@@ -16,6 +15,8 @@ def _scales(scales: np.ndarray, dtype: str) -> np.ndarray:
 
 def take_apart(rows: np.ndarray, fmt: Format, dtype: str) -> dict[Field, np.ndarray]:
     """`dtype` is the model's. Zero points are yet to be packed, once all rows are there."""
+    from quantfleet_kernels.fields import split_rows  # It imports numba.
+
     codes, scales, zero_points = split_rows(rows, fmt)
     fields: dict[Field, np.ndarray] = {"codes": codes, "scales": _scales(scales, dtype)}
     return fields if zero_points is None else fields | {"zero points": zero_points.copy()}
