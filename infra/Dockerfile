@@ -56,6 +56,8 @@ ENV NUMBA_CACHE_DIR=/cache/numba \
     VLLM_CACHE_ROOT=/cache/vllm \
     RAY_USAGE_STATS_ENABLED=0 \
     PYTHONUNBUFFERED=1
+# Ray would end a spare worker after a second idle, and the next would pay for starting torch and CUDA.
+ENV RAY_idle_worker_killing_time_threshold_ms=120000
 # A number, so that Kubernetes can check runAsNonRoot.
 USER 1000:1000
 WORKDIR /home/quantfleet

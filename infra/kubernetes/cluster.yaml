@@ -35,7 +35,11 @@ spec:
             env:
               # `auto` would choose the CPU whenever the GPU group is at zero.
               - {name: QUANTFLEET_DEVICE, value: cuda}
-              - {name: QUANTFLEET_AUTOSCALES, value: "1"}
+              # The groups below. A task that neither could hold is refused, and does not wait for ever.
+              - name: QUANTFLEET_NODE_TYPES
+                value: >-
+                  [{"cpus": 8, "gpus": 1, "memory": "48GiB", "disk_gb": 100, "most": 8},
+                  {"cpus": 8, "memory": "32GiB", "disk_gb": 100, "most": 4}]
               - {name: QUANTFLEET_GPU_MEMORY, value: 24GB}
               - {name: QUANTFLEET_CACHE_SIZE, value: 2GB}
             resources:
@@ -46,6 +50,7 @@ spec:
       replicas: 0
       minReplicas: 0
       maxReplicas: 8
+      resources: {disk_gb: "100"} # The disk that the cache leaves to tasks.
       rayStartParams:
         object-store-memory: "268435456"
       template:
@@ -65,7 +70,6 @@ spec:
               env:
                 - {name: QUANTFLEET_CACHE_SIZE, value: 100GB}
               resources:
-                # The disk holds the cache, and an 8 GB part for each export that can run at once.
                 limits: {cpu: "8", memory: 48Gi, ephemeral-storage: 200Gi, nvidia.com/gpu: "1"}
               volumeMounts:
                 - {name: cache, mountPath: /cache}
@@ -76,6 +80,7 @@ spec:
       replicas: 0
       minReplicas: 0
       maxReplicas: 4
+      resources: {disk_gb: "100"} # The disk that the cache leaves to tasks.
       rayStartParams:
         object-store-memory: "268435456"
       template:
@@ -93,7 +98,6 @@ spec:
               env:
                 - {name: QUANTFLEET_CACHE_SIZE, value: 100GB}
               resources:
-                # The disk holds the cache, and an 8 GB part for each export that can run at once.
                 limits: {cpu: "8", memory: 32Gi, ephemeral-storage: 200Gi}
               volumeMounts:
                 - {name: cache, mountPath: /cache}

@@ -15,12 +15,17 @@ import pytest
 import typer
 import yaml
 
+from benchmarks.scaling import SHAPES
 from benchmarks.tools import CHECKOUT
 from cluster.errors import InputError
+from cluster.fleet import DISK, Resources, node_types
 from cluster.sizes import parse_size
+from jobs import dry_run, load_recipe
 from jobs.cli import app
 from jobs.recipes.nightly import load_nightly
 from tests.conftest import required_tool
+from tests.support.models import hollow_model
+from tests.support.servers import free_ports
 
 INFRA = CHECKOUT / "infra"
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
@@ -114,15 +119,45 @@ def test_the_head_asks_for_gpus_while_there_are_none():
     assert CLUSTER["spec"]["enableInTreeAutoscaling"]
     assert gpus["minReplicas"] == 0 < gpus["maxReplicas"]
     assert HEAD["rayStartParams"]["num-cpus"] == "0"
-    assert environment(HEAD).items() >= {"QUANTFLEET_DEVICE": "cuda", "QUANTFLEET_AUTOSCALES": "1"}.items()
+    assert environment(HEAD)["QUANTFLEET_DEVICE"] == "cuda"
     assert parse_size(environment(HEAD)["QUANTFLEET_GPU_MEMORY"]) > 10**9
 
 
+@pytest.fixture
+def as_on_the_head(monkeypatch):
+    for name, value in environment(HEAD).items():
+        monkeypatch.setenv(name, value)
+
+
+def test_the_head_is_told_of_the_nodes_that_rays_autoscaler_would_add(as_on_the_head):
+    # In a process of its own, because Ray reads its settings at import.
+    code = (
+        "import json, sys\n"
+        "from ray.autoscaler._private.kuberay.autoscaling_config import _node_type_from_group_spec as read\n"
+        "print(json.dumps([read(group, is_head=False) for group in json.load(sys.stdin)]))"
+    )
+    kinds = json.loads(
+        subprocess.check_output([sys.executable, "-c", code], input=json.dumps(WORKERS).encode())
+    )
+    theirs = [Resources.of_ray(kind["resources"]) for kind in kinds for _ in range(kind["max_workers"])]
+    assert list(node_types()) == theirs
+
+
+def test_the_default_8b_safetensors_job_fits_and_a_70b_one_is_told_why_not(as_on_the_head, tmp_path):
+    def warnings(name):
+        recipe = load_recipe(model=str(hollow_model(tmp_path / name, SHAPES[name])), variants="W4A16")
+        plan = dry_run(recipe, store=tmp_path / "store", address=f"http://127.0.0.1:{free_ports(1)[0]}")
+        assert plan.estimate.gpus == 8
+        return " ".join(plan.warnings)
+
+    assert "No node can run" not in warnings("Llama 3.1 8B")
+    assert "to write its own text" in warnings("Llama 3.3 70B")
+
+
 @pytest.mark.parametrize("group", WORKERS, ids=lambda group: group["groupName"])
-def test_a_workers_disk_holds_its_cache_and_an_export_for_each_cpu(group):
-    limits = container(group)["resources"]["limits"]
-    needed = parse_size(environment(group)["QUANTFLEET_CACHE_SIZE"]) + int(limits["cpu"]) * 8 * 10**9
-    assert parse_size(limits["ephemeral-storage"] + "B") > needed
+def test_a_workers_disk_holds_its_cache_and_what_it_offers_tasks(group):
+    needed = parse_size(environment(group)["QUANTFLEET_CACHE_SIZE"]) + int(group["resources"][DISK]) * 10**9
+    assert parse_size(container(group)["resources"]["limits"]["ephemeral-storage"] + "B") > needed
 
 
 def parse_command(words):
@@ -170,7 +205,7 @@ def test_every_setting_is_one_that_the_code_reads():
     packages = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     known = settings("\n".join(p.read_text() for name in packages for p in (CHECKOUT / name).rglob("*.py")))
     assert settings(infra_text()) <= known
-    assert settings(infra_text().replace("AUTOSCALES", "AUTOSCALE")) - known == {"QUANTFLEET_AUTOSCALE"}
+    assert settings(infra_text().replace("NODE_TYPES", "NODE_TYPE")) - known == {"QUANTFLEET_NODE_TYPE"}
 
 
 def test_versions_follow_the_projects():

@@ -9,6 +9,7 @@ from importlib.metadata import distributions
 import pytest
 
 from benchmarks.tools import CHECKOUT
+from cluster.embedded import NODE_ENVIRONMENT
 from tests.kernels.cuda.backends import require_triton
 from workers.runtimes.runtime import child_environment
 
@@ -59,3 +60,7 @@ def test_llama_cpp_is_the_tested_release_built_for_every_cpu_and_where_jobs_look
 def test_the_last_stage_keeps_its_compilers():
     (packages,) = re.findall(r"apt-get install ([^&]*)", LAST_STAGE)
     assert {"gcc", "g++", "libc6-dev", "libgomp1"} <= set(packages.split())
+
+
+def test_its_nodes_keep_idle_workers_as_embedded_ray_does():
+    assert NODE_ENVIRONMENT.items() <= ENVIRONMENT.items()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import subprocess
 import threading
@@ -15,14 +16,14 @@ import pytest
 import torch
 import yaml
 
+import jobs
 from cluster.store import open_store
 from tests.support.models import make_model
 from tests.support.ray_cluster import ray_cluster
 from tests.support.runs import COMMAND, cli, cli_json, manifest_of, published, release_digests
 from tests.support.s3_proxy import DROP, DROP_ANSWER, s3_proxy
-from tests.support.servers import BUCKET, wait_for
+from tests.support.servers import wait_for
 
-STAGES = ["calibrate", "collect", "quantize", "export", "verify", "evaluate", "publish"]
 # The other stages have one task per file, and a node may finish one before the next is ready.
 SHARDED = ["calibrate", "collect", "quantize", "evaluate", "publish"]
 S3_TIMEOUT = 8
@@ -56,15 +57,16 @@ def cluster(proxy):
     with ray_cluster(environment) as started, pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANTFLEET_ADDRESS", started.address)
         patch.setenv("RAY_AUTH_TOKEN", started.token)
+        for _ in range(2):
+            started.tell("add")
         yield started
 
 
 @pytest.fixture(scope="module")
-def one_workers_bytes(cluster, recipe):
-    cluster.tell("add")
-    result = cli_json("submit", "quantize", "--recipe", recipe, "--store", f"s3://{BUCKET}/one-worker")
-    cluster.tell("add")
-    return release_digests(result["release"])
+def inline_bytes(recipe):
+    return release_digests(
+        jobs.submit(jobs.load_recipe(recipe), store=recipe.parent / "store", address="inline").release
+    )
 
 
 class Job:
@@ -96,8 +98,8 @@ class Job:
 
 
 @pytest.fixture
-def job(recipe, s3_uri, proxy, one_workers_bytes):
-    yield Job(recipe, s3_uri, proxy, one_workers_bytes)
+def job(recipe, s3_uri, proxy, cluster, inline_bytes):
+    yield Job(recipe, s3_uri, proxy, inline_bytes)
     proxy.meddle = lambda *_: None
 
 
@@ -130,8 +132,8 @@ def test_both_workers_share_every_stage_and_no_secret_is_kept(job, cluster):
     assert b"quantfleet-test-secret" not in kept
 
 
-def test_a_driver_killed_in_each_stage(job, cluster):
-    for place in [*(f"/results/{stage}/" for stage in STAGES[:-1]), "/F32/", "/release-manifest.json"]:
+def test_a_driver_killed_while_tasks_run_and_while_it_publishes(job, cluster):
+    for place in ["/results/quantize/", "/release-manifest.json"]:
         job.at(place, lambda: kill_all(cluster.processes("jobs.detached")))
         lost = job.run(exit_code=1)
         assert lost["status"] == job.ask("status", lost["job"])["status"] == "lost", place
@@ -237,7 +239,28 @@ def test_doctor_tries_each_gpu_node_and_finds_that_these_gpus_are_only_logical(j
     assert all(node["error"].startswith("No GPU can be used") for node in nodes)
 
 
-def test_a_killed_node(job, cluster):
-    killed = job.at("/results/collect/", lambda: cluster.tell("remove") or DROP)
-    job.check(job.run())
-    assert killed.locked()
+def test_a_nightly_keeps_both_nodes_busy_across_models_and_survives_losing_one(
+    job, cluster, small_data, no_plot, tmp_path
+):
+    families = {"llama": "smollm", "qwen3_moe": "qwen2", "gpt2": "gpt-2", "granite": "smollm"}
+    models = [str(make_model(tmp_path / name, name, tokenizer)) for name, tokenizer in families.items()]
+    (file := tmp_path / "nightly.yaml").write_text(
+        yaml.dump({"models": models, "variants": "Q4_K_M", **small_data})
+    )
+    killed = job.at("/results/verify/", lambda: cluster.tell("remove") or DROP)
+    result = job.ask("submit", "nightly", file)
+    lines = job.ask("logs", result["job"])["lines"]
+    assert killed.locked() and any("lost its worker" in line for line in lines)
+
+    ran = [
+        found.groups() for line in lines if (found := re.search(r" of (\w+): [\d.]+ s on node (\w+)", line))
+    ]
+    order = [model for model, _ in ran]
+    first_to_end = max(set(order), key=order[::-1].index)
+    meanwhile = ran[: len(order) - order[::-1].index(first_to_end)]
+    assert len({node for model, node in meanwhile if model != first_to_end}) == 2
+
+    inline = jobs.submit_nightly(file, store=tmp_path / "store", address="inline")
+    assert [release_digests(each["release"]) for each in result["models"]] == [
+        release_digests(each.release) for each in inline.models
+    ]

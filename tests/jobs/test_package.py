@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import process
+from tests.support.runs import imported_by, process
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -27,6 +27,13 @@ def test_the_wheel_holds_every_module_and_no_package_called_kernels(tmp_path):
 @pytest.mark.parametrize("arguments", [["--help"], ["list"], ["status", "none"]])
 def test_light_commands_import_neither_torch_nor_ray(arguments, tmp_path):
     result = process(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}, cwd=tmp_path)
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    imported = imported_by(result)
     assert "typer" in imported
     assert not imported & {"ray", "torch", "numba", "transformers"}
+
+
+def test_an_inline_job_imports_no_ray(tiny_llama, tmp_path):
+    job = ["submit", "quantize", "--model", tiny_llama, "--variant", "BF16", "--eval-tokens", 0]
+    result = process(*job, "--address", "inline", env={"PYTHONPROFILEIMPORTTIME": "1"}, cwd=tmp_path)
+    assert result.returncode == 0
+    assert "ray" not in imported_by(result)

@@ -46,7 +46,7 @@ def test_a_catch_all_cannot_override_protection_but_a_name_can(tiny_llama, plan)
 def test_the_plan_shows_each_fallback_and_the_true_bits(tmp_path):
     folder = make_model(tmp_path / "narrow", hidden_size=288)
     lines = cli(
-        "submit", "quantize", "--model", folder, "--dry-run", "--store", tmp_path / "store"
+        "submit", "quantize", "--model", folder, "--dry-run", "--verbose", "--store", tmp_path / "store"
     ).stdout.splitlines()
     query = next(line for line in lines if line.startswith("blk.0.attn_q.weight"))
     assert "Q5_0" in query

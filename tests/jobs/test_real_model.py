@@ -11,7 +11,7 @@ from benchmarks import llama_cpp as judge
 from benchmarks.checkpoints import download_checkpoint
 from benchmarks.tiny_models import transformers_perplexity
 from tests.support.models import EVALUATION_TEXT, PROBES, SMOLLM
-from tests.support.runs import gguf_tensors, gguf_types, manifest_of, process, release_digests
+from tests.support.runs import gguf_tensors, gguf_types, imported_by, manifest_of, process, release_digests
 
 QUANTIZED = ["Q4_K_M", "Q6_K", "Q8_0", "NVFP4"]
 WINDOWS, WIDTH = 4, 256
@@ -115,7 +115,8 @@ def test_our_imatrix_equals_llama_imatrixs_with_one_shard_or_many(release, setti
             np.testing.assert_allclose(ours[name].data.ravel(), tensor.data.ravel(), rtol=1e-3, err_msg=name)
 
 
-def test_the_readme_job_on_s3_and_again_without_ray(s3_uri, tmp_path):
+def test_the_readme_job_on_s3_and_again_without_ray(s3_uri, tmp_path, monkeypatch):
+    monkeypatch.delenv("QUANTFLEET_ADDRESS")
     command = ["submit", "quantize", "--model", SMOLLM, "--variant", "Q4_K_M", "--variant", "NVFP4", "--json"]
     command += ["--calibration-tokens", 64, "--eval-tokens", 64, "--store", s3_uri]
     first = process(*command, cwd=tmp_path)
@@ -130,6 +131,6 @@ def test_the_readme_job_on_s3_and_again_without_ray(s3_uri, tmp_path):
     second = process(*command, cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
     result = json.loads(second.stdout)
     assert (result["tasks"]["ran"], result["release"], result["changed"]) == (0, release, False)
-    imported = {line.rpartition("|")[2].strip() for line in second.stderr.splitlines()}
+    imported = imported_by(second)
     assert "boto3" in imported
     assert not imported & {"ray", "numba"}

@@ -96,6 +96,21 @@ def test_a_killed_embedded_driver_shows_as_lost_and_a_detached_retry_finishes(
     assert release_digests(record["release"]) == release_digests(quantize(model, "Q8_0").release)
 
 
+def test_a_job_that_is_stopped_in_each_stage_loses_nothing(model, quantize, tmp_path, monkeypatch):
+    def interrupt(_, task, __):
+        if task.stage == stage:
+            raise KeyboardInterrupt
+
+    store, before = tmp_path / "store", {}
+    for stage in ("ingest", "calibrate", "collect", "quantize", "export", "verify", "evaluate", "publish"):
+        with monkeypatch.context() as patch, pytest.raises(jobs.JobFailed, match="cancelled"):
+            patch.setattr("jobs.tracking.monitor.Monitor.finished", interrupt)
+            quantize(model, "Q4_K_M")
+        assert published(store) == [] and before.items() <= (before := results(store)).items(), stage
+    clean = quantize(model, "Q4_K_M", store=tmp_path / "clean")
+    assert release_digests(quantize(model, "Q4_K_M").release) == release_digests(clean.release)
+
+
 def test_after_an_interrupted_three_bit_run_four_bits_reuse_only_what_is_theirs(
     model, quantize, tmp_path, monkeypatch
 ):

@@ -34,6 +34,11 @@ def process(*arguments, env=None, cwd=None):
     )
 
 
+def imported_by(run):
+    """For a process that had PYTHONPROFILEIMPORTTIME set."""
+    return {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+
+
 def manifest_of(release):
     return open_store(release).load("release-manifest.json", Manifest)
 
