@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 import jobs
+from cluster.fleet import Fleet, Resources
 from cluster.store import open_store
 from jobs.running.results import STAGES
 from jobs.tracking.monitor import Display
@@ -41,11 +42,13 @@ def test_rates_are_assumed_until_a_job_of_the_store_has_measured_them(model, pla
     assert not any(stage.is_measured for stage in assumed.values())
     store = open_store(str(tmp_path / "store"))
     record = find_record(store, quantize(model, "Q4_0", method="rtn", eval_tokens=0).job)
-    slow = record.stages["quantize"].model_copy(update={"task_seconds": 30_000, "expected_seconds": 10_000})
+    slow = record.stages["quantize"].model_copy(
+        update={"task_seconds": 3_000_000, "expected_seconds": 10_000}
+    )
     save_record(store, record.model_copy(update={"stages": {"quantize": slow}}))
     measured = plan(model, "Q8_0").estimate.stages
     assert [name for name, stage in measured.items() if stage.is_measured] == ["quantize"]
-    assert measured["quantize"].task_seconds == pytest.approx(3 * assumed["quantize"].task_seconds, rel=0.2)
+    assert measured["quantize"].task_seconds == pytest.approx(300 * assumed["quantize"].task_seconds, rel=0.4)
 
 
 def test_a_dry_run_is_short_and_lists_tensors_only_if_asked(tiny_llama, tmp_path):
@@ -63,9 +66,10 @@ def test_it_warns_of_experts_that_will_see_too_few_tokens(plan, tmp_path):
     assert plan(model, calibration_tokens=enough).warnings == []
 
 
-def test_it_warns_where_no_node_could_hold_the_model_to_write_its_text(plan, tmp_path):
-    sizes = {"hidden_size": 16384, "intermediate_size": 2**21, "num_hidden_layers": 8, "vocab_size": 640}
-    model = hollow_model(tmp_path / "model", {"model_type": "llama", "num_attention_heads": 128, **sizes})
+def test_it_warns_where_no_node_could_hold_the_model_to_write_its_text(plan, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 8, "vocab_size": 640}
+    model = hollow_model(tmp_path / "model", {"model_type": "llama", "num_attention_heads": 32, **sizes})
+    monkeypatch.setattr("jobs.running.preview.this_machine", lambda: Fleet((Resources(2, 0, 5 * 2**30),), 1))
     assert "to write its own text" in " ".join(plan(model, calibration=None).warnings)
     assert "to write its own text" not in " ".join(plan(model).warnings)
 

@@ -172,14 +172,14 @@ def test_a_full_store_then_detaching_and_cancelling(job):
 
     held, resume = threading.Event(), threading.Event()
 
-    def hold_the_export(method, path):
-        if method == "PUT" and "/results/export/" in path and not resume.is_set():
+    def hold_the_upload(method, path):
+        if "partNumber=2" in path and not resume.is_set():
             held.set()
             resume.wait(S3_TIMEOUT)
             return DROP
         return None
 
-    job.proxy.meddle = hold_the_export
+    job.proxy.meddle = hold_the_upload
     client = subprocess.Popen(
         [*COMMAND, *job.command, "--json"],
         stdout=subprocess.PIPE,
@@ -187,7 +187,7 @@ def test_a_full_store_then_detaching_and_cancelling(job):
         # A test run that was started in the background ignores Ctrl-C, and its children would too.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    wait_for(held.is_set, "the export")
+    wait_for(held.is_set, "the upload")
     client.send_signal(signal.SIGINT)
     detached = json.loads(client.communicate()[0])
     assert (client.returncode, detached["status"]) == (0, "running")
@@ -247,10 +247,24 @@ def test_a_nightly_keeps_both_nodes_busy_across_models_and_survives_losing_one(
     (file := tmp_path / "nightly.yaml").write_text(
         yaml.dump({"models": models, "variants": "Q4_K_M", **small_data})
     )
-    killed = job.at("/results/verify/", lambda: cluster.tell("remove") or DROP)
+    held, removed = set(), threading.Event()
+
+    def remove_a_node_while_both_work(method, path):
+        """A node runs one task at a time, and one that verifies writes one result."""
+        is_result = method == "PUT" and ("/results/" if held else "/results/verify/") in path
+        if not is_result or removed.is_set():
+            return None
+        held.add(path)
+        if len(held) == 2 and once.acquire(blocking=False):
+            cluster.tell("remove")
+            removed.set()
+        removed.wait(S3_TIMEOUT)
+        return DROP
+
+    once, job.proxy.meddle = threading.Lock(), remove_a_node_while_both_work
     result = job.ask("submit", "nightly", file)
     lines = job.ask("logs", result["job"])["lines"]
-    assert killed.locked() and any("lost its worker" in line for line in lines)
+    assert removed.is_set() and any("lost its worker" in line for line in lines)
 
     ran = [
         found.groups() for line in lines if (found := re.search(r" of (\w+): [\d.]+ s on node (\w+)", line))

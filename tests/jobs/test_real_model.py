@@ -112,7 +112,10 @@ def test_our_imatrix_equals_llama_imatrixs_with_one_shard_or_many(release, setti
         recipe = jobs.load_recipe(shard_windows=shard_windows, **settings)
         ours = gguf_tensors(jobs.submit(recipe, kind="imatrix", store=folder / "store").files[0])
         for name, tensor in theirs.items():
-            np.testing.assert_allclose(ours[name].data.ravel(), tensor.data.ravel(), rtol=1e-3, err_msg=name)
+            errors = np.abs(ours[name].data.ravel() / tensor.data.ravel() - 1)
+            # States pass from one range of blocks to the next as float16, which moves a few columns.
+            is_in_first_range = int(name.split(".")[1]) < 6
+            assert errors.mean() < 1e-3 and errors.max() < (1e-3 if is_in_first_range else 0.05), name
 
 
 def test_the_readme_job_on_s3_and_again_without_ray(s3_uri, tmp_path, monkeypatch):

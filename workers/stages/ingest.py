@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
 
 import numpy as np
@@ -37,18 +37,19 @@ def _peak(data: memoryview, type_name: str) -> float:
     return float(decode(largest.tobytes(), type_name, 1)[0, 0])
 
 
+def _hashed(chunks: Iterator[bytes], update: Callable[[bytes], None]) -> Iterator[bytes]:
+    for chunk in chunks:
+        update(chunk)
+        yield chunk
+
+
 class _Stream:
     """Reads a file once from start to end, in large requests, hashing all of it."""
 
     def __init__(self, file: RemoteFile) -> None:
         self._file, self._digest = file, hashlib.sha256()
-        self._chunks = read_ahead(self._read_chunks())
+        self._chunks = read_ahead(_hashed(stream_file(file), self._digest.update))
         self._held, self._position = memoryview(b""), 0
-
-    def _read_chunks(self) -> Iterator[bytes]:
-        for chunk in stream_file(self._file):
-            self._digest.update(chunk)
-            yield chunk
 
     def _advance(self, count: int) -> Iterator[memoryview]:
         while count:
