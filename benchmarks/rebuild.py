@@ -2,8 +2,8 @@
 
     python -m benchmarks.rebuild --model MODEL --calibration TEXT --work DIR
 
-Our time covers start-up, ingesting the source into an empty store, hashing and publishing. The peer is handed
-its BF16 GGUF for free. Evaluation is off.
+Our time covers start-up, ingesting the source into an empty store, hashing and publishing. Both sides read
+the model from local disk, and the peer is handed its BF16 GGUF for free. Evaluation is off.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks import llama_cpp
+from benchmarks.checkpoints import download_checkpoint
 from benchmarks.peer import Bench
 
 VARIANTS = ["Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS"]
@@ -27,6 +28,7 @@ def main() -> None:
     bench = Bench(given.model, given.calibration, given.calibration_windows, given.work)
     source, imatrix = bench.source("BF16"), bench.peer_imatrix()
 
+    download_checkpoint(given.model)
     shutil.rmtree(bench.folder / "rebuilt", ignore_errors=True)
     ours = bench.quantize(VARIANTS, "--imatrix", imatrix, store="rebuilt")[1].seconds
     shutil.rmtree(bench.folder / "rebuilt")

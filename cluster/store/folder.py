@@ -4,10 +4,12 @@ import errno
 import os
 import re
 import stat
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock
 
@@ -45,6 +47,14 @@ def scratch_file(folder: Path) -> Iterator[Path]:
             path.unlink(missing_ok=True)
 
 
+def _past_the_page_cache(chunks: Chunks, file: BinaryIO) -> Iterator[bytes | memoryview]:
+    """A release's files are not read again here, and would push the pieces they are made of out of memory."""
+    for chunk in chunks:
+        yield chunk
+        if sys.platform == "linux":  # It starts writing what is new, and frees what has been written.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 class FolderStore(Store):
     is_local = True
     streams = 1
@@ -79,7 +89,7 @@ class FolderStore(Store):
     def write(self, key: str, chunks: Chunks, *, durable: bool = True, size: int | None = None) -> None:
         with scratch_file(self.scratch_folder()) as path:
             with path.open("wb") as file:
-                file.writelines(chunks)
+                file.writelines(_past_the_page_cache(chunks, file) if durable else chunks)
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())

@@ -1,17 +1,15 @@
 """Rounding vectors onto a grid, and turning grid points into bits. Codes and scales both use these."""
 
-import numpy as np
-
 from quantfleet_kernels import simd
 from quantfleet_kernels.formats import TABLE_POINTS, Grid
 from quantfleet_kernels.jit import helper
-from quantfleet_kernels.simd import Vector, magnitude, maximum, minimum, round_even, splat, where
+from quantfleet_kernels.simd import Vector, magnitude, maximum, minimum, round_even, where
 
 _EXPONENT_MASK = 0x7F800000
 _MANTISSA_BITS = 23
 _ROUNDER = 1.5 * 2.0**_MANTISSA_BITS  # A float32 of this size has no bits left for a fraction.
-_POINTS = np.array(TABLE_POINTS, np.float32)
-_MIDPOINTS = (_POINTS[:-1] + _POINTS[1:]) / 2
+_PAIR_SPACING = 27
+_even_point, _odd_point = (simd.table_of_eight(TABLE_POINTS[first::2]) for first in (0, 1))
 
 
 @helper
@@ -27,13 +25,20 @@ def spacing(value: Vector, grid: Grid) -> Vector:
 
 
 @helper
+def _nearest_in_table(value: Vector) -> tuple[Vector, Vector]:
+    """Return the point and its position. The table is nearly a line, which finds two points to choose from."""
+    pair = clamp(value * (1 / _PAIR_SPACING) + 4, 0, 7.25)
+    even_pair, odd_pair = simd.to_ints(pair + 0.5), simd.to_ints(pair)
+    even, odd = _even_point(even_pair), _odd_point(odd_pair)
+    is_upper, lower = value > (even + odd) * 0.5, simd.to_floats(even_pair) + simd.to_floats(odd_pair)
+    return where(is_upper, maximum(even, odd), minimum(even, odd)), where(is_upper, lower + 1, lower)
+
+
+@helper
 def snap(value: Vector, grid: Grid) -> Vector:
     """Return the nearest point of the grid. Ties go to even, or to a table's lower point, as NaN does."""
     if grid.is_table:
-        point = splat(_POINTS[0])
-        for index in range(len(_MIDPOINTS)):
-            point = where(value > _MIDPOINTS[index], _POINTS[index + 1], point)
-        return point
+        return _nearest_in_table(value)[0]
     value = clamp(value, grid.low, grid.high)
     if grid.relative_spacing == 0:
         return round_even(value)
@@ -45,10 +50,7 @@ def snap(value: Vector, grid: Grid) -> Vector:
 def bit_pattern(point: Vector, grid: Grid) -> Vector:
     """Return the integers that stand for points of the grid."""
     if grid.is_table:
-        position = splat(0)
-        for index in range(len(_MIDPOINTS)):
-            position = where(point > _MIDPOINTS[index], index + 1, position)
-        return simd.to_ints(position)
+        return simd.to_ints(_nearest_in_table(point)[1])
     if grid.relative_spacing == 0:
         return simd.to_ints(point + grid.bias)
     gap = spacing(point, grid)

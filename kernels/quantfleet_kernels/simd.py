@@ -6,7 +6,7 @@ Nothing here checks bounds.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -118,6 +118,19 @@ to_ints = _conversion(_FLOATS, _INTS, ir.IRBuilder.fptosi)
 to_floats = _conversion(_INTS, _FLOATS, ir.IRBuilder.sitofp)
 to_bits = _conversion(_FLOATS, _INTS, ir.IRBuilder.bitcast)
 from_bits = _conversion(_INTS, _FLOATS, ir.IRBuilder.bitcast)
+
+
+def table_of_eight(entries: Sequence[float]) -> Any:
+    """Return a function from indices to entries. Eight fit an AVX2 register, so it is one permutation."""
+
+    def emit(builder: Any, indices: Any) -> Any:
+        table, found = ir.VectorType(ir.FloatType(), 8)(list(map(float, entries))), _FLOATS.llvm(None)
+        for lane in map(cgutils.int32_t, range(LANES)):
+            entry = builder.extract_element(table, builder.extract_element(indices, lane))
+            found = builder.insert_element(found, entry, lane)
+        return found
+
+    return _function(_INTS, _FLOATS, emit)
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any, column: Any) -> Any:

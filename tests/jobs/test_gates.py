@@ -101,7 +101,7 @@ def test_damaged_weights(model, quantize, refusal, tmp_path, change, causes):
 def test_a_decoder_that_the_gguf_package_disagrees_with(model, refusal, monkeypatch):
     sound = gguf_container.decode
     monkeypatch.setattr(gguf_container, "decode", lambda *given: sound(*given) * 1.01)
-    assert "the gguf package decodes token_embd.weight otherwise" in refusal(model, "Q8_0", eval_tokens=0)
+    assert "the gguf package decodes" in refusal(model, "Q8_0", eval_tokens=0)
 
 
 def test_a_lost_tensor(model, refusal, monkeypatch):

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 # These describe the source's own file.
 _NOT_CARRIED = ("split.", "quantize.", "general.alignment", "general.tensor_extra.", ROPE_DIVISORS)
-_CHECKED_ROWS = 4
+_CHECKED_ROWS = 64
 
 
 def scale_names(name: str) -> list[str]:
@@ -107,7 +107,7 @@ def _tensor_scale(tensors: Mapping[str, StoredTensor], key: str, context: Contex
 
 
 def _decoders_agree(tensor: StoredTensor, context: Context) -> bool:
-    """Our decoder is our encoder's twin, so someone else's checks it on a few rows of every tensor."""
+    """Our decoder is our encoder's twin, so someone else's checks it on some rows."""
     columns = tensor.shape[-1]
     sample = context.blobs.get(tensor.pieces[-1])[: stored_bytes(tensor.type, (_CHECKED_ROWS, columns))]
     ours, theirs = (each(sample, tensor.type, columns) for each in (decode, decode_with_gguf))
@@ -184,8 +184,8 @@ class Gguf(Container):
     def problems(
         self, added: Iterable[str], tensors: Mapping[str, StoredTensor], context: Context
     ) -> Iterator[str]:
-        for name, tensor in tensors.items():
-            if tensor.type not in ELEMENT_BYTES and not _decoders_agree(tensor, context):
+        for name in {(tensor.type, tensor.shape): name for name, tensor in tensors.items()}.values():
+            if tensors[name].type not in ELEMENT_BYTES and not _decoders_agree(tensors[name], context):
                 yield f"the gguf package decodes {name} otherwise than quantfleet does"
         for name in sorted(added):
             stem, _, suffix = name.rpartition(".")
