@@ -16,12 +16,18 @@ from cluster.errors import InputError, StoreError
 T = TypeVar("T")
 FOR_A_KEY = "key"  # As the context of a dump: leave out where things lie, and say only what they are.
 _PLAIN = {type(None), str, int, float, bool}
+_FIELD_SETS: dict[frozenset[str], set[str]] = {}
 
 
 class Value(BaseModel):
     """Immutable, and refuses fields that it does not know."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def model_post_init(self, _: Any) -> None:
+        # pydantic's set of the fields given is most of a value's memory, so equal sets are shared.
+        given = self.__pydantic_fields_set__
+        object.__setattr__(self, "__pydantic_fields_set__", _FIELD_SETS.setdefault(frozenset(given), given))
 
 
 class Shared(Value):

@@ -55,7 +55,7 @@ class Graph:
         self.nodes: dict[str, Node] = {}
         self._needs: dict[Task, Needs] = {}  # The most that any of a task's outputs asked for.
         self._guessed: set[str] = set()  # Stand-ins, and the keys that follow from them. No store has those.
-        self.given: dict[Blob, bytes] = {}
+        self.given: dict[Blob, tuple[bytes, ...]] = {}
         self._makers: dict[str, str] = {}  # By the digest of each blob.
 
     def add(self, output: Output, task: Task) -> Ref:
@@ -72,10 +72,10 @@ class Graph:
             self._needs[task] = needs if needs is task.needs else needs | task.needs
         return Ref(key=output.key)
 
-    def give(self, data: bytes) -> Blob:
+    def give(self, *parts: bytes) -> Blob:
         """Offer bytes of the driver's own as an input. They are stored only if a task needs them."""
-        blob = Blob.of(data)
-        self.given[blob] = data
+        blob = Blob.of(b"".join(parts))
+        self.given[blob] = parts
         return blob
 
     def stand_in(self, label: str, size: int) -> Blob:

@@ -84,7 +84,9 @@ class Runner:
             given = {
                 blob for batch in batches.values() for blob in graph.blobs_of(batch) if blob in graph.given
             }
-            self.cache.store.each(self.cache.blobs.put, [graph.given[b] for b in self.cache.absent(given)])
+            self.cache.store.each(
+                lambda blob: self.cache.blobs.put(b"".join(graph.given[blob])), list(self.cache.absent(given))
+            )
             steps = self.schedule.add(waiting := Round(graph), batches)
             self.observer.planned({step.task: step.batch for step in steps})
             if not (self.inline or self.cache.store.is_local):

@@ -36,7 +36,7 @@ class Draft:
         self.plan, self.cache, self.device = plan, cache, device
         self.inputs, self.model, self.recipe = plan.inputs, plan.model, plan.inputs.request.recipe
         self.graph = Graph(plan.inputs.request.name)
-        self.graph.given.update(plan.inputs.contents)
+        self.graph.given |= {blob: (data,) for blob, data in plan.inputs.contents.items()}
         self.waiting: list[Ref] = []
         self.later: list[Ref] = []  # It will wait for these too, once their keys are known.
         self.is_exact = True  # Whether all that earlier phases waited for is known.

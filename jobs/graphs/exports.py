@@ -66,7 +66,7 @@ def _export(tasks: QuantizeTasks, encoding: VariantEncoding, file: PlannedFile) 
         else:
             index = tasks.places[first.spec.name][1]
             parts[name] = (Part(encoding.stored_or_encoded(first), field, index, filling.slot),)
-    header = tasks.draft.graph.give(file.header)
+    header = tasks.draft.graph.give(*file.header_parts)
     return Export(
         container=variant.container,
         header=header,

@@ -26,7 +26,7 @@ def spacing(value: Vector, grid: Grid) -> Vector:
 
 @helper
 def _nearest_in_table(value: Vector) -> tuple[Vector, Vector]:
-    """Return the point and its position. The table is nearly a line, which finds two points to choose from."""
+    """Return the point and its position. The table is nearly a line, which leaves two to choose from."""
     pair = clamp(value * (1 / _PAIR_SPACING) + 4, 0, 7.25)
     even_pair, odd_pair = simd.to_ints(pair + 0.5), simd.to_ints(pair)
     even, odd = _even_point(even_pair), _odd_point(odd_pair)

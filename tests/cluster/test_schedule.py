@@ -99,7 +99,7 @@ def test_prefetching_keeps_a_bounded_lead_and_skips_what_has_begun():
 
     def fetch_all_due():
         steps = iter(lambda: prefetcher.next(nodes=1), None)
-        return [graph.given[blob] for step in steps for blob in step.batch[0].blobs]
+        return [graph.given[blob][0] for step in steps for blob in step.batch[0].blobs]
 
     prefetcher.overtaken_by(tasks[0])
     assert fetch_all_due() == [b"1", b"2", b"3"]

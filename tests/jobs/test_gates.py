@@ -105,8 +105,8 @@ def test_a_decoder_that_the_gguf_package_disagrees_with(model, refusal, monkeypa
 
 
 def test_a_lost_tensor(model, refusal, monkeypatch):
-    pack = gguf_container.pack_header
-    monkeypatch.setattr(gguf_container, "pack_header", lambda fields, table: pack(fields, table[:-1]))
+    pack = gguf_container.header_parts
+    monkeypatch.setattr(gguf_container, "header_parts", lambda fields, table: pack(fields, table[:-1]))
     assert "output.weight is missing" in refusal(model, "Q8_0", eval_tokens=0)
 
 

@@ -84,9 +84,13 @@ class Filling(NamedTuple):
 @dataclass(frozen=True)
 class PlannedFile:
     name: str
-    header: bytes
+    header_parts: tuple[bytes, ...]  # Variants share the large ones.
     table: tuple[TensorInfo, ...]
     size: int
+
+    @property
+    def header(self) -> bytes:
+        return b"".join(self.header_parts)
 
 
 @dataclass(frozen=True)

@@ -64,4 +64,5 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
     # Without its files, a family's class makes up a vocabulary of a few special tokens.
     if len(loaded) <= len(loaded.added_tokens_decoder) + 1:
         raise InputError("The tokenizer's vocabulary is missing. Copy tokenizer.json from the original.")
+    loaded._vocab = loaded._merges = None  # Copies of what the backend was built from, and as large.
     return loaded

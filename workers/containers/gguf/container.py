@@ -11,7 +11,14 @@ from cluster.errors import InputError
 from cluster.outputs import Context
 from workers.containers.base import Container, Filling, Layout, Naming, PlannedFile, TensorMap, TensorType
 from workers.containers.gguf.families import FAMILIES
-from workers.containers.gguf.header import Metadata, Typed, pack_header, padding, read_gguf_header
+from workers.containers.gguf.header import (
+    Metadata,
+    Typed,
+    header_parts,
+    pack_value,
+    padding,
+    read_gguf_header,
+)
 from workers.containers.gguf.names import family_of, gguf_slots
 from workers.containers.gguf.rope import ROPE_DIVISORS
 from workers.containers.gguf.tokenizer import tokenizer_metadata, tokenizer_warnings
@@ -50,8 +57,10 @@ def computed_tensors(model: Model) -> dict[str, tuple[float, ...]]:
 
 
 @lru_cache(maxsize=1)
-def _tokenizer_fields(model: Model) -> Metadata:
-    return tokenizer_metadata(model.tokenizer)
+def _source_fields(model: Model) -> Metadata:
+    """Packed once, since a vocabulary is megabytes and every variant has the same."""
+    fields = model.header.fields if model.header else tokenizer_metadata(model.tokenizer)
+    return {key: pack_value(value) for key, value in fields.items() if not key.startswith(_NOT_CARRIED)}
 
 
 def model_metadata(tensor_map: TensorMap, naming: Naming) -> Metadata:
@@ -59,9 +68,7 @@ def model_metadata(tensor_map: TensorMap, naming: Naming) -> Metadata:
     model = tensor_map.model
     family = family_of(model.description) if model.can_run else None
     if model.header:
-        metadata = {
-            key: v for key, v in model.header.fields.items() if not key.startswith(_NOT_CARRIED)
-        } | ours
+        metadata = _source_fields(model) | ours
     else:
         assert family is not None
         metadata = {
@@ -70,7 +77,7 @@ def model_metadata(tensor_map: TensorMap, naming: Naming) -> Metadata:
             "general.name": naming.release,
         }
         metadata |= ours | {f"{family.name}.{key}": value for key, value in family.settings().items()}
-        metadata |= _tokenizer_fields(model)
+        metadata |= _source_fields(model)
     # An MTP layer counts as a block. A source may declare one whose tensors are absent, or dropped.
     predicting = int(any(stack[0].spec.part == Part.PREDICTION for stack in tensor_map.stacks.values()))
     if family and (predicting or f"{family.name}.nextn_predict_layers" in metadata):
@@ -95,8 +102,9 @@ def _plan_files(stem: str, metadata: Metadata, parts: list[list[TensorInfo]]) ->
                 "split.count": Typed(GGUFValueType.UINT16, len(parts)),
                 "split.tensors.count": Typed(GGUFValueType.INT32, sum(map(len, parts))),
             }
-        header = pack_header(fields, part)
-        files.append(PlannedFile(name, header, tuple(part), len(header) + sum(map(padded_size, part))))
+        header = header_parts(fields, part)
+        size = sum(map(len, header)) + sum(map(padded_size, part))
+        files.append(PlannedFile(name, header, tuple(part), size))
     return files
 
 

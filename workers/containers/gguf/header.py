@@ -7,7 +7,6 @@ planned to the byte before they exist.
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter
@@ -32,36 +31,31 @@ class Typed:
     value: Any
 
 
-Metadata = dict[str, bool | int | float | str | list[str] | Typed]
+Metadata = dict[str, bool | int | float | str | list[str] | Typed | bytes]  # Bytes are from `pack_value`.
 
 
 def padding(size: int, alignment: int = ALIGNMENT) -> int:
     return -size % alignment
 
 
-def _pack_strings(values: Iterable[str]) -> bytes:
-    encoded = [value.encode(errors="surrogateescape") for value in values]
-    return b"".join([len(text).to_bytes(8, "little") + text for text in encoded])
-
-
-_pack_vocabulary = lru_cache(maxsize=2)(_pack_strings)  # Every variant has the same tokens and merges.
-
-
 def _pack_values(kind: Kind, values: list[Any]) -> bytes:
     if kind == Kind.STRING:
-        return _pack_vocabulary(tuple(values)) if len(values) > 1000 else _pack_strings(values)
+        encoded = (value.encode(errors="surrogateescape") for value in values)
+        return b"".join([len(text).to_bytes(8, "little") + text for text in encoded])
     return struct.pack(f"<{len(values)}{_CODES[kind]}", *values)
 
 
-def _pack_field(key: str, field: Any) -> bytes:
+def pack_value(field: Any) -> bytes:
+    if isinstance(field, bytes):
+        return field
     value = field.value if isinstance(field, Typed) else field
     is_list = isinstance(value, list)
     kind = field.kind if isinstance(field, Typed) else Kind.STRING if is_list else _USUAL_KINDS[type(value)]
     lead = struct.pack("<IIQ", Kind.ARRAY, kind, len(value)) if is_list else struct.pack("<I", kind)
-    return _pack_values(Kind.STRING, [key]) + lead + _pack_values(kind, value if is_list else [value])
+    return lead + _pack_values(kind, value if is_list else [value])
 
 
-def pack_header(metadata: Metadata, tensors: Iterable[TensorInfo]) -> bytes:
+def header_parts(metadata: Metadata, tensors: Iterable[TensorInfo]) -> tuple[bytes, ...]:
     """Everything before the first tensor. Each tensor then follows in order, padded to ALIGNMENT."""
     table, offset = [], 0
     for name, type_name, shape in tensors:
@@ -70,9 +64,15 @@ def pack_header(metadata: Metadata, tensors: Iterable[TensorInfo]) -> bytes:
         table.append(_pack_values(Kind.STRING, [name]) + fields)
         size = stored_bytes(type_name, shape)
         offset += size + padding(size)
-    start = MAGIC + struct.pack("<IQQ", 3, len(table), len(metadata))
-    header = b"".join([start, *(_pack_field(key, field) for key, field in metadata.items()), *table])
-    return header + bytes(padding(len(header)))
+    parts = [MAGIC + struct.pack("<IQQ", 3, len(table), len(metadata))]
+    for key, field in metadata.items():
+        parts += _pack_values(Kind.STRING, [key]), pack_value(field)
+    parts.append(b"".join(table))
+    return *parts, bytes(padding(sum(map(len, parts))))
+
+
+def pack_header(metadata: Metadata, tensors: Iterable[TensorInfo]) -> bytes:
+    return b"".join(header_parts(metadata, tensors))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def entry_size(tensor: TensorInfo) -> int:
 
 def shard(name: str, tensors: Sequence[TensorInfo]) -> PlannedFile:
     header = pack_safetensors_header(table := widest_first(tensors))
-    return PlannedFile(name, header, tuple(table), len(header) + sum(map(entry_size, table)))
+    return PlannedFile(name, (header,), tuple(table), len(header) + sum(map(entry_size, table)))
 
 
 def index_file(files: Sequence[PlannedFile]) -> dict[str, bytes]:
