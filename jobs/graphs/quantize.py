@@ -106,7 +106,7 @@ class VariantEncoding:
     def values(self, slot: Slot) -> Values:
         produces, offset = self._produces.get(name := self._first_in_batch(slot.spec), (None, 0))
         folding = {"consumes": self._consumes.get(name), "produces": produces, "offset": offset}
-        return self._source_values(slot.spec).model_copy(update=folding | {"to_gguf": slot.transform})
+        return Values(**dict(self._source_values(slot.spec)) | folding | {"to_gguf": slot.transform})
 
     def _tensor_scale(self, spec: TensorSpec, kind: str) -> float:
         """Runtimes that fuse matrices keep one scale for them, so those of one input share their largest."""

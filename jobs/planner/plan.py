@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from cluster.errors import InputError
-from cluster.memory import without_collecting
+from cluster.memory import release_free_memory, without_collecting
 from jobs.planner.candidate import check_candidate
 from jobs.planner.corpus import Corpus, plan_corpus
 from jobs.planner.model import read_model
@@ -188,4 +188,5 @@ def make_plan(inputs: Inputs) -> Plan:
     if request.kind == "eval":
         check_candidate(request, model)
     warnings = plan_warnings(recipe, model, variants, calibrations, evaluation)
+    release_free_memory()  # Reading a large vocabulary leaves hundreds of megabytes behind.
     return Plan(inputs, model, variants, calibrations, evaluation, warnings)

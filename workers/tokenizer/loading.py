@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.errors import InputError
+from cluster.memory import release_free_memory
 from workers.data.text import decode_text, parse_json_object
 from workers.model.network import Unsupported
 
@@ -45,6 +46,7 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
         Path(folder, "additional_chat_templates").mkdir()
         for name in ("config.json", *filter(TOKENIZER_FILE.fullmatch, files)):
             Path(folder, name).write_bytes(_cleaned(name, files.get(name, b"{}")))
+        release_free_memory()  # Loading is a plan's peak.
         try:
             loaded = transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, local_files_only=True, mistral_format=False
