@@ -100,7 +100,7 @@ def table(folder: Path) -> None:
                 f"{size / GB:.0f}" for size in (one.node_memory, one.gpu_memory, one.node_disk)
             )
             minutes = [f"{each.seconds / 60:,.0f}" for each in costs]
-            sizes = f"{one.gpu_hours:.1f}", f"{one.store_bytes / GB:,.0f}", f"{one.store_objects:,}", largest
+            sizes = f"{one.gpu_hours:.2f}", f"{one.store_bytes / GB:,.0f}", f"{one.store_objects:,}", largest
             print("|", " | ".join([name, label, *minutes, *sizes]), "|", flush=True)
 
 

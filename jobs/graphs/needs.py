@@ -25,8 +25,8 @@ def _computing(working: int, staged: int, device: str) -> Needs:
     """`staged` is what passes through the host's memory on its way to a GPU."""
     if device == "cpu":
         return Needs(memory=_TORCH_PROCESS + working)
-    # CPUs decode the next weights while the GPU works, and are what a pass through a large model waits for.
-    cpus = min(8, 2 + working // 2**30)
+    # CPUs only read and check the next weights. Asking for more would leave shares of the GPU unused.
+    cpus = min(4, 2 + working // 2**33)
     return Needs(
         memory=2 * _TORCH_PROCESS + 16 * _PIECE + staged, cpus=cpus, gpu_memory=_CUDA_CONTEXT + working
     )
