@@ -13,6 +13,7 @@ from importlib.metadata import version
 
 from cluster import settings
 from cluster.errors import InputError
+from cluster.fleet import node_types
 
 LOOPBACK_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Ray listens on the machine's outward address.
@@ -26,10 +27,16 @@ WORKER_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 NODE_ENVIRONMENT = {"RAY_idle_worker_killing_time_threshold_ms": "120000"}
 # Tensors travel through the store. Ray's own object store carries only small records.
 _OBJECT_STORE_BYTES = 128 * 2**20
+_EMBEDDED = "quantfleet_embedded"  # A resource that marks our own Ray.
 
 
 def ray_is_running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def ray_is_embedded() -> bool:
+    """If so, settings that describe a cluster's nodes are meant for another."""
+    return ray_is_running() and _EMBEDDED in sys.modules["ray"].cluster_resources()
 
 
 def machine_gpus() -> list[int]:
@@ -58,10 +65,11 @@ def choose_device(has_gpu: bool | None = None) -> str:
         raise InputError(f"QUANTFLEET_DEVICE is {chosen!r}. Set it to auto, cpu or cuda.")
     if chosen != "auto":
         return chosen
-    if has_gpu is None:
-        has_gpu = bool(
-            sys.modules["ray"].cluster_resources().get("GPU") if ray_is_running() else machine_gpus()
-        )
+    if has_gpu is None and ray_is_running():
+        may_add = () if ray_is_embedded() else node_types()
+        has_gpu = sys.modules["ray"].cluster_resources().get("GPU") or any(node.gpus for node in may_add)
+    elif has_gpu is None:
+        has_gpu = bool(machine_gpus())
     return "cuda" if has_gpu else "cpu"
 
 
@@ -100,6 +108,7 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
             address="local",
             num_cpus=cpus,
             num_gpus=None if may_use_gpus else 0,
+            resources={_EMBEDDED: 1},
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,

@@ -46,7 +46,7 @@ def total(resources: Iterable[Resources]) -> Resources:
 class NodeType(Value):
     cpus: int = Field(ge=1)
     gpus: int = Field(default=0, ge=0)
-    memory: ByteSize
+    memory: ByteSize = Field(ge=2**30)
     disk_gb: int = Field(default=0, ge=0)
     most: int = Field(default=1, ge=1)  # How many such nodes there may be. Only estimates use it.
 
@@ -71,11 +71,14 @@ class Fleet:
     autoscales: bool = False  # Without `may_add`, it is trusted to add whatever is asked for.
 
     @classmethod
-    def of_cluster(cls, nodes: Iterable[Mapping[str, float]], memory_per_gpu: int) -> "Fleet":
-        workers, types = (node for node in map(Resources.of_ray, nodes) if node.cpus >= 1), node_types()
-        return cls(
-            tuple(workers), memory_per_gpu, types, bool(types) or settings.flag("QUANTFLEET_AUTOSCALES")
-        )
+    def of_cluster(
+        cls, nodes: Iterable[Mapping[str, float]], memory_per_gpu: int, *, is_fixed: bool = False
+    ) -> "Fleet":
+        workers = tuple(node for node in map(Resources.of_ray, nodes) if node.cpus >= 1)
+        if is_fixed:
+            return cls(workers, memory_per_gpu)
+        types = node_types()
+        return cls(workers, memory_per_gpu, types, bool(types) or settings.flag("QUANTFLEET_AUTOSCALES"))
 
     @cached_property
     def capacity(self) -> Resources:
@@ -104,6 +107,11 @@ class Fleet:
             cpus = max((int(node.cpus) for node in self._kinds if node.cover(least)), default=needs.cpus)
             self._requests[needs] = least._replace(cpus=min(needs.cpus, cpus))
         return self._requests[needs]
+
+    def may_grow_for(self, needs: Needs) -> bool:
+        request = self.request(needs)
+        now, most = (sum(node.cover(request) for node in nodes) for nodes in (self.nodes, self.may_add))
+        return self.autoscales and (now < most or not self.may_add)
 
     def _outgrows_a_gpu(self, needs: Needs) -> bool:
         return needs.gpu_memory > self.memory_per_gpu and not needs.spans_gpus

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.blobs import Blobs
 from cluster.cache import run_task
-from cluster.embedded import WORKER_ENVIRONMENT, memory_per_gpu
+from cluster.embedded import WORKER_ENVIRONMENT, memory_per_gpu, ray_is_embedded
 from cluster.errors import OutOfMemory, QuantfleetError, Unavailable
 from cluster.fleet import DISK, Fleet, Resources
 from cluster.outputs import Context, Done, Output, Result
@@ -69,7 +69,8 @@ class RayPool:
     def fleet(self) -> Fleet:
         if time.monotonic() - self._nodes_read_at > _NODES_REFRESH_SECONDS:
             alive = (node["Resources"] for node in ray.nodes() if node["Alive"])
-            self._fleet, self._nodes_read_at = Fleet.of_cluster(alive, self._memory_per_gpu), time.monotonic()
+            self._fleet = Fleet.of_cluster(alive, self._memory_per_gpu, is_fixed=ray_is_embedded())
+            self._nodes_read_at = time.monotonic()
         return self._fleet
 
     def submit(self, step: Step, request: Resources, node: str | None, inputs: Mapping[str, Result]) -> None:
@@ -104,6 +105,8 @@ class RayPool:
         except _LOST as error:
             self._nodes_read_at = -math.inf
             return step, Unavailable(f"`{step.task}` lost its worker ({type(error).__name__}).")
+        except ray_errors.RayError as error:
+            return step, QuantfleetError(f"Ray could not run `{step.task}`: {error}")
 
     def cancel(self, step: Step) -> None:
         for handle in [handle for handle, each in self._running.items() if each is step]:

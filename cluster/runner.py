@@ -3,7 +3,7 @@
 import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Protocol, Self, TypeVar
@@ -92,6 +92,8 @@ class Runner:
             if not (self.inline or self.cache.store.is_local):
                 self._prefetcher.add(graph, batches)
             yield waiting
+            for task in batches:  # Some never began: they were dropped, or another model made their outputs.
+                self._prefetcher.overtaken_by(task)
             if waiting.is_whole:
                 return
             # The reader removed each damaged blob, so the next round makes it again.
@@ -120,7 +122,7 @@ class Runner:
                 self._await_a_task()
                 continue
             if self.schedule.ready:  # Drafting a graph takes seconds, for which the nodes need tasks in hand.
-                self._dispatch(queued=2 * len(self.schedule.running))
+                self._dispatch(queued=2 * int(self.pool.fleet.capacity.cpus))
             try:
                 waiting[due] = next(due)
             except StopIteration as end:
@@ -169,8 +171,11 @@ class Runner:
             doubled = replace(step.needs, memory=2 * step.needs.memory)
             larger = replace(doubled, gpu_memory=2 * doubled.gpu_memory), doubled
             step.needs = next(filter(self.pool.fleet.could_run, larger), step.needs)
-        saved = self.cache.find_whole(output.key for output in step.batch if output.cached)
-        self.schedule.made(step, [output for output in step.batch if output.key in saved])
+        with suppress(
+            QuantfleetError
+        ):  # The store may be what failed, and one task must not end every model.
+            saved = self.cache.find_whole(output.key for output in step.batch if output.cached)
+            self.schedule.made(step, [output for output in step.batch if output.key in saved])
         if step.batch:
             self.schedule.make_ready(step)
 

@@ -45,7 +45,8 @@ class Schedule:
 
     def __init__(self) -> None:
         self.running: dict[Step, Resources] = {}
-        self._asked = Resources()  # By all of them.
+        self._queued: set[Step] = set()  # Those that were handed to Ray with no room for them.
+        self._asked = Resources()  # By the others.
         self.ready: list[Step] = []
         self._makers: dict[str, Step] = {}  # By the key of each output that is on its way.
         self._holders: dict[str | None, list[str]] = defaultdict(list)  # The nodes that read some weights.
@@ -83,24 +84,29 @@ class Schedule:
             step = next((s for s in fitting if self._freed in self._holders[s.task.locality]), fitting[0])
             holders = self._holders[step.task.locality]
             node = self._freed if self._freed in holders else next(reversed(holders), None)
-        elif candidates and self._queues_fewer(fleet, _QUEUED_FOR_AUTOSCALER if fleet.autoscales else queued):
-            step, node = candidates[0], None
-        else:
-            return None
-        self.ready.remove(step)
-        self.start(step, fleet.request(step.needs))
-        return step, node
+            self.ready.remove(step)
+            self.start(step, fleet.request(step.needs))
+            return step, node
+        limit = cache(lambda needs: max(queued, _QUEUED_FOR_AUTOSCALER * fleet.may_grow_for(needs)))
+        for step in candidates if queued or fleet.autoscales else ():
+            if len(self._queued) < limit(step.needs):
+                self.ready.remove(step)
+                self._queued.add(step)
+                self.start(step, fleet.request(step.needs))
+                return step, None
+        return None
 
     def start(self, step: Step, request: Resources) -> None:
-        self.running[step], self._asked = request, total([request, self._asked])
+        self.running[step] = request
         step.attempts += 1
-
-    def _queues_fewer(self, fleet: Fleet, limit: int) -> bool:
-        used = itertools.accumulate(self.running.values(), lambda *both: total(both))
-        return limit > 0 and sum(not fleet.capacity.cover(each) for each in used) < limit
+        if step not in self._queued:
+            self._asked = total([request, self._asked])
 
     def stopped(self, step: Step, ran_on: str | None = None) -> None:
-        self._asked = Resources(*map(sub, self._asked, self.running.pop(step)))
+        request = self.running.pop(step)
+        if step not in self._queued:
+            self._asked = Resources(*map(sub, self._asked, request))
+        self._queued.discard(step)
         self._freed = ran_on
         if ran_on and step.task.locality and ran_on not in self._holders[step.task.locality]:
             self._holders[step.task.locality].append(ran_on)

@@ -33,7 +33,6 @@ spec:
             envFrom:
               - secretRef: {name: quantfleet-s3}
             env:
-              # `auto` would choose the CPU whenever the GPU group is at zero.
               - {name: QUANTFLEET_DEVICE, value: cuda}
               # The groups below. A task that neither could hold is refused, and does not wait for ever.
               - name: QUANTFLEET_NODE_TYPES

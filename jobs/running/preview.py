@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from cluster.cache import Cache
 from cluster.embedded import choose_device, memory_per_gpu
-from cluster.errors import QuantfleetError
+from cluster.errors import InputError, QuantfleetError
 from cluster.fleet import Fleet
 from cluster.memory import without_collecting
 from cluster.pool import INLINE, is_inline, this_machine
@@ -91,7 +92,8 @@ def preview(plan: Plan, cache: Cache, address: str | None = None) -> DryRun:
             seconds=round(4 * size / COPIED_BYTES, 1), store_bytes=size, node_memory=needs.COPYING.memory
         )
     else:
-        address = INLINE if is_inline(address) else address and normalize_address(address)
+        with suppress(InputError):  # The next line warns of it.
+            address = INLINE if is_inline(address) else address and normalize_address(address)
         fleet, warnings = _fleet_at(address)
         built = draft_job(plan, cache, choose_device(any(node.gpus for node in fleet.nodes + fleet.may_add)))
         variants = [_planned(built, variant) for variant in built.variants]

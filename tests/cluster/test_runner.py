@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from cluster.cache import Cache, result_key
-from cluster.embedded import embedded_ray
-from cluster.errors import InputError, QuantfleetError
+from cluster.embedded import choose_device, embedded_ray
+from cluster.errors import InputError, QuantfleetError, Unavailable
 from cluster.graph import Graph, Needs, Task
 from cluster.ray_pool import TaskBug
 from cluster.runner import MAX_ATTEMPTS, Runner
@@ -120,8 +120,12 @@ def test_a_request_that_no_node_can_meet_fails_before_anything_runs(bench, needs
 
 @pytest.mark.parametrize("inline", [False, True])
 def test_models_overlap_share_outputs_and_fail_alone(bench, inline):
-    finished, trace = [], str(bench.folder)
-    bench.watcher.finished = lambda task, _: finished.append(task.model)
+    together, trace = [], str(bench.folder)
+
+    def note_models_in_flight():
+        together.append({step.task.model for step in runner.schedule.running})
+
+    bench.watcher.tick = note_models_in_flight
 
     def build(model, fault=None):
         graph = Graph(model)
@@ -140,7 +144,7 @@ def test_models_overlap_share_outputs_and_fail_alone(bench, inline):
         ends = sorted(runner.run_all([build("a", "input"), build("b"), build("c")]))
     assert ends == ["a failed", "b built", "c built"]
     assert bench.runs(["s", "a0", "a1", "b2", "c2"]) == [1, 1, 0, 1, 1]
-    assert finished.index("c") < len(finished) - 1 - finished[::-1].index("b")
+    assert any(len(models) > 1 for models in together) or psutil.cpu_count() == 1
 
 
 def test_a_shared_output_is_made_by_the_next_model_when_the_first_fails(bench):
@@ -171,6 +175,23 @@ def test_idle_workers_stay_and_hold_no_object_that_would_keep_their_node(bench):
     import ray
 
     assert ray.available_resources()["object_store_memory"] == ray.cluster_resources()["object_store_memory"]
+
+
+def test_embedded_ray_ignores_a_clusters_node_types(bench, monkeypatch):
+    monkeypatch.setenv("QUANTFLEET_NODE_TYPES", '[{"cpus": 8, "gpus": 1, "memory": "48GiB", "disk_gb": 9}]')
+    monkeypatch.setenv("QUANTFLEET_DEVICE", "auto")
+    runner = Runner(Cache(bench.store), bench.watcher)
+    assert runner.pool.fleet.request(Needs(disk=10**9)).disk_gb == 0
+    assert (choose_device() == "cuda") == bool(runner.pool.fleet.capacity.gpus)
+
+
+def test_a_retry_goes_on_when_the_driver_cannot_read_the_store_either(bench, monkeypatch):
+    def unavailable(*_):
+        raise Unavailable("The store is down.")
+
+    bench.watcher.note = lambda _: monkeypatch.setattr(Cache, "find_whole", unavailable)
+    bench.run(bench.add("a", fault="memory", faulty_runs=1))
+    assert bench.runs("a") == [2]
 
 
 def test_work_in_flight_is_bounded(bench):

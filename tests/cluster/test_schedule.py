@@ -105,3 +105,15 @@ def test_prefetching_keeps_a_bounded_lead_and_skips_what_has_begun():
     assert fetch_all_due() == [b"1", b"2", b"3"]
     prefetcher.overtaken_by(tasks[1])
     assert fetch_all_due() == [b"4"]
+
+
+def test_an_autoscalers_queue_holds_up_no_other_task_and_ends_when_no_node_can_be_added():
+    plain = Resources(cpus=4, memory=64 * GIB)
+    tasks = [Task("s", str(number), Needs(cpus=2, gpu_memory=70 * GIB)) for number in range(50)]
+    for gpu_nodes, queued in ((1, 32), (2, 0)):
+        fleet = Fleet((*[NODE] * gpu_nodes, plain), 80 * GIB, (NODE, NODE, plain, plain), autoscales=True)
+        schedule = schedule_of(*tasks)
+        assert len(start_all(schedule, fleet)) == gpu_nodes + queued
+        graph, batches = graph_of(Task("s", "later"))
+        schedule.add(Round(graph), batches)
+        assert start_all(schedule, fleet) == ["later"]
