@@ -3,7 +3,7 @@
     python -m benchmarks.rebuild --model MODEL --calibration TEXT --work DIR
 
 Our time covers start-up, ingesting the source into an empty store, hashing and publishing. Both sides read
-the model from local disk, and the peer is handed its BF16 GGUF for free. Evaluation is off.
+the model from the page cache, and the peer is handed its BF16 GGUF for free. Evaluation is off.
 """
 
 import argparse
@@ -18,6 +18,14 @@ from benchmarks.peer import Bench
 VARIANTS = ["Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS"]
 
 
+def _warm(*paths: Path) -> None:
+    """Or whichever side ran first would wait for the disk."""
+    for path in paths:
+        with path.open("rb") as file:
+            while file.read(2**24):
+                pass
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
@@ -28,13 +36,14 @@ def main() -> None:
     bench = Bench(given.model, given.calibration, given.calibration_windows, given.work)
     source, imatrix = bench.source("BF16"), bench.peer_imatrix()
 
-    download_checkpoint(given.model)
     shutil.rmtree(bench.folder / "rebuilt", ignore_errors=True)
+    _warm(*download_checkpoint(given.model).glob("*.safetensors"))
     ours = bench.quantize(VARIANTS, "--imatrix", imatrix, store="rebuilt")[1].seconds
     shutil.rmtree(bench.folder / "rebuilt")
     print(f"quantfleet, all five: {ours:.0f} s", flush=True)
     total = 0.0
     for variant in VARIANTS:
+        _warm(source)
         started = time.perf_counter()
         output = llama_cpp.quantize(source, bench.folder / "unfinished.gguf", variant, "--imatrix", imatrix)
         seconds = time.perf_counter() - started
