@@ -84,3 +84,9 @@ def imatrix(
 def quantize(model: Path | str, output: Path, mix: str, *options: object) -> Path:
     run("llama-quantize", *options, model, output, mix)
     return output
+
+
+def quantized_types(model: Path | str, mix: str, *options: object) -> dict[str, str]:
+    """The type that a dry run gives each tensor that it would quantize."""
+    log = run("llama-quantize", "--dry-run", *options, model, mix).stderr
+    return {name: kind.upper() for name, kind in re.findall(r"\] (\S+) +- .* MiB \((\w+)\)", log)}

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -12,6 +13,8 @@ from tests.support.servers import BUCKET, free_ports, seaweedfs
 # Chosen now, because Ray's workers take their environment from when Ray starts.
 S3_PORT = free_ports(1)[0]
 SCRATCH = Path(tempfile.mkdtemp(prefix="qf-test-"))
+
+gc.set_threshold(50_000)  # By default, Python searches all of torch and transformers for garbage very often.
 
 # Before anything imports boto3: without these it asks cloud metadata for credentials.
 os.environ.update(

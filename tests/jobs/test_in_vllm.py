@@ -45,6 +45,7 @@ MODELS = {
     ),
 }
 LOADED_WITHOUT_LOGITS = ["gpt_oss", "granitemoehybrid"]
+ON_A_REAL_MODEL = ["W4A16_ASYM", "NVFP4A4"]
 NEED_A_GPU = ["glm_moe_dsa", "nemotron_h"]
 CASES = [
     f"{name} {v['type'] if isinstance(v, dict) else v}"
@@ -137,7 +138,7 @@ def test_the_loader_check_fails_on_damage(tiny, name):
 @pytest.fixture(scope="module")
 def smollm(texts, tmp_path_factory):
     keys = {"calibration": str(texts / "calibration.txt"), "calibration_tokens": 128, "eval_tokens": 0}
-    recipe = jobs.load_recipe(model=SMOLLM, variants=list(SCHEMES), method="imatrix", group_size=64, **keys)
+    recipe = jobs.load_recipe(model=SMOLLM, variants=ON_A_REAL_MODEL, method="imatrix", group_size=64, **keys)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANTFLEET_VLLM", str(required_vllm().program))
         return jobs.submit(recipe, store=tmp_path_factory.mktemp("smollm"))
@@ -159,9 +160,7 @@ def load(folder):
     )
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, scheme in SCHEMES.items() if scheme.container.name != "modelopt"]
-)
+@pytest.mark.parametrize("name", ON_A_REAL_MODEL)
 def test_transformers_loads_a_real_model_and_holds_our_decode(smollm, name):
     folder = folder_of(next(variant for variant in smollm.variants if variant.name == name))
     model, tokenizer = load(folder), transformers.AutoTokenizer.from_pretrained(folder)

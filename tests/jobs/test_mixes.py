@@ -1,7 +1,5 @@
 """Every mix that bears one of llama.cpp's names must give each tensor llama-quantize's type."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -57,10 +55,7 @@ def test_types_are_llama_quantizes(name, llama_cpp, tmp_path):
         ({"method": "rtn", "pure": True}, ["--pure"], ["Q4_0", "IQ4_NL"]),
     ]:
         for variant in plan(folder, mixes, **keys).variants:
-            log = judge.run(
-                "llama-quantize", "--dry-run", *options, tmp_path / "full.gguf", variant.name
-            ).stderr
-            theirs = {name: kind.upper() for name, kind in re.findall(r"\] (\S+) +- .* MiB \((\w+)\)", log)}
+            theirs = judge.quantized_types(tmp_path / "full.gguf", variant.name, *options)
             ours = {
                 tensor.slot.name: tensor.type for tensor in variant.tensors.values() if tensor.type != "F32"
             }

@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx2
@@ -24,8 +25,7 @@ from tests.support.runs import COMMAND, cli, cli_json, manifest_of, published, r
 from tests.support.s3_proxy import DROP, DROP_ANSWER, s3_proxy
 from tests.support.servers import wait_for
 
-# The other stages have one task per file, and a node may finish one before the next is ready.
-SHARDED = ["calibrate", "collect", "quantize", "evaluate", "publish"]
+DATA_FREE = {"method": "rtn", "eval_tokens": 0}
 S3_TIMEOUT = 8
 
 
@@ -36,14 +36,26 @@ def proxy(s3_client):
 
 
 @pytest.fixture(scope="module")
-def recipe(tmp_path_factory, small_data):
-    """The F32 file is large enough to be uploaded in parts."""
+def recipe(tmp_path_factory):
+    """For a GGUF of an unknown family, which spares each driver and worker from importing transformers."""
     folder = tmp_path_factory.mktemp("cluster")
-    model = make_model(folder / "tiny", vocab_size=6400, shard_size="4MB")
-    (folder / "recipe.yaml").write_text(
-        yaml.dump({"model": str(model), "variants": ["Q4_K_M", "F32"], **small_data})
+    model = make_model(folder / "tiny", vocab_size=6400)  # Large enough to be uploaded in parts, as F32.
+    full = jobs.submit(
+        jobs.load_recipe(model=str(model), variants="F32", **DATA_FREE),
+        store=folder / "first",
+        address="inline",
     )
-    return folder / "recipe.yaml"
+    source, file = folder / "tiny.gguf", folder / "recipe.yaml"
+    source.write_bytes(Path(full.variants[0].files[0]).read_bytes().replace(b"llama", b"other"))
+    file.write_text(yaml.dump({"model": str(source), "variants": ["Q4_K_M", "F32"], **DATA_FREE}))
+    return file
+
+
+@pytest.fixture(scope="module")
+def inline_bytes(recipe):
+    return release_digests(
+        jobs.submit(jobs.load_recipe(recipe), store=recipe.parent / "store", address="inline").release
+    )
 
 
 @pytest.fixture(scope="module")
@@ -62,15 +74,8 @@ def cluster(proxy):
         yield started
 
 
-@pytest.fixture(scope="module")
-def inline_bytes(recipe):
-    return release_digests(
-        jobs.submit(jobs.load_recipe(recipe), store=recipe.parent / "store", address="inline").release
-    )
-
-
 class Job:
-    def __init__(self, recipe, store, proxy, expected):
+    def __init__(self, recipe, expected, store, proxy):
         self.store, self.proxy, self.expected = store, proxy, expected
         self.command = ["submit", "quantize", "--recipe", str(recipe), "--store", store]
 
@@ -98,8 +103,8 @@ class Job:
 
 
 @pytest.fixture
-def job(recipe, s3_uri, proxy, cluster, inline_bytes):
-    yield Job(recipe, s3_uri, proxy, inline_bytes)
+def job(recipe, inline_bytes, s3_uri, proxy, cluster):
+    yield Job(recipe, inline_bytes, s3_uri, proxy)
     proxy.meddle = lambda *_: None
 
 
@@ -111,27 +116,6 @@ def kill_all(processes):
     return DROP
 
 
-def test_both_workers_share_every_stage_and_no_secret_is_kept(job, cluster):
-    result = job.run()
-    job.check(result)
-    stages = job.ask("status", result["job"])["stages"]
-    assert {stage: len(stages[stage]["nodes"]) for stage in SHARDED} == dict.fromkeys(SHARDED, 2)
-    # All but the tasks that only add up results.
-    assert stages["collect"]["gpu_tasks"] == stages["collect"]["ran"] - 1
-    assert stages["evaluate"]["gpu_tasks"] == stages["evaluate"]["ran"] - 2
-    assert stages["export"]["gpu_tasks"] == 0
-    assert manifest_of(result["release"]).device == "cuda"
-
-    store, headers = open_store(job.store), {"Authorization": f"Bearer {cluster.token}"}
-    kept = b"".join(
-        store.read(entry.key) for entry in store.entries() if entry.key.endswith((".json", ".txt"))
-    )
-    kept += httpx2.get(f"{cluster.address}/api/jobs/", headers=headers).content
-    assert result["job"].encode() in kept
-    assert cluster.token.encode() not in kept
-    assert b"quantfleet-test-secret" not in kept
-
-
 def test_a_driver_killed_while_tasks_run_and_while_it_publishes(job, cluster):
     for place in ["/results/quantize/", "/release-manifest.json"]:
         job.at(place, lambda: kill_all(cluster.processes("jobs.detached")))
@@ -141,7 +125,7 @@ def test_a_driver_killed_while_tasks_run_and_while_it_publishes(job, cluster):
     job.check(job.ask("retry", lost["job"]))
 
 
-def test_s3_errors_a_stalled_upload_and_a_killed_worker(job, cluster):
+def test_s3_errors_a_stalled_upload_and_a_killed_worker_cost_nothing_and_no_secret_is_kept(job, cluster):
     rng, stalled, killed = random.Random(0), threading.Lock(), threading.Lock()
     unheard = {"uploadId": threading.Lock(), "latest.json": threading.Lock()}
 
@@ -149,8 +133,8 @@ def test_s3_errors_a_stalled_upload_and_a_killed_worker(job, cluster):
         if "partNumber=2" in path and stalled.acquire(blocking=False):
             time.sleep(S3_TIMEOUT + 1)
             return DROP
-        if method == "PUT" and "/results/collect/" in path and killed.acquire(blocking=False):
-            return kill_all(cluster.processes("ray::collect"))
+        if method == "PUT" and "/results/quantize/" in path and killed.acquire(blocking=False):
+            return kill_all(cluster.processes("ray::quantize"))
         if method in ("POST", "PUT") and "partNumber" not in path:
             for text, once in unheard.items():
                 if text in path and once.acquire(blocking=False):
@@ -164,8 +148,17 @@ def test_s3_errors_a_stalled_upload_and_a_killed_worker(job, cluster):
     assert result["changed"]
     assert any("lost its worker" in line for line in job.ask("logs", result["job"])["lines"])
 
+    store, headers = open_store(job.store), {"Authorization": f"Bearer {cluster.token}"}
+    kept = b"".join(
+        store.read(entry.key) for entry in store.entries() if entry.key.endswith((".json", ".txt"))
+    )
+    kept += httpx2.get(f"{cluster.address}/api/jobs/", headers=headers).content
+    assert result["job"].encode() in kept
+    assert cluster.token.encode() not in kept
+    assert b"quantfleet-test-secret" not in kept
 
-def test_a_full_store_then_detaching_and_cancelling(job):
+
+def test_a_full_store_then_detaching_and_cancelling_then_two_submits_racing(job):
     job.proxy.meddle = lambda method, path: 507 if "partNumber=2" in path else None
     assert "is full" in job.run(exit_code=1)["error"]
     assert published(job.store) == []
@@ -195,17 +188,11 @@ def test_a_full_store_then_detaching_and_cancelling(job):
     resume.set()
     assert published(job.store) == []
 
-    started = job.run("--detach")
-    assert started["status"] == "pending"
-    assert "Job succeeded" in job.ask("logs", "--follow", started["job"])["lines"][-1]
-    job.check(job.ask("status", started["job"]))
-
-
-def test_two_submits_racing(job):
-    started = [job.run("--detach")["job"] for _ in range(2)]
-    for name in started:
-        job.ask("logs", "--follow", name)
-    first, second = (job.ask("status", name)["result"] for name in started)
+    started = [job.run("--detach") for _ in range(2)]
+    for each in started:
+        assert each["status"] == "pending"
+        assert "Job succeeded" in job.ask("logs", "--follow", each["job"])["lines"][-1]
+    first, second = (job.ask("status", each["job"])["result"] for each in started)
     assert first["release"] == second["release"]
     assert release_digests(first["release"]) == job.expected
     assert first["changed"] + second["changed"] == 1
@@ -273,6 +260,13 @@ def test_a_nightly_keeps_both_nodes_busy_across_models_and_survives_losing_one(
     first_to_end = max(set(order), key=order[::-1].index)
     meanwhile = ran[: len(order) - order[::-1].index(first_to_end)]
     assert len({node for model, node in meanwhile if model != first_to_end}) == 2
+
+    stages = job.ask("status", result["job"])["stages"]
+    assert [len(stages[stage]["nodes"]) for stage in ("calibrate", "collect", "quantize")] == [2, 2, 2]
+    for stage in ("collect", "evaluate"):  # Each model has one task that only adds up results.
+        assert stages[stage]["gpu_tasks"] == stages[stage]["ran"] - len(models)
+    assert stages["export"]["gpu_tasks"] == 0
+    assert manifest_of(result["models"][0]["release"]).device == "cuda"
 
     inline = jobs.submit_nightly(file, store=tmp_path / "store", address="inline")
     assert [release_digests(each["release"]) for each in result["models"]] == [

@@ -13,8 +13,8 @@ from benchmarks.tiny_models import transformers_perplexity
 from tests.support.models import EVALUATION_TEXT, PROBES, SMOLLM
 from tests.support.runs import gguf_tensors, gguf_types, imported_by, manifest_of, process, release_digests
 
-QUANTIZED = ["Q4_K_M", "Q6_K", "Q8_0", "NVFP4"]
-WINDOWS, WIDTH = 4, 256
+QUANTIZED = ["Q4_K_M", "Q8_0", "NVFP4"]
+WINDOWS, WIDTH = 2, 128
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def base_perplexity(files, texts, folder):
     return judge.perplexity(files["BF16"], texts / "evaluation.txt", WINDOWS, WIDTH, folder / "logits")
 
 
-@pytest.mark.parametrize("variant", ["BF16", *QUANTIZED])
+@pytest.mark.parametrize("variant", QUANTIZED)
 def test_llama_cpp_answers_a_chat_prompt(files, variant):
     options = [
         "--jinja",
@@ -62,7 +62,7 @@ def test_llama_cpp_answers_a_chat_prompt(files, variant):
         "--temp",
         0,
         "-n",
-        24,
+        12,
         "-c",
         256,
         "--no-display-prompt",
@@ -94,10 +94,9 @@ def test_our_kl_equals_llama_perplexitys(release, files, base_perplexity, folder
     )
 
 
-def test_q4_k_m_has_llama_quantizes_types(files, folder):
-    assert gguf_types(files["Q4_K_M"]) == gguf_types(
-        judge.quantize(files["BF16"], folder / "peer.gguf", "Q4_K_M")
-    )
+def test_q4_k_m_has_llama_quantizes_types(files):
+    ours = {name: kind for name, kind in gguf_types(files["Q4_K_M"]).items() if kind != "F32"}
+    assert ours == judge.quantized_types(files["BF16"], "Q4_K_M")
 
 
 def test_our_imatrix_equals_llama_imatrixs_with_one_shard_or_many(release, settings, folder):

@@ -78,7 +78,9 @@ def serve(port):
         if line.strip() == "add":
             workers.append(add_node(num_cpus=1, num_gpus=1, memory=8 * 2**30))
         else:
-            cluster.remove_node(workers.pop(), allow_graceful=False)
+            # Left to Ray, the node's workers would outlive it for a moment, and could finish their tasks.
+            kill_tree((node := workers.pop()).all_processes["raylet"][0].process.pid)
+            cluster.remove_node(node, allow_graceful=False)
         print("done", flush=True)
 
 

@@ -12,7 +12,6 @@ from workers.containers.gguf.rope import ROPE_DIVISORS
 from workers.containers.gguf.tokenizer import tokenizer_of_gguf
 from workers.model.by_name import spec_from_gguf_name
 from workers.model.checkpoint import check_complete, check_shapes, some
-from workers.model.description import describe
 from workers.model.model import Model
 from workers.model.network import Unsupported
 from workers.model.specs import Part, TensorSpec
@@ -42,7 +41,10 @@ def described_gguf(model: Model) -> Model:
     """`model` knows its tensors by their names alone."""
     assert model.header is not None
     metadata, name, found = model.header.metadata, model.source.id, model.checkpoint.entries
-    description = describe(_config(metadata, found, name), name, tuple(metadata.get(ROPE_DIVISORS, ())))
+    config = _config(metadata, found, name)
+    from workers.model.description import describe  # Slow to import, and of no use for an unknown family.
+
+    description = describe(config, name, tuple(metadata.get(ROPE_DIVISORS, ())))
     family = family_of(description)
     assert family is not None
     if reason := family.refusal():
