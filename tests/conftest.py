@@ -104,6 +104,20 @@ def model(tiny_llama, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def unknown_gguf(tmp_path_factory):
+    """Of a family that we cannot run, so no process spends time on importing transformers for it."""
+    import jobs
+    from tests.support.models import make_model
+
+    folder = tmp_path_factory.mktemp("unknown")
+    model = make_model(folder / "tiny", vocab_size=6400)  # Large enough to be uploaded in parts, as F32.
+    recipe = jobs.load_recipe(model=str(model), variants="F32", eval_tokens=0)
+    known = Path(jobs.submit(recipe, store=folder / "store", address="inline").variants[0].files[0])
+    (folder / "tiny.gguf").write_bytes(known.read_bytes().replace(b"llama", b"other"))
+    return folder / "tiny.gguf"
+
+
+@pytest.fixture(scope="session")
 def small_data(texts):
     """Recipe keys for four shards of calibration and two of evaluation."""
     return {

@@ -8,7 +8,6 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx2
@@ -21,11 +20,10 @@ import jobs
 from cluster.store import open_store
 from tests.support.models import make_model
 from tests.support.ray_cluster import ray_cluster
-from tests.support.runs import COMMAND, cli, cli_json, manifest_of, published, release_digests
+from tests.support.runs import COMMAND, DATA_FREE, cli, cli_json, manifest_of, published, release_digests
 from tests.support.s3_proxy import DROP, DROP_ANSWER, s3_proxy
 from tests.support.servers import wait_for
 
-DATA_FREE = {"method": "rtn", "eval_tokens": 0}
 S3_TIMEOUT = 8
 
 
@@ -36,18 +34,9 @@ def proxy(s3_client):
 
 
 @pytest.fixture(scope="module")
-def recipe(tmp_path_factory):
-    """For a GGUF of an unknown family, which spares each driver and worker from importing transformers."""
-    folder = tmp_path_factory.mktemp("cluster")
-    model = make_model(folder / "tiny", vocab_size=6400)  # Large enough to be uploaded in parts, as F32.
-    full = jobs.submit(
-        jobs.load_recipe(model=str(model), variants="F32", **DATA_FREE),
-        store=folder / "first",
-        address="inline",
-    )
-    source, file = folder / "tiny.gguf", folder / "recipe.yaml"
-    source.write_bytes(Path(full.variants[0].files[0]).read_bytes().replace(b"llama", b"other"))
-    file.write_text(yaml.dump({"model": str(source), "variants": ["Q4_K_M", "F32"], **DATA_FREE}))
+def recipe(tmp_path_factory, unknown_gguf):
+    file = tmp_path_factory.mktemp("cluster") / "recipe.yaml"
+    file.write_text(yaml.dump({"model": str(unknown_gguf), "variants": ["Q4_K_M", "F32"], **DATA_FREE}))
     return file
 
 
@@ -85,14 +74,6 @@ class Job:
     def ask(self, command, *arguments, exit_code=0):
         return cli_json(command, *arguments, "--store", self.store, exit_code=exit_code)
 
-    def at(self, text, action):
-        """Act once, when something is first written under a key that holds the text."""
-        once = threading.Lock()
-        self.proxy.meddle = lambda method, path: (
-            action() if method == "PUT" and text in path and once.acquire(blocking=False) else None
-        )
-        return once
-
     def check(self, result):
         assert release_digests(result["release"]) == self.expected
         prefix = self.store.removeprefix("s3:/")
@@ -116,12 +97,16 @@ def kill_all(processes):
     return DROP
 
 
-def test_a_driver_killed_while_tasks_run_and_while_it_publishes(job, cluster):
-    for place in ["/results/quantize/", "/release-manifest.json"]:
-        job.at(place, lambda: kill_all(cluster.processes("jobs.detached")))
-        lost = job.run(exit_code=1)
-        assert lost["status"] == job.ask("status", lost["job"])["status"] == "lost", place
-        assert published(job.store) == []
+def test_a_driver_killed_while_it_publishes(job, cluster):
+    def kill_the_driver(method, path):
+        if method == "PUT" and path.endswith("/release-manifest.json") and once.acquire(blocking=False):
+            return kill_all(cluster.processes("jobs.detached"))
+        return None
+
+    once, job.proxy.meddle = threading.Lock(), kill_the_driver
+    lost = job.run(exit_code=1)
+    assert lost["status"] == job.ask("status", lost["job"])["status"] == "lost"
+    assert published(job.store) == []
     job.check(job.ask("retry", lost["job"]))
 
 

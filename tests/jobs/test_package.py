@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import zipfile
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import imported_by, process
+from tests.support.runs import imported_by, process, release_digests
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -37,3 +38,20 @@ def test_an_inline_job_imports_no_ray(tiny_llama, tmp_path):
     result = process(*job, "--address", "inline", env={"PYTHONPROFILEIMPORTTIME": "1"}, cwd=tmp_path)
     assert result.returncode == 0
     assert "ray" not in imported_by(result)
+
+
+def test_a_job_on_embedded_ray_and_s3_and_again_without_ray(unknown_gguf, s3_uri, tmp_path, monkeypatch):
+    monkeypatch.delenv("QUANTFLEET_ADDRESS")
+    command = ["submit", "quantize", "--model", unknown_gguf, "--variant", "Q4_K_M", "--method", "rtn"]
+    command += ["--eval-tokens", 0, "--store", s3_uri, "--json"]
+    first = process(*command, cwd=tmp_path)
+    assert first.returncode == 0, first.stderr
+    release = json.loads(first.stdout)["release"]
+    assert len(release_digests(release)) == 1
+
+    second = process(*command, cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    result = json.loads(second.stdout)
+    assert (result["tasks"]["ran"], result["release"], result["changed"]) == (0, release, False)
+    imported = imported_by(second)
+    assert "boto3" in imported
+    assert not imported & {"ray", "numba", "torch"}

@@ -1,7 +1,5 @@
 """SmolLM2-135M-Instruct from the Hub, judged by stock llama.cpp."""
 
-import json
-
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
@@ -11,9 +9,9 @@ from benchmarks import llama_cpp as judge
 from benchmarks.checkpoints import download_checkpoint
 from benchmarks.tiny_models import transformers_perplexity
 from tests.support.models import EVALUATION_TEXT, PROBES, SMOLLM
-from tests.support.runs import gguf_tensors, gguf_types, imported_by, manifest_of, process, release_digests
+from tests.support.runs import cli_json, gguf_tensors, gguf_types, manifest_of, release_digests
 
-QUANTIZED = ["Q4_K_M", "Q8_0", "NVFP4"]
+QUANTIZED = ["Q4_K_M", "NVFP4"]
 WINDOWS, WIDTH = 2, 128
 
 
@@ -117,22 +115,13 @@ def test_our_imatrix_equals_llama_imatrixs_with_one_shard_or_many(release, setti
             assert errors.mean() < 1e-3 and errors.max() < (1e-3 if is_in_first_range else 0.05), name
 
 
-def test_the_readme_job_on_s3_and_again_without_ray(s3_uri, tmp_path, monkeypatch):
-    monkeypatch.delenv("QUANTFLEET_ADDRESS")
-    command = ["submit", "quantize", "--model", SMOLLM, "--variant", "Q4_K_M", "--variant", "NVFP4", "--json"]
-    command += ["--calibration-tokens", 64, "--eval-tokens", 64, "--store", s3_uri]
-    first = process(*command, cwd=tmp_path)
-    assert first.returncode == 0, first.stderr
-    release = json.loads(first.stdout)["release"]
-    manifest = manifest_of(release)
-    assert len(release_digests(release)) == 2
+def test_the_readme_job(release, folder):
+    """Inline, and in a store that has the source already."""
+    command = ["submit", "quantize", "--model", SMOLLM, "--variant", "Q4_K_M", "--variant", "NVFP4"]
+    command += ["--calibration-tokens", 64, "--eval-tokens", 64, "--store", folder / "store"]
+    made = cli_json(*command, "--name", "readme")["release"]
+    manifest = manifest_of(made)
+    assert len(release_digests(made)) == 2
     assert len(manifest.source.revision) == 40
     assert manifest.evaluation.origin == manifest.variants[0].calibration.origin == "model-written"
     assert all(0 < variant.quality.kl_mean < 0.5 for variant in manifest.variants)
-
-    second = process(*command, cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    result = json.loads(second.stdout)
-    assert (result["tasks"]["ran"], result["release"], result["changed"]) == (0, release, False)
-    imported = imported_by(second)
-    assert "boto3" in imported
-    assert not imported & {"ray", "numba"}

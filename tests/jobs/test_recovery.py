@@ -10,7 +10,7 @@ import yaml
 import jobs
 from cluster.blobs import blob_key
 from cluster.outputs import Result
-from tests.support.runs import COMMAND, cli_json, published, release_digests
+from tests.support.runs import COMMAND, DATA_FREE, cli_json, published, release_digests
 from tests.support.servers import wait_for
 
 
@@ -67,16 +67,16 @@ def test_a_full_disk_fails_clearly_and_leaves_latest_alone(model, quantize, smal
 
 
 def test_a_killed_embedded_driver_shows_as_lost_and_a_detached_retry_finishes(
-    model, small_data, quantize, tmp_path, monkeypatch
+    unknown_gguf, quantize, tmp_path, monkeypatch
 ):
     store, recipe = tmp_path / "killed", tmp_path / "recipe.yaml"
-    recipe.write_text(yaml.dump({"model": str(model), "variants": ["Q8_0"], **small_data}))
+    recipe.write_text(yaml.dump({"model": str(unknown_gguf), "variants": ["Q8_0"], **DATA_FREE}))
     monkeypatch.delenv("QUANTFLEET_ADDRESS")
     command = [*COMMAND, "submit", "quantize", "--recipe", recipe, "--store", store]
     driver = psutil.Popen(
         command, env=os.environ | {"QUANTFLEET_HEARTBEAT": "0.1"}, stderr=subprocess.DEVNULL
     )
-    wait_for(lambda: any(store.glob("results/collect/*")), "a collected shard")
+    wait_for(lambda: any(store.glob("results/ingest/*")), "the source to be stored")
     family = [driver, *driver.children(recursive=True)]
     for process in family:
         if process.is_running():
@@ -93,7 +93,9 @@ def test_a_killed_embedded_driver_shows_as_lost_and_a_detached_retry_finishes(
     assert (record["status"], record["retry_of"]) == ("succeeded", job)
     assert before.items() <= results(store).items()
     monkeypatch.setenv("QUANTFLEET_ADDRESS", "inline")
-    assert release_digests(record["release"]) == release_digests(quantize(model, "Q8_0").release)
+    assert release_digests(record["release"]) == release_digests(
+        quantize(unknown_gguf, "Q8_0", **DATA_FREE).release
+    )
 
 
 def test_a_job_that_is_stopped_in_each_stage_loses_nothing(model, quantize, tmp_path, monkeypatch):

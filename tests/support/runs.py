@@ -15,6 +15,7 @@ from jobs import Manifest
 from jobs.cli import app
 
 COMMAND = [sys.executable, "-m", "jobs"]
+DATA_FREE = {"method": "rtn", "eval_tokens": 0}
 
 
 def cli(*arguments):
