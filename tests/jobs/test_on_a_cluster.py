@@ -179,7 +179,7 @@ def test_a_full_store_then_detaching_and_cancelling_then_two_submits_racing(job)
         assert "Job succeeded" in job.ask("logs", "--follow", each["job"])["lines"][-1]
     first, second = (job.ask("status", each["job"])["result"] for each in started)
     assert first["release"] == second["release"]
-    assert release_digests(first["release"]) == job.expected
+    job.check(first)
     assert first["changed"] + second["changed"] == 1
 
 
