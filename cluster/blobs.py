@@ -101,6 +101,12 @@ class Blobs:
             self._cache.put(blob.sha256, blob.size, [data])
         return blob
 
+    def scratch_folder(self) -> Path:
+        """It shares its disk with the node's cache, which gives way."""
+        if self._cache:
+            self._cache.make_room(0)
+        return self.store.scratch_folder()
+
     def adopt(self, blob: Blob, path: Path) -> None:
         """Store a finished scratch file."""
         if self._needs_writing(blob):
@@ -112,7 +118,7 @@ class Blobs:
     def put_stream(self, chunks: Chunks) -> Blob:
         """Store more than should be held in memory."""
         digest = hashlib.sha256()
-        with scratch_file(self.store.scratch_folder()) as path:
+        with scratch_file(self.scratch_folder()) as path:
             with path.open("wb") as file:
                 for chunk in chunks:
                     digest.update(chunk)

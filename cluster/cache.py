@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from cluster.blobs import Blob, Blobs
 from cluster.documents import DamagedDocument, instances_in
@@ -24,6 +25,7 @@ class Cache:
         self.blobs = Blobs(store, node_cache=False)
         self.results: dict[str, Result] = {}
         self._doubted: set[str] = set()
+        self.damaged: set[str] = set()  # Records that were taken for absent.
 
     def doubt(self, key: str) -> None:
         """Have an output made once more, whatever its record says."""
@@ -32,10 +34,11 @@ class Cache:
             self.results.pop(key, None)
 
     def _read(self, key: str) -> Result | None:
-        try:
-            return self.store.load(result_key(key), Result)
-        except DamagedDocument:
-            return None
+        with suppress(DamagedDocument):
+            if (result := self.store.load(result_key(key), Result)) is None or result.key == key:
+                return result
+        self.damaged.add(key)
+        return None
 
     def find(self, keys: Iterable[str]) -> dict[str, Result]:
         keys = list(keys)
@@ -61,7 +64,7 @@ def make_outputs(batch: Sequence[Output], context: Context) -> dict[str, Result]
     results = {}
     for output, value in type(batch[0]).build(batch, context):
         blobs = tuple(instances_in(value, Blob))
-        results[output.key] = Result(value=value.model_dump(mode="json"), blobs=blobs)
+        results[output.key] = Result(key=output.key, value=value.model_dump(mode="json"), blobs=blobs)
         if output.cached:
             context.blobs.store.save(result_key(output.key), results[output.key], durable=False)
     if unmade := [output.key for output in batch if output.key not in results]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime
 from functools import cache, cached_property
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_serializer
 from pydantic_core import to_json
@@ -59,7 +59,20 @@ class Shared(Value):
 
 
 class DamagedDocument(StoreError):
-    """A stored document cannot be parsed."""
+    """A stored document cannot be parsed, or does not match its checksum."""
+
+
+class NewerDocument(InputError):
+    """A later release of quantfleet wrote it."""
+
+
+def _with_checksum(body: bytes) -> bytes:
+    """The checksum is the second line, and covers all that follows it."""
+    return b'{\n "checksum": "%s",\n%s' % (sha256_hex(body).encode(), body)
+
+
+def has_checksum(data: bytes) -> bool:
+    return data.startswith(b'{\n "checksum"')
 
 
 class Document(Value):
@@ -68,28 +81,38 @@ class Document(Value):
     For any other change, a subclass raises the default of `format_version`.
     """
 
+    way_out: ClassVar[str] = "Submit the job again."  # Of damage.
+    needs_checksum: ClassVar[bool] = False  # The first release wrote none, and only its cache may go cold.
+
     format_version: int = 1
 
     def to_bytes(self) -> bytes:
-        return self.model_dump_json(indent=1).encode() + b"\n"
+        return _with_checksum(self.model_dump_json(indent=1).encode().removeprefix(b"{\n") + b"\n")
+
+    @classmethod
+    def damage(cls, where: str, cause: str) -> DamagedDocument:
+        return DamagedDocument(f"{where} is damaged: {cause}. {cls.way_out}")
 
     @classmethod
     def from_bytes(cls, data: bytes, where: str) -> Self:
         try:
             stored = json.loads(data)
             version = int(stored["format_version"])
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise DamagedDocument(f"{where} is damaged: it is not JSON with a format_version.") from None
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            raise cls.damage(where, "it is not JSON with a format_version") from None
         newest = cls.model_fields["format_version"].default
         if version > newest:
-            raise InputError(
+            raise NewerDocument(
                 f"{where} has format version {version}, but this quantfleet reads up to {newest}. "
                 "Upgrade quantfleet."
             )
+        is_checked = stored.pop("checksum", None) is not None or cls.needs_checksum
+        if is_checked and data != _with_checksum(data.split(b"\n", 2)[-1]):
+            raise cls.damage(where, "it does not match its checksum")
         try:
             return cls.model_validate(stored, extra="ignore")
         except ValidationError as error:
-            raise DamagedDocument(f"{where} is damaged: {describe_invalid(error)}") from None
+            raise cls.damage(where, describe_invalid(error)) from None
 
 
 def describe_invalid(error: ValidationError) -> str:

@@ -4,9 +4,11 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
@@ -79,6 +81,32 @@ def _replace(owner: object, name: str, value: object, until: ExitStack) -> None:
 
 
 @contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put Ctrl-C and SIGTERM off until the end, as a half-started Ray would leave processes behind."""
+    arrived: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda met, _: arrived.append(met)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if arrived:
+            signal.raise_signal(arrived[0])
+
+
+@contextmanager
+def keeping_our_signals() -> Iterator[None]:
+    """Go around `ray.init`, which would take SIGTERM over, and end in an abort with a native stack."""
+    from ray._private import ray_constants, utils
+
+    with ExitStack() as stack:
+        _replace(utils, "set_sigterm_handler", lambda _: None, stack)
+        _replace(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True, stack)
+        yield
+
+
+@contextmanager
 def embedded_ray(cpus: int | None = None) -> Iterator[None]:
     # Ray would also count GPUs that torch cannot use, and later jobs would choose them.
     may_use_gpus = machine_gpu_memory() or choose_device() == "cuda"
@@ -103,16 +131,17 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
         # Ray reads its token once for each process, and another Ray may come before or after this one.
         (forget_token := AuthenticationTokenLoader.instance().reset_cache)()
         stack.callback(forget_token)
-        stack.callback(ray.shutdown)
-        ray.init(
-            address="local",
-            num_cpus=cpus,
-            num_gpus=None if may_use_gpus else 0,
-            resources={_EMBEDDED: 1},
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _temp_dir=folder.name,
-        )
+        stack.callback(_uninterrupted()(ray.shutdown))
+        with _uninterrupted(), keeping_our_signals():
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                num_gpus=None if may_use_gpus else 0,
+                resources={_EMBEDDED: 1},
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                _temp_dir=folder.name,
+            )
         yield

@@ -37,4 +37,7 @@ class DamagedBlob(StoreError):
         self.sha256 = sha256
 
     def __str__(self) -> str:
-        return f"Blob {self.sha256} is missing or keeps coming back damaged. Check the store's disks."
+        return (
+            f"Blob {self.sha256} is missing or keeps coming back damaged. "
+            "Check the store's disks, then run the same command again."
+        )

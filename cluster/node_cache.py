@@ -34,16 +34,19 @@ class NodeCache:
             return data
         return None
 
-    def _has_room_for(self, size: int) -> bool:
-        self._files.scratch_folder().mkdir(parents=True, exist_ok=True)
-        if shutil.disk_usage(self._files.root).free < _SPARE_BYTES + size:
-            self._trim()
-        return size <= self._limit and shutil.disk_usage(self._files.root).free >= _SPARE_BYTES + size
+    def make_room(self, size: int) -> bool:
+        """Evict blobs if the disk is nearly full, and say whether one of that size may then be kept."""
+        with suppress(StoreError, OSError):
+            self._files.scratch_folder().mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(self._files.root).free < _SPARE_BYTES + size:
+                self._trim()
+            return size <= self._limit and shutil.disk_usage(self._files.root).free >= _SPARE_BYTES + size
+        return False
 
     def put(self, sha256: str, size: int, chunks: Chunks) -> None:
         """`chunks` is read only if the blob is absent, and by one of the node's tasks at a time."""
         with suppress(StoreError, OSError):
-            if self._files.stat(sha256) or not self._has_room_for(size):
+            if self._files.stat(sha256) or not self.make_room(size):
                 return
             with FileLock(self._files.root / f".lock-{sha256[:2]}"):
                 if not self._files.stat(sha256):
@@ -52,9 +55,9 @@ class NodeCache:
 
     def adopt(self, sha256: str, path: Path) -> None:
         with suppress(StoreError, OSError):
-            size = path.stat().st_size
-            self._files.adopt(sha256, path)
-            self._added(size)
+            if self.make_room(size := path.stat().st_size):
+                self._files.adopt(sha256, path)
+                self._added(size)
 
     def drop(self, sha256: str) -> None:
         with suppress(StoreError):

@@ -34,7 +34,7 @@ class Packer:
         """Returns the piece's place in what `finish` returns."""
         if self._filled + len(data) > PACK_BYTES:
             self._send()
-        self._path = self._path or self._files.enter_context(scratch_file(self._blobs.store.scratch_folder()))
+        self._path = self._path or self._files.enter_context(scratch_file(self._blobs.scratch_folder()))
         with explain_disk_errors(self._path), self._path.open("ab") as file:
             file.write(data)
         self._open.append((self._filled, len(data), sha256_hex(data)))

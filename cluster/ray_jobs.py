@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from cluster.embedded import WORKER_ENVIRONMENT
+from cluster.embedded import WORKER_ENVIRONMENT, keeping_our_signals
 from cluster.errors import InputError, Unavailable
 
 _TIMEOUT = httpx2.Timeout(60, connect=10)
@@ -122,12 +122,13 @@ def joined_cluster() -> Iterator[None]:
     """Connect a driver that the Jobs API started to its own cluster."""
     import ray
 
-    ray.init(
-        address="auto",
-        log_to_driver=False,
-        logging_level=logging.ERROR,
-        runtime_env={"env_vars": WORKER_ENVIRONMENT},
-    )
+    with keeping_our_signals():
+        ray.init(
+            address="auto",
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            runtime_env={"env_vars": WORKER_ENVIRONMENT},
+        )
     try:
         yield
     finally:

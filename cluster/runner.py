@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -75,11 +75,17 @@ class Runner:
             if refusal := self.pool.fleet.refusal(task):
                 raise InputError(refusal)
 
-    def make(self, graph: Graph, targets: Sequence[Ref]) -> Work[None]:
-        """Put every target's result in the cache. A failed task stops only the tasks that need it."""
+    def make(
+        self, graph: Graph, targets: Sequence[Ref], found: Callable[[Container[Task]], None] = lambda _: None
+    ) -> Work[None]:
+        """Put every target's result in the cache. A failed task stops only the tasks that need it.
+
+        `found` is first told which tasks the cache lacks.
+        """
         damaged: Counter[str] = Counter()
         self.observer.starting(graph)
-        while batches := graph.missing(targets, self.cache):
+        found(batches := graph.missing(targets, self.cache))
+        while batches:
             self.check_fits(batches)
             given = {
                 blob for batch in batches.values() for blob in graph.blobs_of(batch) if blob in graph.given
@@ -104,6 +110,7 @@ class Runner:
                     raise error
             if lost:
                 self.observer.note(f"Damaged or missing in the store: {len(lost)} blobs. Making them again.")
+            batches = graph.missing(targets, self.cache)
 
     def run(self, work: Work[T]) -> T:
         (result,) = self.run_all([work])

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from cluster.blobs import Blob
 from cluster.cache import Cache
 from cluster.errors import InputError
+from cluster.pool import INLINE
 from cluster.store.marker import StoreLocation, connect_store
 from jobs.planner.plan import Plan, make_plan
 from jobs.planner.request import Kind, pin
@@ -52,6 +53,8 @@ def submit(
 
     Raises InputError for what planning refuses, and JobFailed for a job that began and did not succeed.
     """
+    if kind == "repack" and not address and os.path.exists(os.path.expanduser(recipe.model)):
+        address = INLINE  # Whatever cluster the environment names, only this machine can see the source.
     launcher = Launcher(store, address, detach, display)
     plan = _plan(recipe, kind, gguf)
     return launcher.launch(kind, plan.inputs.request.name, [plan])
@@ -92,6 +95,8 @@ def retry(
     if record.is_active:
         raise InputError(f"Job {record.job} is still {record.status}. Wait for it, or cancel it first.")
     submission = load_submission(opened, record.job)
+    if record.kind == "repack":
+        address = address or record.address or INLINE
     address = address or os.environ.get("QUANTFLEET_ADDRESS") or record.address
     launcher = Launcher(opened.uri, address, detach, display)
     held: dict[Blob, bytes] = {}

@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from cluster.documents import Document
-from cluster.errors import InputError, MissingKey
+from cluster.documents import DamagedDocument, Document
+from cluster.errors import InputError, MissingKey, Unavailable
 from cluster.parallel import map_in_order
 
 CHUNK_BYTES = 16 * 2**20
 REMOTE_STREAMS = 8  # One connection gets a small part of a node's bandwidth.
+_SWAP_ATTEMPTS = 50
 T = TypeVar("T")
 R = TypeVar("R")
 D = TypeVar("D", bound=Document)
@@ -43,6 +45,16 @@ class Store(ABC):
     uri: str
     is_local: bool
     streams: int  # How many requests to have under way.
+
+    @cached_property
+    def repairs(self) -> list[str]:
+        """What was found damaged or lost and made again, for the command to tell its user."""
+        return []
+
+    def note_repair(self, key: str, more: str = "") -> None:
+        self.repairs.append(
+            f"{self.locate(key)} was damaged or lost, and has been made again. {more}".strip()
+        )
 
     @abstractmethod
     def stat(self, key: str) -> Entry | None: ...
@@ -108,8 +120,31 @@ class Store(ABC):
     def save(self, key: str, document: Document, *, durable: bool = True) -> None:
         self.write(key, [document.to_bytes()], durable=durable)
 
+    def revise(
+        self, key: str, kind: type[D], change: Callable[[D | None], D | None], if_damaged: D | None = None
+    ) -> tuple[D | None, D | None]:
+        """Change a document by compare-and-swap, so that no change is lost. Returns it before and after.
+
+        `change` may run again, and returns None to write nothing. A damaged document is read as `if_damaged`.
+        """
+        for _ in range(_SWAP_ATTEMPTS):
+            current, version, is_damaged = None, None, False
+            try:
+                data, version = self.read_versioned(key)
+                current = kind.from_bytes(data, self.locate(key))
+            except MissingKey:
+                pass
+            except DamagedDocument:
+                current, is_damaged = if_damaged, True
+            wanted = change(current) or (current if is_damaged else None)
+            if wanted is None:
+                return current, current
+            if self.swap(key, wanted.to_bytes(), version):
+                if is_damaged:
+                    self.note_repair(key)
+                return current, wanted
+        raise Unavailable(f"{self.locate(key)} keeps changing. Run the command again.")
+
     def create(self, key: str, document: D) -> D:
-        """Save a document unless the key has one, and return whichever is there afterwards."""
-        if self.swap(key, document.to_bytes(), None):
-            return document
-        return type(document).from_bytes(self.read(key), self.locate(key))
+        """Save a document unless the key has a sound one, and return whichever is there afterwards."""
+        return self.revise(key, type(document), lambda stored: None if stored else document)[1] or document

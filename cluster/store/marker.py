@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Iterator
 
-from cluster.documents import Document
+from cluster.documents import DamagedDocument, Document
 from cluster.errors import InputError, StoreError, Unavailable
 from cluster.store import Store, open_store
 
 StoreLocation = str | os.PathLike[str] | None
 MARKER_KEY = "quantfleet-store.json"  # It holds only a format_version.
+JOB_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 # What file systems, file managers and `doctor` leave in a folder that a person would call empty.
 _LITTER = re.compile(r"(.*/)?(\..*|lost\+found|Thumbs\.db|desktop\.ini)|doctor/[0-9a-f]{16}")
 
@@ -22,6 +23,23 @@ def _files(store: Store, folder: str = "") -> Iterator[str]:
             yield from _files(store, f"{folder}/{name}" if folder else name)
 
 
+def _holds_a_job(store: Store) -> bool:
+    """Then it is a store, whatever has become of its marker."""
+    jobs = (name for name in store.folders("jobs") if JOB_ID.fullmatch(name))
+    return any(store.stat(f"jobs/{job}/submission.json") for job in jobs)
+
+
+def _is_marked(store: Store) -> bool:
+    try:
+        return store.load(MARKER_KEY, Document) is not None
+    except DamagedDocument:
+        return False
+
+
+def is_store(store: Store) -> bool:
+    return store.stat(MARKER_KEY) is not None or _holds_a_job(store)
+
+
 def connect_store(uri: StoreLocation, *, create: bool = False, for_jobs: bool = False) -> Store:
     """Open a store, or the default one, and prove that it answers and has a layout that we know.
 
@@ -29,9 +47,9 @@ def connect_store(uri: StoreLocation, *, create: bool = False, for_jobs: bool = 
     """
     try:
         store = open_store(os.fspath(uri or os.environ.get("QUANTFLEET_STORE") or "quantfleet-store"))
-        if store.load(MARKER_KEY, Document) is None and (create or for_jobs):
+        if not _is_marked(store) and (create or for_jobs):
             # Look for the marker again: another job may have just made the store, and written that file.
-            if (other := next(_files(store), None)) and store.stat(MARKER_KEY) is None:
+            if (other := next(_files(store), None)) and not is_store(store):
                 raise InputError(
                     f"{store.uri} is not a quantfleet store, and holds other things, such as {other}. "
                     f"Give an empty or new place, as in --store {store.locate('quantfleet-store')}."

@@ -1,14 +1,16 @@
 """A store under an S3 prefix. Credentials, region and endpoint come from boto3's usual settings."""
 
 import math
+import os
 import random
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import boto3
@@ -23,8 +25,10 @@ from cluster.store.folder import FolderStore
 T = TypeVar("T")
 
 _MAX_PARTS = 10_000
-_ATTEMPTS = 8
-_ATTEMPTS_AT_FIRST_CONTACT = 3  # A wrong endpoint should be a quick error.
+# For how long a request is tried again.
+_OUTAGE_SECONDS = 60
+_FIRST_CONTACT_SECONDS = 0.4  # A wrong endpoint should be a quick error.
+_FIRST_CREDENTIALS_SECONDS = 10
 _NETWORK_ERRORS = (
     boto_errors.ConnectionError,
     boto_errors.HTTPClientError,
@@ -32,10 +36,24 @@ _NETWORK_ERRORS = (
     boto_errors.FlexibleChecksumError,
 )
 _RETRIED_CODES = {"ConditionalRequestConflict", "RequestTimeout", "SlowDown"}
+_EXPIRED_CODES = {"ExpiredToken", "TokenRefreshRequired"}
+_PROVIDER_ERRORS = (
+    boto_errors.CredentialRetrievalError,
+    boto_errors.MetadataRetrievalError,
+    boto_errors.TokenRetrievalError,
+)
+_ABOUT_CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+_answered: set[tuple[str | None, str]] = set()  # Endpoints and buckets that this process has heard from.
 
 
 class _ConditionFailed(StoreError):
     pass
+
+
+class _Setback(NamedTuple):
+    message: str
+    first_seconds: float = _FIRST_CONTACT_SECONDS  # For how long to try, if the server has never answered.
+    delay: float = 0  # That the server asked for.
 
 
 def _parts(chunks: Chunks, size: int) -> Iterator[bytes]:
@@ -64,6 +82,11 @@ class S3Store(Store):
             )
         self.prefix = f"{check_key(prefix.strip('/'))}/" if prefix.strip("/") else ""
         self.uri = f"s3://{self.bucket}/{self.prefix}".rstrip("/")
+        self._place = os.environ.get("AWS_ENDPOINT_URL"), self.bucket
+
+    @cached_property
+    def _client(self) -> Any:
+        """Making it fetches the credentials."""
         timeout = settings.seconds("QUANTFLEET_S3_TIMEOUT", 60)
         config = Config(
             connect_timeout=min(timeout, 10),
@@ -75,38 +98,53 @@ class S3Store(Store):
             response_checksum_validation="when_required",
         )
         try:
-            self._client = boto3.session.Session().client("s3", config=config)
-        except (boto_errors.BotoCoreError, ValueError) as error:
+            return boto3.session.Session().client("s3", config=config)
+        except ValueError as error:
             raise InputError(f"Cannot set up S3 for {self.uri}: {error}") from None
-        self._has_answered = False
+
+    def _setback(self, key: str, error: Exception) -> _Setback:
+        """Raises if another try cannot help."""
+        if isinstance(error, (*_PROVIDER_ERRORS, boto_errors.NoCredentialsError)):
+            vars(self).pop("_client", None)  # A client that found no credentials never looks again.
+            seconds = (
+                _FIRST_CREDENTIALS_SECONDS if isinstance(error, _PROVIDER_ERRORS) else _FIRST_CONTACT_SECONDS
+            )
+            return _Setback(f"Cannot use {self.uri}: {error}. {_ABOUT_CREDENTIALS}", seconds)
+        cause, delay = type(error).__name__, ""
+        server = (
+            urlsplit(self._client.meta.endpoint_url).netloc.rpartition("@")[2]
+            if "_client" in vars(self)
+            else ""
+        )
+        if isinstance(error, boto_errors.ClientError):
+            if error.response.get("Error", {}).get("Code") in _EXPIRED_CODES:
+                vars(self).pop("_client", None)
+                return _Setback(f"The credentials for {self.uri} have expired. Renew them")
+            _answered.add(self._place)
+            if refusal := self._refusal(key, error.response):
+                raise refusal from None
+            cause = str(error)
+            delay = error.response.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("retry-after", "")
+        elif not isinstance(error, _NETWORK_ERRORS):
+            raise InputError(f"Cannot use {self.uri}: {error}. {_ABOUT_CREDENTIALS}.") from None
+        said = f"Cannot reach {self.uri} at {server} ({cause}). Check AWS_ENDPOINT_URL and the network"
+        return _Setback(said, delay=min(int(delay), _OUTAGE_SECONDS) if delay.isdecimal() else 0)
 
     def _retry(self, key: str, request: Callable[[], T]) -> T:
-        attempt = 0
+        attempt, failing_since = 0, math.inf
         while True:
             try:
                 answer = request()
-                self._has_answered = True
+                _answered.add(self._place)
                 return answer
-            except boto_errors.ClientError as error:
-                self._has_answered = True
-                if refusal := self._refusal(key, error.response):
-                    raise refusal from None
-                cause = str(error)
-            except _NETWORK_ERRORS as error:
-                cause = type(error).__name__
-            except boto_errors.BotoCoreError as error:
-                raise InputError(
-                    f"Cannot use {self.uri}: {error}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-                    "or AWS_PROFILE."
-                ) from None
+            except (boto_errors.ClientError, boto_errors.BotoCoreError) as error:
+                setback = self._setback(key, error)
+            failing_since = min(failing_since, time.monotonic())
+            patience = _OUTAGE_SECONDS if self._place in _answered else setback.first_seconds
+            if time.monotonic() - failing_since >= patience:
+                raise Unavailable(f"{setback.message}, then run the same command again.")
             attempt += 1
-            if attempt >= (_ATTEMPTS if self._has_answered else _ATTEMPTS_AT_FIRST_CONTACT):
-                server = urlsplit(self._client.meta.endpoint_url).netloc.rpartition("@")[2]
-                raise Unavailable(
-                    f"Cannot reach {self.uri} at {server} after {attempt} tries ({cause}). "
-                    "Check AWS_ENDPOINT_URL and the network, then run the same command again."
-                )
-            time.sleep(min(0.1 * 2**attempt, 5) * random.uniform(0.5, 1))
+            time.sleep(max(min(0.1 * 2**attempt, 5) * random.uniform(0.7, 1), setback.delay))
 
     def _refusal(self, key: str, response: dict[str, Any]) -> QuantfleetError | None:
         """The error to raise for an answer, or None if another try may work."""
@@ -142,8 +180,14 @@ class S3Store(Store):
     def _list(self, operation: str, field: str, folder: str, **arguments: Any) -> list[dict[str, Any]]:
         """The items under `field`, from every page of a listing."""
         prefix = f"{self.prefix}{check_key(folder)}/" if folder else self.prefix
-        pages = self._client.get_paginator(operation).paginate(Bucket=self.bucket, Prefix=prefix, **arguments)
-        return self._retry(folder, lambda: [item for page in pages for item in page.get(field, [])])
+
+        def request() -> list[dict[str, Any]]:
+            pages = self._client.get_paginator(operation).paginate(
+                Bucket=self.bucket, Prefix=prefix, **arguments
+            )
+            return [item for page in pages for item in page.get(field, [])]
+
+        return self._retry(folder, request)
 
     def stat(self, key: str) -> Entry | None:
         try:

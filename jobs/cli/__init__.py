@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import signal
 import sys
 from typing import Annotated
 
@@ -41,6 +42,7 @@ def main() -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # Cron often has an ASCII locale.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Schedulers stop a job as Ctrl-C does.
     disable_progress_bars()
     logging.set_verbosity_error()
     atexit.register(gc.freeze)  # Or Python searches torch and a large plan for garbage as it exits.

@@ -12,7 +12,7 @@ from cluster.errors import InputError
 from cluster.store.marker import connect_store
 from jobs import api
 from jobs.cli import options
-from jobs.cli.output import Explained, format_seconds, print_table, printable, say
+from jobs.cli.output import Explained, format_seconds, print_table, print_warnings, printable, say
 from jobs.cli.progress import outlook
 from jobs.cli.reports import print_result
 from jobs.cli.submit import run_and_report
@@ -45,9 +45,10 @@ def list_jobs(
 ) -> None:
     """List the jobs in a store, newest first."""
     opened = connect_store(store)
-    records = list_records(opened, limit)
+    records, unreadable = list_records(opened, limit)
+    print_warnings(warnings := list(map(str, unreadable.values())))
     if as_json:
-        print(json.dumps({"jobs": [_as_json(record) for record in records]}))
+        print(json.dumps({"jobs": [_as_json(record) for record in records], "warnings": warnings}))
     elif not records:
         say(f"There are no jobs in {opened.uri}.")
     else:

@@ -11,7 +11,7 @@ from cluster.sizes import format_size
 from cluster.store.marker import connect_store
 from jobs.cli import options
 from jobs.cli.options import takes
-from jobs.cli.output import Explained, print_table, printable, say
+from jobs.cli.output import Explained, print_table, print_warnings, printable, say
 from jobs.maintenance.doctor import examine, examine_gpus
 from jobs.maintenance.gc import collect_garbage
 from workers import kernel_figures
@@ -37,6 +37,7 @@ def gc(
         raise InputError("Pass --delete or --dry-run, not both.")
     opened = connect_store(store)
     report = collect_garbage(opened, keep_releases=keep_releases, keep_days=keep_days, dry_run=not delete)
+    print_warnings(report.warnings)
     if as_json:
         print(report.model_dump_json())
         return
@@ -48,7 +49,7 @@ def gc(
         print("Nothing was deleted. Add --delete to do so.")
 
 
-@app.command()
+@app.command(cls=Explained)
 def doctor(
     store: options.Store = None,
     address: options.Address = None,

@@ -33,13 +33,15 @@ Name = Annotated[str | None, takes("NAME", "The name to publish under. Default: 
 Calibration = Annotated[
     list[str] | None,
     takes(
-        "FILE", "Text or chats (txt, json, jsonl, parquet); may be repeated. Default: the model writes it."
+        "FILE",
+        "Text or chats (txt, json, jsonl, parquet, csv, xlsx); repeatable. Default: the model writes it.",
     ),
 ]
 CalibrationWeights = Annotated[
     list[float] | None, takes("W", "One for each --calibration file. Default: their lengths.")
 ]
 CalibrationTokens = Annotated[int | None, takes("N", "Default: 16384.")]
+TextColumn = Annotated[str | None, takes("NAME", "The column of the data files that holds their text.")]
 EvalText = Annotated[str | None, takes("FILE", "Text to measure on. Default: the model writes it.")]
 EvalTokens = Annotated[int | None, takes("N", "Default: 8192. With 0, a release is not measured.")]
 TextOnly = Annotated[bool, Option("--text-only", help="Drop vision and audio towers, and write flat names.")]

@@ -2,13 +2,14 @@
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
-from cluster.errors import QuantfleetError
+from cluster.errors import InputError, QuantfleetError
 from jobs.running.results import JobResult
 from jobs.tracking.monitor import without_secrets
 
@@ -46,8 +47,16 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 class Explained(TyperCommand):
     """A command that turns a known error into its message and exit code. It must have `--json`."""
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        takes_one = (each for each in given if not (each.multiple or getattr(each, "is_flag", False)))
+        ctx.meta["repeated"] = [each.opts[0] for each in takes_one if given[each] > 1]
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: Any) -> Any:
         try:
+            if repeated := ctx.meta["repeated"]:
+                raise InputError(f"{repeated[0]} is given more than once, and takes one value. Keep one.")
             return super().invoke(ctx)
         except QuantfleetError as error:
             message = without_secrets(str(error))

@@ -1,6 +1,7 @@
 """`releases list`, `show`, `pull`, `verify`, `diff`, `promote` and `deprecate`."""
 
 import json
+import re
 import shlex
 from typing import Annotated
 
@@ -17,11 +18,13 @@ from jobs.cli.output import Explained, print_warnings, printable, say
 from jobs.cli.progress import byte_progress
 from jobs.cli.reports import print_diff, print_listings, print_release
 from jobs.releases import decisions
-from jobs.releases.catalog import find_release, list_releases, listing, resolve
+from jobs.releases.catalog import find_release, list_releases, listing, load_release, resolve
 from jobs.releases.diff import diff
-from jobs.releases.layout import release_folder
+from jobs.releases.layout import RELEASES, release_folder
+from jobs.releases.mending import latest_manifest, mend_latest, sound_manifest
 from jobs.releases.pull import pull
-from jobs.releases.verify import holds_release, verify
+from jobs.releases.repair import repair
+from jobs.releases.verify import Progress, Verification, holds_release, verify
 
 app = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Inspect, download, check and promote releases."
@@ -29,6 +32,16 @@ app = typer.Typer(
 
 _NAMING = "NAME for its latest release, NAME@ID, or the start of an id."
 Reference = Annotated[str, Argument(metavar="RELEASE", help=_NAMING)]
+
+
+def _mended(store: Store, reference: str) -> tuple[str, str]:
+    """Resolve a reference for a command that writes, and so may mend the records on its way."""
+    if (name := reference.partition("@")[0]) in store.folders(RELEASES):
+        latest_manifest(store, name)
+    name, release = resolve(store, reference)
+    mend_latest(store, name)
+    sound_manifest(store, release_folder(name, release))
+    return name, release
 
 
 @app.command("list", cls=Explained)
@@ -44,6 +57,7 @@ def list_command(
       quantfleet releases list SmolLM2-135M-Instruct
     """
     rows = list_releases(opened := connect_store(store), name)
+    print_warnings(dict.fromkeys(row.problem for row in rows if row.problem))
     if as_json:
         print(json.dumps({"releases": [row.model_dump(mode="json") for row in rows]}))
     elif rows:
@@ -100,16 +114,25 @@ def pull_command(
         say(f"To publish it: hf upload OWNER/REPO {shlex.quote(pulled.folder)}")
 
 
-def _folder_to_verify(target: str, store: str | None) -> Store:
+def _verified(target: str, store: str | None, mends: bool, progress: Progress) -> Verification:
     if target and ("/" in target or target.startswith(".") or holds_release(open_store(target))):
-        return open_store(target)
+        folder = open_store(target)
+        if not mends:
+            return verify(folder, progress)
+        if not (inside := re.fullmatch(rf"(.*)/{RELEASES}/([^/]+)/([0-9a-f]{{16}})", folder.uri)):
+            raise InputError(f"{target} is not in a store. To mend it, run `releases pull --force` into it.")
+        return repair(connect_store(inside[1]), inside[2], inside[3], progress)
     opened = connect_store(store)
-    return open_store(opened.locate(release_folder(*resolve(opened, target))))
+    if not mends:
+        return verify(open_store(opened.locate(release_folder(*resolve(opened, target)))), progress)
+    found = repair(opened, *_mended(opened, target), progress)
+    return found.model_copy(update={"warnings": found.warnings + opened.repairs})
 
 
 @app.command("verify", cls=Explained)
 def verify_command(
     target: Annotated[str, Argument(metavar="RELEASE|FOLDER", help=f"A pulled folder, or {_NAMING}")],
+    mends: Annotated[bool, Option("--repair", help="Mend a stored release from the cache.")] = False,
     store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
@@ -121,15 +144,17 @@ def verify_command(
       quantfleet releases verify ./upload
     """
     with byte_progress("Verifying") as progress:
-        found = verify(_folder_to_verify(target, store), progress)
+        found = _verified(target, store, mends, progress)
     print_warnings(found.warnings)
     if as_json:
         print(found.model_dump_json())
     else:
-        for path, problem in found.problems.items():
+        for path, problem in (dict.fromkeys(found.repaired, "repaired") | found.problems).items():
             print(printable(f"{problem}: {path}"))
         verdict = "is damaged" if found.problems else f"is whole: {found.checked} files match their digests"
         print(printable(f"{found.release} {verdict}."))
+        if found.problems and not mends:
+            say("Add --repair to mend a stored release. For a pulled folder, run `releases pull --force`.")
     raise typer.Exit(1 if found.problems else 0)
 
 
@@ -168,9 +193,11 @@ def promote(
       quantfleet releases promote SmolLM2-135M-Instruct@3f9a
     """
     opened = connect_store(store)
-    release, before = decisions.promote(opened, find_release(opened, reference), force=force)
+    release, before = decisions.promote(
+        opened, load_release(opened, *_mended(opened, reference)), force=force
+    )
     row = listing(opened, release)
-    print_warnings(release.cautions)
+    print_warnings(opened.repairs + release.cautions)
     if as_json:
         print(json.dumps(row.model_dump(mode="json") | {"previous": before, "changed": before != release.id}))
     elif before == release.id:
@@ -196,8 +223,9 @@ def deprecate(
     if undo == (reason is not None):
         raise InputError("Pass either --reason TEXT, or --undo to take a deprecation away.")
     opened = connect_store(store)
-    release = decisions.deprecate(opened, find_release(opened, reference), reason)
+    release = decisions.deprecate(opened, load_release(opened, *_mended(opened, reference)), reason)
     row = listing(opened, release)
+    print_warnings(opened.repairs)
     if not undo and "latest" in row.states:
         print_warnings(["`latest` still names it. Use `quantfleet releases promote` to choose another."])
     state = "is not deprecated" if undo else "is deprecated"

@@ -107,6 +107,7 @@ def quantize(
     calibration: options.Calibration = None,
     calibration_weight: options.CalibrationWeights = None,
     calibration_tokens: options.CalibrationTokens = None,
+    text_column: options.TextColumn = None,
     imatrix: Annotated[
         str | None, takes("FILE", "An importance matrix, GGUF or .dat. Implies --method imatrix.")
     ] = None,
@@ -156,6 +157,7 @@ def imatrix(
     calibration: options.Calibration = None,
     calibration_weight: options.CalibrationWeights = None,
     calibration_tokens: options.CalibrationTokens = None,
+    text_column: options.TextColumn = None,
     output: Annotated[
         str | None, takes("FILE", "Also copy it here: the legacy form if this ends in .dat, else GGUF.")
     ] = None,
@@ -183,6 +185,7 @@ def evaluate(
     recipe: options.RecipeFile = None,
     eval_text: options.EvalText = None,
     eval_tokens: options.EvalTokens = None,
+    text_column: options.TextColumn = None,
     name: options.Name = None,
     store: options.Store = None,
     address: options.Address = None,

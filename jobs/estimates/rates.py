@@ -62,7 +62,7 @@ class Paces:
 def measured_paces(store: Store, device: str, address: str | None) -> Paces:
     """From the newest jobs that ran on the same kind of device, and on the same cluster or on none."""
     paces, here = Paces(), (None, INLINE)
-    for record in list_records(store, _JOBS_CONSULTED):
+    for record in list_records(store, _JOBS_CONSULTED)[0]:
         if record.device == device and (
             record.address == address or (record.address in here and address in here)
         ):

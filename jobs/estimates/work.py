@@ -20,6 +20,7 @@ from workers.stages.evaluate import Score
 from workers.stages.export import Export
 from workers.stages.gradients import PassBack, SampleLabels
 from workers.stages.ingest import FromOutside
+from workers.stages.merge import MergeAdapter
 from workers.stages.passes import Pass
 from workers.stages.publish import PlaceFile
 from workers.stages.quantize import Encode
@@ -140,6 +141,12 @@ class Costs:
         weights = sum(map(math.prod, output.shapes.values()))
         work.read(output.key, weights, weights)
         work.store(4 * weights, math.ceil(4 * weights / PACK_BYTES))
+
+    @_add.register
+    def _(self, output: MergeAdapter, work: Work) -> None:
+        size = sum(stored_bytes(each.type, each.parts["start"].shape) for each in output.tensors.values())
+        work.read(output.key, size, size)
+        work.store(size, math.ceil(size / PACK_BYTES))
 
     @_add.register
     def _(self, output: WriteText, work: Work) -> None:

@@ -8,26 +8,28 @@ import re
 import time
 from collections import deque
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import groupby
+from typing import Literal
 
-from cluster.blobs import BLOBS, blob_key
-from cluster.cache import RESULTS, Cache, result_key
-from cluster.documents import DamagedDocument, Document, Value, now
+from cluster.blobs import BLOBS
+from cluster.cache import RESULTS
+from cluster.documents import DamagedDocument, Document, NewerDocument, Value
 from cluster.errors import InputError, MissingKey
 from cluster.store import Entry, Store
-from cluster.store.marker import MARKER_KEY
+from cluster.store.marker import MARKER_KEY, is_store
+from jobs.maintenance.in_use import InUse
 from jobs.planner.target import TYPE_FILE
 from jobs.releases.catalog import load_release
-from jobs.releases.latest import latest_release, load_status
+from jobs.releases.latest import UNKNOWN_STATUS, latest_release, load_status
 from jobs.releases.layout import GENERATED, RELEASES, deletion_key, draft_key, release_folder, status_key
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
+from jobs.releases.mending import mend_latest, sound_manifest
 from jobs.releases.publish import DELETION_SECONDS
-from jobs.tracking.records import JOBS, Lease, job_ids, job_key, list_records
+from jobs.tracking.records import JOBS, job_ids
 from workers.sources.resolve import LICENCE, is_side_file
 
 _LEAST_BATCH = 500
-_CLOCK_SKEW_SECONDS = 60
 # A store may hold other people's files, so only keys of these forms are ever deleted.
 _ID, _SHA256 = "[0-9a-f]{16}", "[0-9a-f]{64}"
 _CACHE_KEY = rf"{RESULTS}/[a-z-]+/{_SHA256}\.json|{BLOBS}/(?P<start>..)/(?=(?P=start)){_SHA256}"
@@ -44,68 +46,43 @@ class GcReport(Value):
     dry_run: bool
     removed: dict[str, Removed]
     releases: list[str]
+    warnings: list[str] = []
 
 
-class _InUse:
-    """What running and recent jobs have leased."""
-
-    def __init__(self, store: Store, keep_days: float) -> None:
-        self._store, self._cache = store, Cache(store)
-        self.cutoff = now() - timedelta(days=keep_days)
-        self.jobs: set[str] = set()
-        self.keys: set[str] = set()
-        self.folders: set[str] = set()
-        self.before = self.cutoff.timestamp()  # Nothing written since is garbage.
-        self._ended: set[str] = set()
-        self.refresh()
-
-    def refresh(self) -> int:
-        """Returns how many jobs and leased keys it had to go through."""
-        records = list_records(self._store, skip=self._ended)
-        work = len(self._ended) + len(records)
-        for record in records:
-            if not record.is_active:
-                self._ended |= {record.job} if record.result else set()
-                if (record.ended or record.heartbeat) < self.cutoff:
-                    continue
-            self.jobs.add(record.job)
-            if record.is_active:
-                # A task writes its blobs before the record that names them.
-                self.before = min(self.before, record.submitted.timestamp() - _CLOCK_SKEW_SECONDS)
-            if lease := self._lease(record.job):
-                work += len(lease.results) + len(lease.blobs)
-                made = self._cache.find(lease.results).values()
-                digests = {*lease.blobs, *(blob.sha256 for result in made for blob in result.blobs)}
-                self.keys |= {*map(result_key, lease.results), *map(blob_key, digests)}
-                self.folders |= set(lease.folders) if record.is_active else set()
-        self.keys |= set(map(draft_key, self.folders))
-        return work
-
-    def _lease(self, job: str) -> Lease | None:
-        try:
-            return self._store.load(job_key(job, "lease.json"), Lease)
-        except DamagedDocument:
-            return None
-
-    def is_garbage(self, entry: Entry) -> bool:
-        return entry.key not in self.keys and entry.modified < self.before
+def _latest(store: Store, name: str, in_use: InUse, dry_run: bool) -> str | Literal[False] | None:
+    """False if it is in doubt. Then no release of the name goes, so that a person can see to it first."""
+    try:
+        repairs = len(store.repairs)
+        if not dry_run:
+            mend_latest(store, name)
+        return latest_release(store, name) if len(store.repairs) == repairs else False
+    except (DamagedDocument, NewerDocument) as error:
+        in_use.warn(f"{error} Every release of {name} is kept.")
+        return False
 
 
-def _surplus_releases(store: Store, name: str, keep: int) -> list[str]:
+def _surplus_releases(store: Store, name: str, keep: int, in_use: InUse, dry_run: bool) -> list[str]:
     """Ids of old releases, and of folders that a failed job left without a manifest."""
     ids = [release for release in store.folders(f"{RELEASES}/{name}") if re.fullmatch(_ID, release)]
-    kept = {latest_release(store, name)} if ids else set()
+    latest = _latest(store, name, in_use, dry_run) if ids else None
+    if latest is False:
+        return []
+    kept = {latest}
     good: list[tuple[datetime, str]] = []
     flawed: list[tuple[datetime, str]] = []  # Counted apart, so that bad nights cost no good release.
     for release in ids:
         try:
-            load_status(store, release_folder(name, release))  # It may be damaged, and have no manifest.
+            if not dry_run:
+                sound_manifest(store, release_folder(name, release), was_published=release == latest)
             found = load_release(store, name, release)
+            if found.status.deprecated == UNKNOWN_STATUS.deprecated:
+                kept.add(release)
             (flawed if found.cautions else good).append((found.manifest.created, release))
         except MissingKey:
             continue
-        except DamagedDocument:
+        except (DamagedDocument, NewerDocument) as error:
             kept.add(release)  # Its files may be sound, so a person should decide.
+            in_use.warn(f"{error} The release is kept.")
     kept |= {release for group in (good, flawed) for _, release in sorted(group, reverse=True)[:keep]}
     return [release for release in ids if release not in kept]
 
@@ -134,13 +111,13 @@ def _release_entries(store: Store, name: str, folder: str) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.key != f"{folder}/{MANIFEST_NAME}")
 
 
-def _remove_releases(store: Store, keep: int, in_use: _InUse, dry_run: bool) -> dict[str, list[Entry]]:
+def _remove_releases(store: Store, keep: int, in_use: InUse, dry_run: bool) -> dict[str, list[Entry]]:
     """A job leases a folder, then looks for our marker. So one of the two always sees the other."""
     waiting = deque(
         (name, folder)
         for name in store.folders(RELEASES)
-        for release in _surplus_releases(store, name, keep)
-        if (folder := release_folder(name, release)) not in in_use.folders
+        for release in _surplus_releases(store, name, keep, in_use, dry_run)
+        if not in_use.holds(folder := release_folder(name, release))
     )
     if dry_run:
         return {folder: _release_entries(store, name, folder) for name, folder in waiting}
@@ -155,7 +132,7 @@ def _remove_releases(store: Store, keep: int, in_use: _InUse, dry_run: bool) -> 
             while marked:
                 name, folder = marked[0]
                 latest = latest_release(store, name)
-                if folder not in in_use.folders and not (latest and folder == release_folder(name, latest)):
+                if not in_use.holds(folder) and not (latest and folder == release_folder(name, latest)):
                     removed[folder] = _release_entries(store, name, folder)
                     for entry in removed[folder]:
                         store.delete(entry.key)
@@ -172,7 +149,7 @@ def _own_entries(store: Store, folder: str, form: str) -> list[Entry]:
     return [entry for entry in store.entries(folder) if re.fullmatch(form, entry.key)]
 
 
-def _remove_cache(store: Store, folder: str, in_use: _InUse, dry_run: bool) -> list[Entry]:
+def _remove_cache(store: Store, folder: str, in_use: InUse, dry_run: bool) -> list[Entry]:
     candidates = [entry for entry in _own_entries(store, folder, _CACHE_KEY) if in_use.is_garbage(entry)]
     if dry_run:
         return candidates
@@ -187,13 +164,17 @@ def _remove_cache(store: Store, folder: str, in_use: _InUse, dry_run: bool) -> l
     return removed
 
 
-def _remove_jobs(store: Store, in_use: _InUse, dry_run: bool) -> list[list[Entry]]:
+def _remove_jobs(store: Store, in_use: InUse, dry_run: bool) -> list[list[Entry]]:
     known = set(job_ids(store))
     entries = _own_entries(store, JOBS, _JOB_KEY)
     by_job = [(job, list(files)) for job, files in groupby(entries, lambda entry: entry.key.split("/")[1])]
     in_use.refresh()
     unused = known - in_use.jobs
-    old = [files for job, files in by_job if job in unused and all(map(in_use.is_garbage, files))]
+    old = [
+        files
+        for job, files in by_job
+        if job in unused and all(file.modified < in_use.before for file in files)
+    ]
     if not dry_run:
         store.each(store.delete, [entry.key for files in old for entry in files])
     return old
@@ -204,9 +185,9 @@ def _total(groups: Sequence[Sequence[Entry]]) -> Removed:
 
 
 def collect_garbage(store: Store, *, keep_releases: int, keep_days: float, dry_run: bool) -> GcReport:
-    if store.stat(MARKER_KEY) is None:
+    if not is_store(store):
         raise InputError(f"{store.uri} is not a quantfleet store: it has no {MARKER_KEY}. Check --store.")
-    in_use = _InUse(store, keep_days)
+    in_use = InUse(store, keep_days)
     surplus = _remove_releases(store, keep_releases, in_use, dry_run)
     releases = {folder: entries for folder, entries in surplus.items() if entries}
     in_use.keys |= set(map(draft_key, releases))  # Counted with their releases, in a dry run too.
@@ -221,4 +202,5 @@ def collect_garbage(store: Store, *, keep_releases: int, keep_days: float, dry_r
     before = min(in_use.before, time.time() - 3600)
     unfinished = store.clear_unfinished_writes(before, dry_run=dry_run, keys=_UPLOAD_KEY)
     removed["unfinished writes"] = Removed(count=unfinished, size=0)
-    return GcReport(dry_run=dry_run, removed=removed, releases=[store.locate(folder) for folder in releases])
+    uris, warnings = [store.locate(folder) for folder in releases], [*in_use.warnings, *store.repairs]
+    return GcReport(dry_run=dry_run, removed=removed, releases=uris, warnings=warnings)

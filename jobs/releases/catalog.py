@@ -1,15 +1,16 @@
 """Finds releases by what people call them: NAME, NAME@ID or the start of an id."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from cluster.documents import DamagedDocument, Value
+from cluster.documents import DamagedDocument, NewerDocument, Value, has_checksum, sha256_hex
 from cluster.errors import InputError, MissingKey
 from cluster.store import Store
 from jobs.policy.rules import did_you_mean
 from jobs.releases.latest import ReleaseStatus, latest_release, load_latest, load_status
-from jobs.releases.layout import RELEASES, manifest_key, release_folder
-from jobs.releases.manifest import Manifest
+from jobs.releases.layout import RELEASES, SUMS, manifest_key, parse_sums, release_folder
+from jobs.releases.manifest import MANIFEST_NAME, Manifest
 
 _HINT = "`quantfleet releases list` shows the releases of a --store."
 
@@ -44,14 +45,15 @@ class Listing(Value):
     id: str
     release: str  # Its folder or URI.
     states: list[str]
-    created: datetime | None = None  # None if its manifest or status is damaged.
+    created: datetime | None = None  # None if it cannot be read. `problem` then says why.
     size: int = 0
     variants: list[str] = []
     refusals: list[str] = []
     deprecated: str | None = None
+    problem: str | None = None
 
 
-def _published(store: Store, name: str, start: str = "") -> list[str]:
+def published_ids(store: Store, name: str, start: str = "") -> list[str]:
     ids = [release for release in store.folders(f"{RELEASES}/{name}") if release.startswith(start)]
     manifests = store.each(store.stat, [manifest_key(name, release) for release in ids])
     return [release for release, manifest in zip(ids, manifests, strict=True) if manifest]
@@ -71,7 +73,7 @@ def resolve(store: Store, reference: str) -> tuple[str, str]:
             return name, latest
         raise InputError(f"{name} has no `latest`, as no release of it has passed. Give NAME@ID. {_HINT}")
     searched, start = ([name] if name in names else [], start) if at else (names, reference)
-    matches = [(each, id_) for each in searched if start for id_ in _published(store, each, start.lower())]
+    matches = [(each, id_) for each in searched if start for id_ in published_ids(store, each, start.lower())]
     if not matches:
         raise _unknown(store, reference, name, names)
     if len(matches) > 1:
@@ -80,11 +82,25 @@ def resolve(store: Store, reference: str) -> tuple[str, str]:
     return matches[0]
 
 
+def load_manifest(store: Store, folder: str) -> Manifest | None:
+    try:
+        data = store.read(key := f"{folder}/{MANIFEST_NAME}")
+    except MissingKey:
+        return None
+    manifest = Manifest.from_bytes(data, store.locate(key))
+    if not has_checksum(data):  # The first release wrote none.
+        listed = {}
+        with suppress(MissingKey, DamagedDocument):
+            listed = parse_sums(store.read(f"{folder}/{SUMS}"), SUMS)
+        if listed.get(MANIFEST_NAME) not in (None, sha256_hex(data)):
+            raise Manifest.damage(store.locate(key), f"it does not match {SUMS}")
+    return manifest
+
+
 def load_release(store: Store, name: str, release_id: str) -> Release:
-    manifest = store.load(key := manifest_key(name, release_id), Manifest)
-    if manifest is None:
-        raise MissingKey(f"{store.locate(key)} is missing. Run its job again, or promote another release.")
-    return Release(name, release_id, manifest, load_status(store, release_folder(name, release_id)))
+    if (manifest := load_manifest(store, folder := release_folder(name, release_id))) is None:
+        raise MissingKey(f"{store.locate(manifest_key(name, release_id))} is missing. {Manifest.way_out}")
+    return Release(name, release_id, manifest, load_status(store, folder))
 
 
 def find_release(store: Store, reference: str) -> Release:
@@ -100,6 +116,7 @@ def listing(store: Store, release: Release) -> Listing:
         "rolled back": latest and release.id in latest.held_back,
         "refused": release.refusals,
         "deprecated": release.status.deprecated,
+        "damaged": release.status.damaged,
     }
     return Listing(
         name=release.name,
@@ -123,10 +140,13 @@ def list_releases(store: Store, name: str | None = None) -> list[Listing]:
     def listed(pair: tuple[str, str]) -> Listing:
         try:
             return listing(store, load_release(store, *pair))
-        except (DamagedDocument, MissingKey):
+        except (DamagedDocument, MissingKey, NewerDocument) as error:
+            states = ["newer format" if isinstance(error, NewerDocument) else "damaged"]
             uri = store.locate(release_folder(*pair))
-            return Listing(name=pair[0], id=pair[1], release=uri, states=["damaged"])
+            return Listing(name=pair[0], id=pair[1], release=uri, states=states, problem=str(error))
 
-    pairs = [(each, release) for each in ([name] if name else names) for release in _published(store, each)]
+    pairs = [
+        (each, release) for each in ([name] if name else names) for release in published_ids(store, each)
+    ]
     rows = store.each(listed, pairs)
     return sorted(rows, key=lambda row: (row.name, -row.created.timestamp() if row.created else 0))

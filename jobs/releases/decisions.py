@@ -6,7 +6,7 @@ from cluster.documents import now
 from cluster.errors import InputError
 from cluster.store import Store
 from jobs.releases.catalog import Release
-from jobs.releases.latest import Latest, choose_latest, revise, set_status
+from jobs.releases.latest import Latest, choose_latest, set_status
 from jobs.releases.layout import latest_key, manifest_key
 from jobs.releases.publish import wait_for_deletion
 
@@ -19,7 +19,7 @@ def _restore(store: Store, release: Release, before: Latest) -> None:
             return None
         return before.model_copy(update={"generation": current.generation + 1})
 
-    revise(store, latest_key(release.name), Latest, change)
+    store.revise(latest_key(release.name), Latest, change)
 
 
 def promote(store: Store, release: Release, *, force: bool = False) -> tuple[Release, str | None]:

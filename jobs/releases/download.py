@@ -89,5 +89,5 @@ def fetch(store: Store, key: str, root: Path, file: File, reached: Callable[[int
 def damaged(store: Store, key: str) -> StoreError:
     return StoreError(
         f"{store.locate(key)} is missing or has changed since it was published, so it was not pulled. "
-        "`quantfleet releases verify` names every such file."
+        "`quantfleet releases verify --repair` mends every such file."
     )

@@ -1,42 +1,19 @@
 """The records that change while releases do not: which one is `latest`, and the status of each."""
 
-from collections.abc import Callable
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any
 
-from cluster.documents import Document, now
-from cluster.errors import MissingKey, Unavailable
+from cluster.documents import DamagedDocument, Document, now
 from cluster.store import Store
 from jobs.releases.layout import latest_key, status_key
 from jobs.releases.manifest import Manifest
 
-D = TypeVar("D", bound=Document)
-_ATTEMPTS = 50
 _CLOCK_TOLERANCE = timedelta(minutes=5)
 
 
-def revise(
-    store: Store, key: str, kind: type[D], change: Callable[[D | None], D | None]
-) -> tuple[D | None, D | None]:
-    """Change a document by compare-and-swap, so that no writer's change is lost. Returns it before and after.
-
-    `change` may run again, and returns None to write nothing.
-    """
-    for _ in range(_ATTEMPTS):
-        try:
-            data, version = store.read_versioned(key)
-            current = kind.from_bytes(data, store.locate(key))
-        except MissingKey:
-            current, version = None, None
-        wanted = change(current)
-        if wanted is None:
-            return current, current
-        if store.swap(key, wanted.to_bytes(), version):
-            return current, wanted
-    raise Unavailable(f"{store.locate(key)} keeps changing. The release is whole; run the command again.")
-
-
 class Latest(Document):
+    way_out = "Submit the job again, or run `quantfleet releases promote NAME@ID`."
+
     release: str
     generation: int
     job: str
@@ -73,7 +50,7 @@ def move_latest(store: Store, manifest: Manifest, job: str, pinned_at: datetime)
             return current.model_copy(update={"pinned_at": pinned_at})
         return _successor(current, manifest.id, job, pinned_at, current.held_back)
 
-    before, after = revise(store, latest_key(manifest.name), Latest, change)
+    before, after = store.revise(latest_key(manifest.name), Latest, change)
     return (before and before.release) != (after and after.release)
 
 
@@ -86,7 +63,7 @@ def choose_latest(store: Store, name: str, release: str, job: str) -> Latest | N
         held_back = {*current.held_back, current.release} - {release} if current else set()
         return _successor(current, release, job, now(), sorted(held_back))
 
-    return revise(store, latest_key(name), Latest, change)[0]
+    return store.revise(latest_key(name), Latest, change)[0]
 
 
 class ReleaseStatus(Document):
@@ -95,11 +72,21 @@ class ReleaseStatus(Document):
     refusals: list[str] = []  # Of the last job that made the release.
     deprecated: str | None = None  # The reason.
     promoted: datetime | None = None
+    damaged: list[str] = []  # Files that `verify --repair` could not mend. The next job replaces them.
+
+
+# Only a person knows whether it was deprecated, so until one says, it is.
+UNKNOWN_STATUS = ReleaseStatus(
+    deprecated="its status record was damaged, and may have said so. If not, run `releases deprecate --undo`"
+)
 
 
 def load_status(store: Store, folder: str) -> ReleaseStatus:
     """A release about which nothing was decided has no record."""
-    return store.load(status_key(folder), ReleaseStatus) or ReleaseStatus()
+    try:
+        return store.load(status_key(folder), ReleaseStatus) or ReleaseStatus()
+    except DamagedDocument:
+        return UNKNOWN_STATUS
 
 
 def set_status(store: Store, folder: str, **fields: Any) -> ReleaseStatus:
@@ -108,4 +95,4 @@ def set_status(store: Store, folder: str, **fields: Any) -> ReleaseStatus:
         wanted = current.model_copy(update=fields)
         return None if wanted == current else wanted
 
-    return revise(store, status_key(folder), ReleaseStatus, change)[1] or ReleaseStatus()
+    return store.revise(status_key(folder), ReleaseStatus, change, UNKNOWN_STATUS)[1] or ReleaseStatus()

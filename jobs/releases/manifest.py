@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Any, Literal
 
+from pydantic import Field
+
 from cluster.blobs import Sha256
 from cluster.documents import Document, Value
 from workers.stages.evaluate import Quality
@@ -22,6 +24,13 @@ class Dropped(Value):
     reason: str
 
 
+class AdapterRecord(Value):
+    """A LoRA adapter that was merged. The last of the source's weights is its own."""
+
+    config: File
+    base: str | None  # None if the weights lay beside it.
+
+
 class SourceRecord(Value):
     kind: Literal["hub", "folder", "s3"]
     id: str
@@ -30,6 +39,7 @@ class SourceRecord(Value):
     parameters: int
     license: str | None = None  # The Hub's identifier, from the recipe or from what the source declares.
     is_quantized: bool = False
+    adapter: AdapterRecord | None = None
     weights: list[File]
     side_files: list[File]  # Read, and carried into a GGUF header or a variant's folder.
     dropped_files: list[Dropped]
@@ -135,6 +145,7 @@ class VariantRecord(Value):
 class Provenance(Document):
     """What every published document begins with: who made it, when, and from which model."""
 
+    checksum: Sha256 | None = Field(default=None, exclude=True)  # Only in the file. See Document.
     name: str
     id: str
     job: str
@@ -155,6 +166,8 @@ class Report(Provenance):
 
 class Manifest(Provenance):
     """Describes one immutable release. Its id is a hash of its name, source, tokens, files and device."""
+
+    way_out = "Run `quantfleet releases verify --repair` on the release, or submit its job again."
 
     recipe: dict[str, Any]
     recipe_sha256: Sha256

@@ -50,6 +50,7 @@ def job_result(store: Store, job: str, publication: Publication) -> JobResult:
         changed=publication.changed,
         is_new=publication.is_new,
         variants=variant_summaries(manifest, uri, previous),
+        dropped_variants=publication.dropped_variants,
         warnings=publication.warnings,
         error="\n  ".join([heading, *refusals]) if refusals else None,
         exit_code=REFUSED if refusals else 0,

@@ -18,6 +18,7 @@ from jobs.planner.variants import PlannedVariant
 from jobs.policy.methods import METHODS
 from jobs.recipes.files import map_paths
 from jobs.releases.manifest import (
+    AdapterRecord,
     Coverage,
     DataRecord,
     Dropped,
@@ -33,6 +34,7 @@ from workers.containers.base import Slot
 from workers.containers.gguf.container import Gguf
 from workers.encodings import Outcome
 from workers.model.model import Model
+from workers.sources.adapter import ADAPTER_CONFIG
 from workers.sources.files import is_on_hub
 from workers.sources.resolve import LICENCE
 from workers.stages.collect import Merged
@@ -52,7 +54,7 @@ def file_record(path: str, content: Blob | DataFile | TensorFile) -> File:
 
 def _source_record(plan: Plan, digests: Sequence[str]) -> SourceRecord:
     """`digests` are of the weights files."""
-    model, source = plan.model, plan.model.source
+    model, source, lora = plan.model, plan.model.source, plan.model.source.adapter
     weights = zip(source.weights, digests, strict=True)
     return SourceRecord(
         kind=source.kind,
@@ -62,6 +64,9 @@ def _source_record(plan: Plan, digests: Sequence[str]) -> SourceRecord:
         parameters=model.parameters,
         license=plan.inputs.request.recipe.license or source.license,
         is_quantized=bool(model.packed),
+        adapter=AdapterRecord(config=file_record(ADAPTER_CONFIG, lora.config), base=lora.base)
+        if lora
+        else None,
         weights=[File(path=file.name, size=file.size, sha256=sha256) for file, sha256 in weights],
         side_files=[file_record(name, blob) for name, blob in source.side_files.items()],
         dropped_files=[Dropped(name=name, reason="no runtime needs it") for name in source.unused_files],

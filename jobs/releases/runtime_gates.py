@@ -27,7 +27,7 @@ def _template_check(asked: TryInLlamaCpp, rendered: str, tokenizer: SourceTokeni
     if "strftime_now" in template or "date_string" in template:
         return not_run("template", "The template prints the date.")
     # llama.cpp turns thinking on where a template has the switch.
-    ours = [tokenizer.render_prompt(asked.chat, **more) for more in ({}, {"enable_thinking": True})]
+    ours = [tokenizer.render_prompts([asked.chat], **more)[0] for more in ({}, {"enable_thinking": True})]
     is_same = rendered.removeprefix(bos) in [text.removeprefix(bos) for text in ours]
     how = "the source does" if is_same else f"{rendered[:300]!r}, and the source as {ours[0][:300]!r}"
     return verdict("template", is_same, f"The file renders a chat of three turns as {how}.")

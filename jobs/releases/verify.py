@@ -1,7 +1,7 @@
 """Checks a release's folder, stored or pulled, against its manifest and SHA256SUMS."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Literal
 
 from cluster.documents import DamagedDocument, Value, sha256_hex
@@ -19,6 +19,15 @@ class Verification(Value):
     checked: int
     problems: dict[str, Problem]
     warnings: list[str]
+    repaired: list[str] = []
+
+
+def stored_digest(store: Store, entry: Entry, advance: Callable[[int], None] = lambda size: None) -> str:
+    digest = hashlib.sha256()
+    for chunk in store.stream(entry.key, entry.size):
+        digest.update(chunk)
+        advance(len(chunk))
+    return digest.hexdigest()
 
 
 def holds_release(folder: Store) -> bool:
@@ -62,8 +71,10 @@ def _read_manifest(folder: Store, digest: str | None, problems: dict[str, Proble
     return {}
 
 
-def verify(folder: Store, progress: Progress = lambda done, total: None) -> Verification:
-    """`folder` is the release's own folder, opened as a store."""
+def verify(
+    folder: Store, progress: Progress = lambda done, total: None, only: Container[str] | None = None
+) -> Verification:
+    """`folder` is the release's own folder, opened as a store. `only` limits which files are read."""
     if not holds_release(folder):
         raise InputError(f"{folder.uri} is not a release: it has neither {MANIFEST_NAME} nor {SUMS}.")
     problems: dict[str, Problem] = {}
@@ -71,15 +82,16 @@ def verify(folder: Store, progress: Progress = lambda done, total: None) -> Veri
     declared = _read_manifest(folder, sums.get(MANIFEST_NAME), problems)
     if sums and not declared.items() <= sums.items():
         problems[SUMS] = "changed"
-    expected = sums | declared
+    expected = {path: digest for path, digest in (sums | declared).items() if only is None or path in only}
     entries: dict[str, Entry | None] = dict(zip(expected, folder.each(folder.stat, expected), strict=True))
     done, total = 0, sum(entry.size for entry in entries.values() if entry)
+
+    def advance(size: int) -> None:
+        nonlocal done
+        progress(done := done + size, total)
+
     for path, entry in entries.items():
-        digest = hashlib.sha256()
-        for chunk in folder.stream(path, entry.size) if entry else ():
-            digest.update(chunk)
-            progress(done := done + len(chunk), total)
-        if entry is None or digest.hexdigest() != expected[path]:
+        if entry is None or stored_digest(folder, entry, advance) != expected[path]:
             problems[path] = "changed" if entry else "missing"
     warnings = about_unlisted(folder, [*expected, *PAGES]) if declared else []
     if not sums and SUMS not in problems:

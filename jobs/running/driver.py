@@ -1,5 +1,7 @@
 """Drives one plan to its published result. The driver holds no weights."""
 
+from functools import partial
+
 from cluster.blobs import Blob
 from cluster.embedded import choose_device
 from cluster.graph import Task
@@ -13,9 +15,10 @@ from jobs.graphs.tokens import keep_written_text
 from jobs.planner.plan import Plan
 from jobs.releases.describe import describe_release, describe_report, with_regressions
 from jobs.releases.layout import check_layout, release_folder
-from jobs.releases.manifest import REPORT_NAME, File, Report
+from jobs.releases.manifest import MANIFEST_NAME, REPORT_NAME, File
+from jobs.releases.mending import latest_manifest
 from jobs.releases.outcome import job_result, variant_summary
-from jobs.releases.publish import add_placements, latest_manifest, publish, wait_for_deletion
+from jobs.releases.publish import add_placements, files_to_place, publish, wait_for_deletion
 from jobs.running.repack import run_repack
 from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
@@ -55,7 +58,7 @@ def _settle(plan: Plan, runner: Runner, monitor: Monitor) -> Work[JobGraph]:
     _look_ahead(built := _draft(plan, device, runner, monitor), runner, monitor)
     while built.draft.waiting:
         yield from runner.make(built.draft.graph, built.draft.waiting)
-        built = _draft(plan, device, runner, monitor)
+        built = _draft(built.draft.plan, device, runner, monitor)
     return built
 
 
@@ -66,9 +69,12 @@ def _place(built: JobGraph, files: list[File], folder: str, runner: Runner, moni
         draft.graph.credit(ref, runner.cache.results[ref.key].blobs)
     monitor.extend_lease(folders={folder})
     wait_for_deletion(runner.cache.store, folder, monitor.tick)
-    yield from runner.make(
-        draft.graph, add_placements(draft.graph, runner.cache.store, folder, files, makers)
-    )
+    store = runner.cache.store
+    was_published = any(store.stat(f"{folder}/{name}") for name in (MANIFEST_NAME, REPORT_NAME))
+    absent = files_to_place(store, folder, files)
+    yield from runner.make(draft.graph, add_placements(draft.graph, folder, absent, makers))
+    for file in absent if was_published else ():
+        store.note_repair(f"{folder}/{file.path}")
     monitor.check_cancelled()
 
 
@@ -76,7 +82,7 @@ def _publish_release(built: JobGraph, runner: Runner, monitor: Monitor) -> Work[
     store, manifest = runner.cache.store, describe_release(built, monitor.job)
     check_layout(manifest)
     yield from _place(built, manifest.all_files, release_folder(manifest.name, manifest.id), runner, monitor)
-    manifest, refusals = with_regressions(built, manifest, latest_manifest(store, manifest.name))
+    manifest, refusals = with_regressions(built, manifest, latest_manifest(store, manifest.name, manifest.id))
     publication = publish(store, manifest, built.draft.inputs.request.pinned_at, refusals)
     return job_result(store, monitor.job, publication)
 
@@ -91,28 +97,29 @@ def _publish_report(built: JobGraph, runner: Runner, monitor: Monitor) -> Work[J
         bits = 8 * size / built.draft.model.parameters
         own_files, variants = [], [variant_summary(candidate[0].name, report.files, bits, report.quality, "")]
     yield from _place(built, own_files, folder, runner, monitor)
-    if store.load(key := f"{folder}/{REPORT_NAME}", Report) is None:
-        store.create(key, report)
+    store.create(f"{folder}/{REPORT_NAME}", report)
     files = [store.locate(f"{folder}/{name}") for name in [*(file.path for file in own_files), REPORT_NAME]]
     uri = store.locate(folder)
     return JobResult(job=monitor.job, status="succeeded", release=uri, variants=variants, files=files)
 
 
+def _after(warnings: list[str], result: JobResult) -> JobResult:
+    return result.model_copy(update={"warnings": warnings + result.warnings})
+
+
 def _run_graph(plan: Plan, runner: Runner, monitor: Monitor) -> Work[JobResult]:
     built = yield from _settle(plan, runner, monitor)
     keep_written_text(built.draft, built.evaluation)
-    monitor.tally.know(built.draft.graph.model, built.draft.graph.tasks())
-    yield from runner.make(built.draft.graph, built.targets)
+    graph = built.draft.graph
+    yield from runner.make(graph, built.targets, partial(monitor.tally.know, graph.model, graph.tasks()))
     finish = _publish_release if plan.inputs.request.kind == "quantize" else _publish_report
-    return (yield from finish(built, runner, monitor))
+    return _after(built.draft.plan.warnings, (yield from finish(built, runner, monitor)))
 
 
 def build(plan: Plan, runner: Runner, monitor: Monitor) -> Work[JobResult]:
     if plan.repack:
-        result = run_repack(plan, plan.repack, runner.cache.store, monitor)
-    else:
-        try:
-            result = yield from _run_graph(plan, runner, monitor)
-        finally:
-            monitor.tally.end(plan.inputs.request.name)
-    return result.model_copy(update={"warnings": plan.warnings + result.warnings})
+        return _after(plan.warnings, run_repack(plan, plan.repack, runner.cache.store, monitor))
+    try:
+        return (yield from _run_graph(plan, runner, monitor))
+    finally:
+        monitor.tally.end(plan.inputs.request.name)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from cluster.blobs import Blob
-from cluster.cache import Cache
+from cluster.cache import Cache, result_key
 from cluster.errors import QuantfleetError
 from cluster.pool import INLINE
 from cluster.runner import Runner, Work
@@ -19,6 +19,7 @@ from jobs.tracking.monitor import Cancelled, Display, Monitor, without_secrets
 from jobs.tracking.records import JobRecord, job_key
 
 INTERRUPTED = 130
+_REPAIRS_NAMED = 10  # Of the cache's records.
 
 
 def _explain(error: Exception) -> str:
@@ -27,7 +28,9 @@ def _explain(error: Exception) -> str:
 
 
 def _nightly_entry(name: str, result: JobResult) -> NightlyEntry:
-    details = result.model_dump(include={"release", "previous", "variants", "warnings", "error"})
+    details = result.model_dump(
+        include={"release", "previous", "variants", "dropped_variants", "warnings", "error"}
+    )
     if result.status == "refused":
         return NightlyEntry(name=name, status="refused", **details)
     is_built = result.changed or result.is_new
@@ -112,4 +115,6 @@ def execute(
             result = _run(record, runner, monitor, plans)
     except BaseException as cause:
         result = stopped(record.job, cause)
-    return monitor.end(result)
+    for key in sorted(runner.cache.damaged & runner.cache.results.keys())[:_REPAIRS_NAMED]:
+        store.note_repair(result_key(key))
+    return monitor.end(result.with_warnings(store.repairs))

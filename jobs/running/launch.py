@@ -81,9 +81,9 @@ class Launcher:
         except BaseException as cause:
             raise JobFailed(monitor.end(stopped(record.job, cause))) from None
         if self.detach:
-            return JobResult(job=record.job, status="pending")
+            return JobResult(job=record.job, status="pending", warnings=store.repairs)
         if cluster:
-            result = follow(store, record.job, cluster, display)
+            result = follow(store, record.job, cluster, display).with_warnings(store.repairs)
         else:
             result = execute(store, record, display, plans=plans)
         if result.status not in ("succeeded", "pending", "running"):

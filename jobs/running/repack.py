@@ -7,10 +7,11 @@ from jobs.planner.plan import Plan
 from jobs.planner.repack import Repack
 from jobs.recipes.checks import Gates
 from jobs.releases import gates
-from jobs.releases.layout import check_paths, manifest_key, release_folder
+from jobs.releases.layout import check_paths, release_folder
 from jobs.releases.manifest import Check, File, Manifest, TensorRecord, VariantRecord
+from jobs.releases.mending import sound_manifest
 from jobs.releases.outcome import job_result
-from jobs.releases.publish import publish, wait_for_deletion
+from jobs.releases.publish import files_to_place, publish, wait_for_deletion
 from jobs.releases.records import file_record, manifest_without_id, plain_record, provenance
 from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
@@ -80,7 +81,10 @@ def run_repack(plan: Plan, repack: Repack, store: Store, monitor: Monitor) -> Jo
     check_paths(f"{VARIANT}/{name}" for name in names)
     monitor.extend_lease(folders={folder})
     wait_for_deletion(store, folder, monitor.tick)
-    published = store.load(manifest_key(request.name, release), Manifest)
-    manifest = published or _copy(plan, repack, store, folder, monitor)
+    published = sound_manifest(store, folder)
+    broken = files_to_place(store, folder, published.all_files) if published else []
+    manifest = published if published and not broken else _copy(plan, repack, store, folder, monitor)
+    for file in broken:
+        store.note_repair(f"{folder}/{file.path}")
     manifest = manifest.model_copy(update={"id": release, "job": monitor.job})
     return job_result(store, monitor.job, publish(store, manifest, request.pinned_at))

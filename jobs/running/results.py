@@ -36,6 +36,7 @@ class NightlyEntry(Value):
     release: str | None = None
     previous: str | None = None
     variants: list[VariantSummary] = []
+    dropped_variants: list[str] = []  # Those that `latest` had, and no longer has.
     warnings: list[str] = []
     error: str | None = None
 
@@ -49,11 +50,15 @@ class JobResult(Value):
     changed: bool = False  # Whether `latest` moved.
     is_new: bool = False  # Whether the release did not exist before.
     variants: list[VariantSummary] = []
+    dropped_variants: list[str] = []  # Those that `latest` had, and no longer has.
     files: list[str] = []  # Of an imatrix or eval job.
     models: list[NightlyEntry] = []  # Of a nightly job.
     warnings: list[str] = []
     error: str | None = None
     exit_code: int = 0
+
+    def with_warnings(self, more: list[str]) -> "JobResult":
+        return self.model_copy(update={"warnings": list(dict.fromkeys([*self.warnings, *more]))})
 
 
 class JobFailed(QuantfleetError):

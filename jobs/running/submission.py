@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from cluster.blobs import Blob, Blobs
+from cluster.blobs import Blob, Blobs, blob_key
 from cluster.cache import Cache, make_outputs
 from cluster.documents import Document, instances_in
 from cluster.errors import DamagedBlob, InputError
@@ -74,9 +74,9 @@ def store_submission(
 
 
 def load_submission(store: Store, job: str) -> Submission:
-    submission = store.load(job_key(job, "submission.json"), Submission)
+    submission = store.load(key := job_key(job, "submission.json"), Submission)
     if submission is None:
-        raise InputError(f"The inputs of job {job} are not in {store.uri}. Submit it again.")
+        raise InputError(f"{store.locate(key)}, with the inputs of that job, is missing. Submit it again.")
     return submission
 
 
@@ -84,7 +84,8 @@ def load_inputs(store: Store, request: Request) -> Inputs:
     blobs = Blobs(store, node_cache=False)
     try:
         return Inputs(request, {blob: blobs.get(blob) for blob in instances_in(request, Blob)})
-    except DamagedBlob:
+    except DamagedBlob as error:
         raise InputError(
-            f"An input of {request.name} is no longer whole in the store. Submit it again."
+            f"{store.locate(blob_key(error.sha256))}, an input of {request.name}, is damaged or lost. "
+            "Submit it again."
         ) from None

@@ -60,7 +60,10 @@ def summary_page(summary: NightlySummary) -> str:
         [e.name, e.status, code((e.release or "").rpartition("/")[2]), code(e.previous or "")]
         for e in entries
     )
-    variants = ([e.name, v.name, *figures(v)] for e in entries for v in e.variants)
+    variants = [[e.name, v.name, *figures(v)] for e in entries for v in e.variants]
+    variants += [
+        [e.name, name, "none", "dropped", "none", "none"] for e in entries for name in e.dropped_variants
+    ]
     return page(
         f"# {text(summary.headline)}",
         table(["Model", "Status", "Release", "Compared with"], models),
@@ -76,6 +79,7 @@ def _message(summary: NightlySummary) -> str:
         if entry.status != "unchanged":
             lines.append(f"{entry.name}: {entry.status}" + (f". {_gist(entry.error)}" if entry.error else ""))
             lines += ["    {}: {} ({}), KL {} ({})".format(v.name, *figures(v)) for v in entry.variants]
+            lines += [f"    {name}: no longer in `latest`" for name in entry.dropped_variants]
     shown = lines[:_MAX_MESSAGE_LINES] + (["…"] if lines[_MAX_MESSAGE_LINES:] else [])
     return html.escape("\n".join([summary.headline, *shown]), quote=False)  # Slack reads <...> as a command.
 

@@ -1,19 +1,19 @@
 """Job records. They live in the store, so they outlive the cluster and need no Ray to read."""
 
-import re
 import secrets
 from collections.abc import Container
 from datetime import datetime, timedelta
 from typing import Literal
 
-from cluster.documents import DamagedDocument, Document, Value, now
+from cluster.documents import DamagedDocument, Document, NewerDocument, Value, now
 from cluster.errors import InputError
 from cluster.store import Store
+from cluster.store.marker import JOB_ID
 from jobs.running.results import JobResult, Status, TaskCounts
 
 JOBS = "jobs"
 JobKind = Literal["quantize", "imatrix", "eval", "repack", "nightly"]
-_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
+Unreadable = DamagedDocument | NewerDocument
 
 
 class StageRecord(Value):
@@ -27,6 +27,8 @@ class StageRecord(Value):
 
 
 class JobRecord(Document):
+    way_out = "No release depends on it. Submit the job again if it did not finish."
+
     job: str
     kind: JobKind
     name: str
@@ -70,6 +72,8 @@ class JobRecord(Document):
 class Lease(Document):
     """What a job uses. `gc` keeps it while the job runs, and for the retention time after."""
 
+    way_out = "Remove it once its job has ended, or wait until `gc` takes that job."
+
     results: list[str]
     blobs: list[str]
     folders: list[str]
@@ -98,24 +102,32 @@ def load_record(store: Store, job: str) -> JobRecord | None:
 
 def job_ids(store: Store) -> list[str]:
     """Newest first."""
-    return [name for name in reversed(store.folders(JOBS)) if _ID.fullmatch(name)]
+    return [name for name in reversed(store.folders(JOBS)) if JOB_ID.fullmatch(name)]
 
 
-def list_records(store: Store, limit: int | None = None, skip: Container[str] = ()) -> list[JobRecord]:
-    def readable(job: str) -> JobRecord | None:
+def list_records(
+    store: Store, limit: int | None = None, skip: Container[str] = ()
+) -> tuple[list[JobRecord], dict[str, Unreadable]]:
+    """The records, newest first, and by job the reason why each other one cannot be read."""
+
+    def read(job: str) -> JobRecord | Unreadable | None:
         try:
             return load_record(store, job)
-        except DamagedDocument:
-            return None
+        except (DamagedDocument, NewerDocument) as error:
+            return error
 
     wanted = [job for job in job_ids(store)[:limit] if job not in skip]
-    records = [record for record in store.each(readable, wanted) if record]
-    return sorted(records, key=lambda record: record.submitted, reverse=True)
+    found = dict(zip(wanted, store.each(read, wanted), strict=True))
+    records = [each for each in found.values() if isinstance(each, JobRecord)]
+    unreadable = {job: each for job, each in found.items() if isinstance(each, Unreadable)}
+    return sorted(records, key=lambda record: record.submitted, reverse=True), unreadable
 
 
 def find_record(store: Store, job: str) -> JobRecord:
     """`job` is an id, or the end of exactly one."""
-    matches = [job] if _ID.fullmatch(job) else [name for name in job_ids(store) if job and name.endswith(job)]
+    matches = (
+        [job] if JOB_ID.fullmatch(job) else [name for name in job_ids(store) if job and name.endswith(job)]
+    )
     if len(matches) > 1:
         raise InputError(f"{len(matches)} job ids end in {job!r}. Give more of the id.")
     if not matches or (record := load_record(store, matches[0])) is None:

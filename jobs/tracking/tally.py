@@ -1,7 +1,7 @@
 """Counts a job's tasks for each stage, and works out how long the rest will take."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -29,7 +29,7 @@ class Tally:
         self.prices: dict[str, Price] = {}  # By each model that is being built.
         self._outlooks: dict[str, Outlook] = {}
         self._totals: list[float] = []  # The seconds that each model was expected to take.
-        self._known: dict[Task, None] = {}
+        self._found: set[Task] = set()  # In the cache, though perhaps this job put them there.
         self._planned: set[Task] = set()
         self._pending: dict[Task, float] = {}
         # A task may run again in a later draft, for other outputs.
@@ -41,9 +41,9 @@ class Tally:
             sum(self.paces.of(s) * each for s, each in outlook.unplanned.items()) / outlook.at_once
         )
 
-    def know(self, model: str, tasks: Iterable[Task]) -> None:
+    def know(self, model: str, tasks: Iterable[Task], missing: Container[Task]) -> None:
         """The model's whole graph, which now holds no estimates."""
-        self._known |= dict.fromkeys(tasks)
+        self._found.update(task for task in tasks if task not in missing)
         if outlook := self._outlooks.get(model):
             outlook.unplanned = {"publish": outlook.unplanned.get("publish", 0)}
 
@@ -64,7 +64,7 @@ class Tally:
 
     def stages(self) -> dict[str, StageRecord]:
         pending = Counter(task.stage for task in self._pending)
-        cached = Counter(task.stage for task in self._known if task not in self._planned)
+        cached = Counter(task.stage for task in self._found - self._planned)
         records = {}
         for stage in (stage for stage in STAGES if pending[stage] or cached[stage] or self._done[stage]):
             seconds, nodes, gpus, expected = (

@@ -13,7 +13,7 @@ import pytest
 import jobs
 from cluster.store import open_store
 from jobs.graphs.tokens import KeptCorpus
-from jobs.releases.publish import latest_manifest
+from jobs.releases.mending import latest_manifest
 from jobs.releases.records import release_id
 from jobs.running.submission import load_submission
 from jobs.tracking.records import job_ids, job_key

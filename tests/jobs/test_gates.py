@@ -68,7 +68,11 @@ def damage_encoded(store, change):
             blob = blobs.put(blocks.tobytes())
             tensor.fields["rows"] = (Span(blob, 0, blob.size, blob.sha256),)
             value = encodings.model_dump(mode="json")
-            path.write_bytes(Result(value=value, blobs=[blob, tensor.row_sizes.pack]).to_bytes())
+            path.write_bytes(
+                Result(
+                    key=f"quantize/{path.stem}", value=value, blobs=[blob, tensor.row_sizes.pack]
+                ).to_bytes()
+            )
     for stage in ("export", "verify", "evaluate"):
         shutil.rmtree(store / "results" / stage)
 

@@ -1,5 +1,6 @@
 """Faults of a folder store and of embedded Ray."""
 
+import json
 import os
 import subprocess
 
@@ -64,6 +65,46 @@ def test_a_full_disk_fails_clearly_and_leaves_latest_alone(model, quantize, smal
     finished = quantize(model, "Q4_K_M", "F32", store=store)
     assert before.items() <= results(store).items()
     assert release_digests(finished.release) == release_digests(quantize(model, "Q4_K_M", "F32").release)
+
+
+def test_the_node_cache_gives_way_on_a_small_disk(model, quantize, s3_uri, small_disk, monkeypatch):
+    monkeypatch.setenv("QUANTFLEET_CACHE", str(small_disk))
+    (small_disk / "filler").write_bytes(bytes(44 * 2**20))  # That leaves 20 MB, which old blobs then fill.
+    (small_disk / "blobs").mkdir()
+    for number in range(19):
+        (small_disk / "blobs" / f"{number:064}").write_bytes(bytes(2**20))
+    result = quantize(model, "F32", "BF16", "F16", "Q8_0", "Q4_0", store=s3_uri, **DATA_FREE)
+    assert len(release_digests(result.release)) == 5 and (small_disk / "filler").exists()
+
+
+@pytest.mark.parametrize("moment", ["while Ray starts", "in mid-job"])
+def test_sigterm_ends_a_job_as_ctrl_c_does(unknown_gguf, tmp_path, monkeypatch, moment):
+    monkeypatch.delenv("QUANTFLEET_ADDRESS")
+    store, flags = tmp_path / "store", ["--method", "rtn", "--eval-tokens", "0", "--json"]
+    command = [*COMMAND, "submit", "quantize", "--model", unknown_gguf, "--store", store, *flags]
+    # Everything that it starts inherits the mark, whoever its parent then is.
+    monkeypatch.setenv("STARTED_BY", str(tmp_path))
+    driver = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    monkeypatch.delenv("STARTED_BY")
+
+    def family():
+        everyone = psutil.process_iter(["environ", "name"])
+        return [
+            each.info["name"]
+            for each in everyone
+            if (each.info["environ"] or {}).get("STARTED_BY") == str(tmp_path)
+        ]
+
+    is_due = {
+        "while Ray starts": lambda: "raylet" in family(),
+        "in mid-job": lambda: any(store.glob("results/ingest/*")),
+    }
+    wait_for(is_due[moment], moment)
+    driver.terminate()
+    output, said = driver.communicate(timeout=120)
+    assert (driver.returncode, json.loads(output)["status"]) == (130, "cancelled"), said
+    assert "SIGTERM" not in said and "Traceback" not in said
+    wait_for(lambda: not family(), "Ray's processes to end", 10)
 
 
 def test_a_killed_embedded_driver_shows_as_lost_and_a_detached_retry_finishes(

@@ -49,6 +49,7 @@ def serving(answer):
 def hub(tmp_path, monkeypatch):
     """Signatures count up from 1, and those below `oldest_valid` have expired."""
     state = SimpleNamespace(resolved=0, oldest_valid=1, redirects=True, token=TOKEN, content_tokens=[])
+    state.is_busy = lambda request: False
     about = {"X-Repo-Commit": COMMIT, "X-Linked-Etag": "b" * 64, "X-Linked-Size": len(WEIGHTS)}
 
     def ranged(request):
@@ -62,6 +63,8 @@ def hub(tmp_path, monkeypatch):
     def front(request):
         if request.headers["Authorization"] != f"Bearer {state.token}":
             return 403, {"X-Error-Code": "GatedRepo"}, b""
+        if state.is_busy(request):
+            return 429, {"Retry-After": 7}, b""
         if request.path.startswith("/api/"):
             return 200, {}, b'{"id": "owner/tiny", "sha": "%s"}' % COMMIT.encode()
         state.resolved += 1
@@ -112,3 +115,13 @@ def test_a_refusal_names_who_refused(hub):
     hub.token = "another"
     with pytest.raises(InputError, match="is gated"):
         hub_source.read_hub_range(LOCATION, 0, 10)
+
+
+def test_every_kind_of_request_waits_for_as_long_as_a_busy_hub_asks(hub, monkeypatch):
+    seen, waits = [], []
+    hub.redirects = False
+    hub.is_busy = lambda request: seen.append((request.command, request.path[:5])) or len(seen) % 2
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=waits.append))
+    assert hub_source.read_hub_range(find_file(LOCATION).location, 0, 9) == WEIGHTS[:9]
+    assert set(seen) == {("GET", "/api/"), ("HEAD", "/owne"), ("GET", "/owne")}
+    assert len(waits) == 3 and min(waits) >= 7

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, http_backoff
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 from cluster.errors import InputError, Unavailable
 from workers.sources.source import RemoteFile
@@ -92,6 +92,23 @@ def _resolver(file: dict[str, Any]) -> _Resolver:
     return _resolvers.setdefault(url, _Resolver(url))
 
 
+def _repo_info(repo_id: str, revision: str | None, repo_type: str = "model") -> dict[str, Any]:
+    """The client's own `repo_info` gives up at the first 429. This waits for as long as the Hub asks."""
+    url = f"{constants.ENDPOINT}/api/{repo_type}s/{repo_id}"
+    url += f"/revision/{quote(revision, safe='')}" if revision else ""
+    # Without a network, the user should hear so at once.
+    response = http_backoff(
+        "GET",
+        url,
+        headers=build_hf_headers(),
+        timeout=_TIMEOUT_SECONDS,
+        follow_redirects=True,
+        retry_on_exceptions=(),
+    )
+    hf_raise_for_status(response)
+    return response.json()
+
+
 class HubRepository:
     """One commit of one repository."""
 
@@ -106,9 +123,9 @@ class HubRepository:
                 self.commit = snapshot.name
                 self.names = sorted(path.name for path in snapshot.iterdir() if path.is_file())
             else:
-                info = hub.repo_info(**address, timeout=_TIMEOUT_SECONDS)
-                self.commit = str(info.sha)
-                self.names = sorted(file.rfilename for file in getattr(info, "siblings", None) or [])
+                info = _repo_info(**address)
+                self.commit = str(info["sha"])
+                self.names = sorted(file["rfilename"] for file in info.get("siblings") or [])
 
     def describe(self, name: str) -> RemoteFile:
         location = f"{SCHEME}{self.repo}@{self.commit}/{name}"

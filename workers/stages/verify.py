@@ -33,7 +33,7 @@ class Trial(Value):
 
 @contextmanager
 def _on_disk(files: Folder, context: Context) -> Iterator[Path]:
-    (scratch := context.blobs.store.scratch_folder()).mkdir(parents=True, exist_ok=True)
+    (scratch := context.blobs.scratch_folder()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".quantfleet-", dir=scratch) as folder:
         for name, file in files.items():
             with explain_disk_errors(path := Path(folder, name)):

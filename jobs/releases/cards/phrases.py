@@ -5,7 +5,10 @@ from jobs.releases.manifest import DataRecord, Manifest, Measurement, RuntimeRec
 
 def source_phrase(manifest: Manifest) -> str:
     source = manifest.source
-    return f"{source.id} at revision {source.revision}" if source.revision else source.id
+    named = f"{source.id} at revision {source.revision}" if source.revision else source.id
+    if source.adapter is None:
+        return named
+    return f"{named}, a LoRA adapter merged into {source.adapter.base or 'the weights beside it'}"
 
 
 def data_phrase(record: DataRecord | None) -> str:

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from jobs.releases.layout import manifest_key
+from jobs.releases.layout import draft_key, manifest_key
 from tests.support.releases import (
     FAILED,
     GOLDEN,
@@ -48,6 +48,7 @@ def test_ways_to_name_a_release(store, releases):
 def test_a_damaged_manifest_is_listed_and_does_not_block_its_successor(store, releases):
     release(store, manifest(id="abc1"))
     store.write(manifest_key("tiny", "abc1"), [b"{"])
+    store.delete(draft_key("releases/tiny/abc1"))  # Or it would be mended.
     assert release(store, manifest(id="abd2")).changed
     assert [row["states"] for row in releases("list")["releases"]] == [["latest"], ["damaged"]]
 

@@ -130,7 +130,8 @@ def test_a_failure_outranks_a_refusal_and_its_text_stays_text(submit, webhook):
     kinds = {token.type for token in rendered(Path(result["files"][1]).read_text())}
     assert not kinds & {"html_inline", "html_block", "link_open", "image", "fence", "strong_open"}
     ((path, body),) = webhook.posts
-    assert (path, body["summary"]) == (f"/{SECRET}", json.loads(Path(result["files"][0]).read_text()))
+    stored = json.loads(Path(result["files"][0]).read_text())
+    assert (path, body["summary"] | {"checksum": stored["checksum"]}) == (f"/{SECRET}", stored)
     assert "1 failed, 1 refused" in body["text"] and "<" not in body["text"]
 
 
