@@ -36,11 +36,9 @@ def peer_file(bench: Bench, variant: str) -> Path:
 
 
 def _render_chats(bench: Bench, chats: Path, output: Path) -> None:
-    tokenizer, texts = bench.tokenizer, []
-    for line in filter(str.strip, chats.read_text().splitlines()):
-        turns = [turn for turn in json.loads(line)["messages"] if turn.get("content")]
-        texts.append(tokenizer.render_prompt(turns))
-    output.write_text("".join(texts))
+    rows = map(json.loads, filter(str.strip, chats.read_text().splitlines()))
+    turns = [[turn for turn in row["messages"] if turn.get("content")] for row in rows]
+    output.write_text("".join(bench.tokenizer.render_prompts(turns)))
 
 
 def judged_kl(file: Path, name: str, logits: Path) -> llama_cpp.Kl:

@@ -71,10 +71,8 @@ def _trial(draft: Draft, ref: Ref, kind: type[T]) -> T | None:
 def _prompts(model: Model) -> tuple[tuple[int, ...], ...]:
     if not model.can_run:
         return ((1, 2, 3),)
-    return tuple(
-        prompt_tokens(model, Prompt(text, True), model.description.context_length, enable_thinking=False)
-        for text in QUESTIONS
-    )
+    questions = [Prompt(text, True) for text in QUESTIONS]
+    return tuple(prompt_tokens(model, questions, model.description.context_length, enable_thinking=False))
 
 
 def _in_llama_cpp(draft: Draft, export: Exported, runtime: Runtime) -> Evidence:

@@ -1,12 +1,13 @@
 """The calibrate stage of a graph: from a planned corpus to shards of tokens."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cluster.blobs import Blob
-from cluster.documents import Document, fingerprint
+from cluster.documents import DamagedDocument, Document, fingerprint
 from cluster.graph import Task
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft
@@ -89,12 +90,17 @@ def _written(draft: Draft, corpus: Corpus) -> Windows | None:
     return Windows.join([part for part in parts if part]) if all(parts) else None
 
 
+def _kept(draft: Draft, corpus: Corpus) -> KeptCorpus | None:
+    """A damaged one is written again, as the model now writes it."""
+    with suppress(DamagedDocument):
+        return draft.cache.store.load(kept_corpus_key(draft, corpus), KeptCorpus)
+    return None
+
+
 def add_tokens(draft: Draft, corpus: Corpus) -> Tokens:
     if corpus.files:
         windows = _tokenized(draft, corpus)
-    elif corpus.purpose == "evaluation" and (
-        kept := draft.cache.store.load(kept_corpus_key(draft, corpus), KeptCorpus)
-    ):
+    elif corpus.purpose == "evaluation" and (kept := _kept(draft, corpus)):
         windows = kept.windows
     else:
         windows = _written(draft, corpus)
@@ -132,6 +138,4 @@ def given_tokens(draft: Draft, rows: Sequence[Sequence[int]]) -> Tokens:
 
 def keep_written_text(draft: Draft, tokens: Tokens | None) -> None:
     if tokens and tokens.windows and not tokens.corpus.files:
-        key = kept_corpus_key(draft, tokens.corpus)
-        if draft.cache.store.stat(key) is None:
-            draft.cache.store.create(key, KeptCorpus(windows=tokens.windows))
+        draft.cache.store.create(kept_corpus_key(draft, tokens.corpus), KeptCorpus(windows=tokens.windows))

@@ -1,11 +1,11 @@
 """Plans the text for calibration and evaluation, and refuses too little of it."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from cluster.errors import InputError
+from jobs.planner.rendering import render_file
 from jobs.planner.request import DataFile, Inputs
 from workers.data.prompts import CALIBRATION_PROMPTS, EVALUATION_PROMPTS, Prompt
 from workers.model.model import Model
@@ -28,6 +28,7 @@ class Corpus:
     has_chats: tuple[bool, ...] = ()
     weights: tuple[float, ...] = ()
     prompts: tuple[tuple[int, ...], ...] = ()
+    warnings: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def tokens(self) -> int:
@@ -38,14 +39,19 @@ class Corpus:
         return ", ".join(file.name for file in self.files)
 
 
-def prompt_tokens(model: Model, prompt: Prompt, width: int, **switches: bool) -> tuple[int, ...]:
-    tokenizer, text = model.tokenizer, prompt.text
-    if prompt.is_request and tokenizer.chat_template:
-        text = tokenizer.render_prompt([{"role": "user", "content": text}], **switches)
-    elif prompt.is_request:
-        text = f"Question: {text}\nAnswer:"
+def prompt_tokens(
+    model: Model, prompts: Sequence[Prompt], width: int, **switches: bool
+) -> list[tuple[int, ...]]:
+    tokenizer, requests = model.tokenizer, [prompt.text for prompt in prompts if prompt.is_request]
+    if tokenizer.chat_template:
+        asked = iter(
+            tokenizer.render_prompts([[{"role": "user", "content": r}] for r in requests], **switches)
+        )
+    else:
+        asked = (f"Question: {request}\nAnswer:" for request in requests)
+    texts = [next(asked) if prompt.is_request else prompt.text for prompt in prompts]
     # The second half is what gets scored, and must be the model's own.
-    return tuple(tokenizer.encode(text, parse_special=True)[: width // 2]) or (0,)
+    return [tuple(tokenizer.encode(text, parse_special=True)[: width // 2]) or (0,) for text in texts]
 
 
 def _count_tokens(model: Model, text: str, wanted: int, parse_special: bool) -> int:
@@ -58,36 +64,6 @@ def _count_tokens(model: Model, text: str, wanted: int, parse_special: bool) -> 
     return count
 
 
-def _render_row(model: Model, line: bytes, path: str) -> str:
-    (place, row), tokenizer = json.loads(line), model.tokenizer
-    if "text" in row:
-        return row["text"] + "\n\n"
-    if not tokenizer.chat_templates:
-        raise InputError(f"{path} holds chats, and {model.source.id} has no chat template. Give plain text.")
-    try:
-        return tokenizer.render_chat(row["messages"], row["tools"])
-    except ValueError as error:
-        raise InputError(
-            f"{path}, {place}: the chat template refuses it ({error}). Correct or remove it."
-        ) from None
-
-
-def _text_of(inputs: Inputs, model: Model, path: str, purpose: Purpose, tokens: int) -> tuple[bytes, bool]:
-    """A file's text, and whether it has chats. Of many rows, only enough are rendered."""
-    file = inputs.request.texts[path]
-    content = inputs.contents[file.content]
-    if not file.has_rows:
-        return content, False
-    lines = content.split(b"\n")[:-1]
-    # Templates may leave out much of a row, such as its tools.
-    typical = sum(len(_render_row(model, line, path)) for line in lines[:16]) / max(len(lines[:16]), 1)
-    count = min(len(lines), 1 + int(tokens * CHARACTERS_PER_TOKEN / max(typical, 1)))
-    step = len(lines) / max(count, 1) if purpose == "calibration" else 1
-    chosen = [lines[int(number * step)] for number in range(count)]
-    text = "".join(_render_row(model, line, path) for line in chosen)
-    return text.encode(), any("messages" in json.loads(line)[1] for line in chosen)
-
-
 def plan_corpus(
     inputs: Inputs, model: Model, purpose: Purpose, paths: Sequence[str], weights: Sequence[float] = ()
 ) -> Corpus:
@@ -97,10 +73,11 @@ def plan_corpus(
     count = wanted // width
     if not paths:
         prompts = CALIBRATION_PROMPTS if purpose == "calibration" else EVALUATION_PROMPTS
-        rendered = [prompt_tokens(model, prompt, width) for prompt in prompts[:count]]
+        rendered = prompt_tokens(model, prompts[:count], width)
         return Corpus(purpose, width, count, prompts=tuple(rendered[i % len(rendered)] for i in range(count)))
     files = tuple(inputs.request.texts[path] for path in paths)
-    texts, has_chats = zip(*(_text_of(inputs, model, path, purpose, wanted) for path in paths), strict=True)
+    read = [render_file(inputs, model, path, wanted, spread=purpose == "calibration") for path in paths]
+    texts, has_chats, warnings = zip(*read, strict=True)
     available = sum(
         _count_tokens(model, text.decode(), wanted, recipe.parse_special or chats)
         for text, chats in zip(texts, has_chats, strict=True)
@@ -111,7 +88,8 @@ def plan_corpus(
             f"Too little {purpose} text: {', '.join(paths)} gives {available:,} tokens, and at least "
             f"{least:,} are needed. Add text, or leave the file out and the model writes its own."
         )
-    return Corpus(purpose, width, min(count, available // width), files, texts, has_chats, tuple(weights))
+    count, said = min(count, available // width), tuple(filter(None, warnings))
+    return Corpus(purpose, width, count, files, texts, has_chats, tuple(weights), warnings=said)
 
 
 def shares_text(calibration: Corpus, evaluation: Corpus) -> bool:

@@ -19,10 +19,12 @@ from jobs.planner.warnings import plan_warnings
 from jobs.policy.gguf import GgufPolicy
 from jobs.policy.methods import RTN
 from jobs.policy.mixes import MIXES
+from jobs.policy.rules import search_all
 from jobs.policy.safetensors import SafetensorsPolicy
 from jobs.policy.schemes import SCHEMES
 from jobs.recipes.recipe import MEASURED, Recipe, Variant
 from jobs.releases.layout import check_paths
+from workers.containers.base import TensorMap
 from workers.containers.gguf.container import Gguf
 from workers.containers.gguf.names import gguf_slots
 from workers.model.model import Model
@@ -81,6 +83,14 @@ def _check_mostly_quantized(planned: PlannedVariant) -> None:
             f"{planned.name} would leave {share:.0%} of the blocks' weights unquantized, "
             f"such as {largest.slot.name} ({why}). Choose another variant."
         )
+
+
+def _check_rules_are_bounded(model: Model, variant: Variant, tensor_map: TensorMap) -> None:
+    """On every name that a policy searches."""
+    if rules := variant.rules:
+        slots = [*tensor_map.slots.values(), *gguf_slots(model).values()]
+        names = {name for slot in slots for name in (slot.name, slot.spec.name, model.source_name(slot.spec))}
+        search_all([rule.pattern for rule in rules], names)
 
 
 def _typed(planner: VariantPlanner) -> PlannedVariant:
@@ -153,6 +163,7 @@ def _plan_variants(inputs: Inputs, model: Model) -> list[PlannedVariant]:
     map_tensors = cache(lambda container, text_only: container.map_tensors(model, text_only=text_only))
     for variant, warnings in (_settled(recipe, model, variant) for variant in recipe.variants):
         tensor_map = map_tensors(variant.container, bool(variant.text_only))
+        _check_rules_are_bounded(model, variant, tensor_map)
         planned = _typed(VariantPlanner.of(inputs, model, variant, tensor_map))
         planned.warnings.extend(warnings)
         _check_gates(recipe, model, planned)
@@ -187,6 +198,6 @@ def make_plan(inputs: Inputs) -> Plan:
         evaluation = plan_corpus(inputs, model, "evaluation", [recipe.eval_text] if recipe.eval_text else [])
     if request.kind == "eval":
         check_candidate(request, model)
-    warnings = plan_warnings(recipe, model, variants, calibrations, evaluation)
+    warnings = [*request.warnings, *plan_warnings(recipe, model, variants, calibrations, evaluation)]
     release_free_memory()  # Reading a large vocabulary leaves hundreds of megabytes behind.
     return Plan(inputs, model, variants, calibrations, evaluation, warnings)

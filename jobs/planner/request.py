@@ -17,6 +17,7 @@ from workers.data.datasets import read_data_set
 from workers.data.text import decode_text, read_file
 from workers.sources.files import find_file
 from workers.sources.gguf_source import gguf_stem, read_parts, resolve_gguf
+from workers.sources.places import last_part
 from workers.sources.resolve import resolve_source
 from workers.sources.source import RemoteFile, Source, WeightFile
 
@@ -43,6 +44,7 @@ class Request(Value):
     candidate_vocabulary: str | None  # A hash of its tokens.
     pinned_at: datetime
     attachments: dict[str, RemoteFile] = {}  # By the path in the recipe.
+    warnings: list[str] = []  # About the files that were read.
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Inputs:
         )
 
 
-def _with_rules_from_file(settings: S) -> S:
+def _with_rules_from_file(settings: S, warnings: list[str]) -> S:
     if not (path := settings.tensor_type_file):
         return settings
     rules = []
@@ -70,13 +72,15 @@ def _with_rules_from_file(settings: S) -> S:
             ]
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}.") from None
+    if not rules:
+        warnings.append(f"The type file {posixpath.basename(path)} holds no rule.")
     return settings.model_copy(
         update={"tensor_types": (*settings.tensor_types, *rules), "tensor_type_file": None}
     )
 
 
 def default_name(model: str) -> str:
-    last = model.rstrip("/").rpartition("/")[2].partition("@")[0]
+    last = last_part(model).partition("@")[0]
     name = re.sub(r"[^A-Za-z0-9._-]+", "-", gguf_stem(last))[:96]
     return name.removesuffix(".json").strip("._-") or "model"
 
@@ -87,7 +91,12 @@ def _attachments(everywhere: list[Settings]) -> dict[str, RemoteFile]:
     except (StoreError, Unavailable) as error:
         raise InputError(f"Cannot read an attached file. {error}") from None
     for path in {settings.mmproj for settings in everywhere if settings.mmproj}:
-        (first, *others), _ = read_parts(path)
+        (first, *others), header = read_parts(path)
+        if (kind := header.metadata.get("general.architecture")) != "clip":
+            raise InputError(
+                f"{path} is no projector: its architecture is {kind}, and a projector's is clip. "
+                "Give the model's mmproj file."
+            )
         if others:
             raise InputError(f"The projector {path} is split. Join its parts with llama-gguf-split.")
         found[path] = RemoteFile(**first.model_dump(exclude={"tensors"}))
@@ -103,9 +112,9 @@ def pin(recipe: Recipe, kind: Kind = "quantize", gguf: str | None = None) -> Inp
         contents[blob] = data
         return blob
 
-    pinned_at = now()
-    variants = tuple(_with_rules_from_file(variant) for variant in recipe.variants)
-    recipe = _with_rules_from_file(recipe).model_copy(update={"variants": variants})
+    pinned_at, warnings = now(), list[str]()
+    variants = tuple(_with_rules_from_file(variant, warnings) for variant in recipe.variants)
+    recipe = _with_rules_from_file(recipe, warnings).model_copy(update={"variants": variants})
     everywhere: list[Settings] = [recipe, *recipe.variants]
     purposes = {path: "calibration file" for settings in everywhere for path in settings.calibration}
     purposes |= {recipe.eval_text: "evaluation file"} if recipe.eval_text else {}
@@ -117,8 +126,11 @@ def pin(recipe: Recipe, kind: Kind = "quantize", gguf: str | None = None) -> Inp
 
     texts, imatrices = {}, {}
     for path, purpose in purposes.items():
-        data, content, has_rows = read_data_set(path, purpose)
+        data, content, has_rows, unused = read_data_set(path, purpose, recipe.text_column)
+        warnings += unused
         texts[path] = data_file(path, data, content).model_copy(update={"has_rows": has_rows})
+    if recipe.text_column and not any(file.has_rows for file in texts.values()):
+        warnings.append("No data file has columns, so `text_column` is not used.")
     for path in {settings.imatrix for settings in everywhere if settings.imatrix}:
         data = read_file(path, "imatrix", MAX_IMATRIX_BYTES)
         imatrices[path] = data_file(path, data, parse_imatrix(data, path).to_gguf())
@@ -135,5 +147,6 @@ def pin(recipe: Recipe, kind: Kind = "quantize", gguf: str | None = None) -> Inp
         candidate_vocabulary=vocabulary,
         pinned_at=pinned_at,
         attachments=_attachments(everywhere),
+        warnings=list(dict.fromkeys(warnings)),
     )
     return Inputs(request, contents)

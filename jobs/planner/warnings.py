@@ -14,6 +14,7 @@ _CONTAINERS_KEYS = ("group_size", "vllm", "mmproj", "pure")
 
 def _of_text(recipe: Recipe, calibrations: list[Corpus], evaluation: Corpus | None) -> Iterator[str]:
     for corpus in [*calibrations, *([evaluation] if evaluation else [])]:
+        yield from corpus.warnings
         wanted = recipe.eval_tokens if corpus is evaluation else recipe.calibration_tokens
         if corpus.tokens + corpus.width <= wanted:
             share = f"{corpus.tokens:,} of the {wanted:,} {corpus.purpose} tokens"
@@ -23,6 +24,7 @@ def _of_text(recipe: Recipe, calibrations: list[Corpus], evaluation: Corpus | No
 
 
 def _of_model(recipe: Recipe, model: Model) -> Iterator[str]:
+    yield from model.warnings
     if model.packed:
         yield "The source is quantized already, so KL is measured from it, and not from the original."
     declared = language_config(model.config).get("mtp_num_hidden_layers")
@@ -67,7 +69,7 @@ def plan_warnings(
     evaluation: Corpus | None,
 ) -> list[str]:
     return [
-        *_of_text(recipe, calibrations, evaluation),
+        *dict.fromkeys(_of_text(recipe, calibrations, evaluation)),
         *_of_model(recipe, model),
         *dict.fromkeys(each for variant in variants for each in [*variant.warnings, *_of_rules(variant)]),
         *(_of_idle_settings(recipe, variants) if variants else []),

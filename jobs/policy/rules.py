@@ -2,14 +2,16 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from cluster.errors import InputError
 from quantfleet_kernels.formats import FORMATS
+from workers.bounded import OverLimit, bounded
 from workers.containers.base import TensorType
 
 MAX_RULE_LENGTH = 512
+_SECONDS_FOR_EACH_NAME = 50e-6
 _TYPES = [*FORMATS, "INT4", "FP8"]
 
 
@@ -29,6 +31,22 @@ def parse_pattern(text: str) -> re.Pattern[str]:
         return re.compile(text, re.IGNORECASE)
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"the pattern {text!r} is not a regular expression ({error})") from None
+
+
+def search_all(patterns: Sequence[re.Pattern[str]], names: Collection[str]) -> list[list[str]]:
+    """The names that each pattern is found in. A pattern that backtracks without end is refused."""
+    found: list[list[str]] = []
+    searches = (list(filter(pattern.search, names)) for pattern in patterns)
+    seconds = _SECONDS_FOR_EACH_NAME * len(names)
+    try:
+        for matched in bounded(searches, seconds, extra_seconds=seconds) if patterns else ():
+            found.append(matched)
+    except OverLimit as error:
+        raise InputError(
+            f"The pattern {patterns[len(found)].pattern} {error}. "
+            "Write it without one repetition inside another."
+        ) from None
+    return found
 
 
 def parse_rule(text: str) -> TypeRule:

@@ -151,6 +151,7 @@ class Recipe(Settings, Document):
         default=(Variant(type="Q4_K_M"),), max_length=MAX_VARIANTS
     )
     calibration_tokens: int = Field(default=16384, ge=MIN_WINDOW, le=MAX_TOKENS)
+    text_column: Line | None = None
     eval_text: Line | None = None
     eval_tokens: int = Field(default=8192, ge=0, le=MAX_TOKENS)
     window_tokens: int = Field(default=512, ge=MIN_WINDOW, le=32768)

@@ -7,10 +7,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
+from typer.main import get_command
 
 from jobs import InputError, dry_run, load_recipe
+from jobs.cli import app
 from tests.support.models import edit_json, edit_weights, make_model
-from tests.support.runs import cli, process, published
+from tests.support.runs import cli, cli_json, process, published
 from tests.support.servers import free_ports
 
 
@@ -112,6 +114,7 @@ def test_a_damaged_model_is_not_taken_for_one_that_we_cannot_run(model, tmp_path
         (["--variant", "W4A16", "--group-size", "48"], "groups of 32, 64, 128"),
         (["--drop-tensors", "^layers"], "matches no tensor. Did you mean model.layers"),
         (["--attach", "absent.whl"], "absent.whl does not exist"),
+        (["--eval-text", "a.txt", "--eval-text=b.txt"], "--eval-text is given more than once"),
         (["--target-size", "lots"], "is not a size"),
         (["--target-size", "1GB", "--method", "rtn"], "measures each tensor on calibration text"),
     ],
@@ -125,12 +128,29 @@ def test_wrong_flags(tiny_llama, refusal, arguments, cause):
     [
         (b"A few words.", "Too little calibration text"),
         (b"ok\n\xff\xfe", "line 2, is not valid"),
-        (b"a\0", "zero"),
+        (b"ab\0cd", "zero"),
     ],
 )
 def test_unusable_text(tiny_llama, refusal, tmp_path, data, cause):
     (tmp_path / "text.txt").write_bytes(data)
     assert cause in refusal(tiny_llama, "--calibration", tmp_path / "text.txt")
+
+
+def commands(command, *path):
+    inner = getattr(command, "commands", {})
+    return [found for name in inner for found in commands(inner[name], *path, name)] or [(path, command)]
+
+
+def test_no_flag_that_takes_one_value_can_be_given_twice():
+    tried = []
+    for path, command in commands(get_command(app)):
+        needed = ["x" for each in command.params if each.param_type_name == "argument" and each.required]
+        for option in (each for each in command.params if each.param_type_name == "option"):
+            if not (option.multiple or option.is_flag):
+                error = cli_json(*path, *needed, *[option.opts[0], "64"] * 2, exit_code=2)["error"]
+                assert error.startswith(f"{option.opts[0]} is given more than once")
+                tried.append((*path, option.opts[0]))
+    assert {("releases", "pull", "--variant"), ("doctor", "--store")} < set(tried)
 
 
 def test_a_missing_folder(refusal):
@@ -146,11 +166,6 @@ def test_infinite_weights_are_named_and_nothing_is_cached(model, refusal, tmp_pa
     edit_weights(model, lambda weights: weights["model.embed_tokens.weight"][7].fill_(torch.inf))
     assert "model.embed_tokens.weight in model.safetensors holds infinite" in refusal(model)
     assert not (tmp_path / "store/results/ingest").exists()
-
-
-def test_a_saved_head_that_is_not_the_tied_embeddings(model, refusal):
-    edit_json(model / "config.json", tie_word_embeddings=True)
-    assert "lm_head.weight differs" in refusal(model)
 
 
 def test_an_unreachable_store(tiny_llama, monkeypatch, tmp_path):

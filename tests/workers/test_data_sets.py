@@ -1,9 +1,12 @@
 """Calibration data in the forms that people have it. The chats are model-written."""
 
+import csv
 import gzip
+import io
 import json
 import random
 
+import openpyxl
 import pyarrow
 import pytest
 from pyarrow import parquet
@@ -65,17 +68,55 @@ def as_parquet(rows):
 
 
 @pytest.fixture
-def rendered(model, tmp_path):
+def planned(model, tmp_path):
     edit_json(model / "tokenizer_config.json", chat_template=AS_OBJECT)
 
-    def text_of(name, data):
+    def plan(name, data, **keys):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        recipe = jobs.load_recipe(
-            model=str(model), calibration=str(tmp_path / name), window_tokens=32, eval_tokens=0
-        )
-        return make_plan(pin(recipe)).calibrations[0].texts[0].decode()
+        keys = {"calibration": str(tmp_path / name), "window_tokens": 32, "eval_tokens": 0} | keys
+        return make_plan(pin(jobs.load_recipe(model=str(model), **keys)))
 
-    return text_of
+    return plan
+
+
+@pytest.fixture
+def rendered(planned):
+    return lambda *file, **keys: planned(*file, **keys).calibrations[0].texts[0].decode()
+
+
+@pytest.fixture
+def read(tmp_path):
+    """A file's rows, and its warnings."""
+
+    def run(name, data, text_column=None):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        found = read_data_set(str(tmp_path / name), "file", text_column)
+        return [json.loads(line)[1] for line in found.content.split(b"\n")[:-1]], found.warnings
+
+    return run
+
+
+def as_csv(rows, separator=","):
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows(rows)
+    return text.getvalue()
+
+
+def as_excel(**sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(data := io.BytesIO())
+    return data.getvalue()
+
+
+def chat(*turns, **more):
+    roles = ["user", "assistant"] * len(turns)
+    messages = [
+        t if isinstance(t, dict) else {"role": r, "content": t} for r, t in zip(roles, turns, strict=False)
+    ]
+    return {"messages": messages, "tools": None} | more
 
 
 CLEAN = lines(map(openai, CITIES))
@@ -118,7 +159,7 @@ def test_alpaca_and_text_rows(rendered):
     ("name", "data", "cause"),
     [
         ("a.jsonl", CLEAN + "\n{oops}\n", r"a.jsonl, line 14, is not valid JSON"),
-        ("a.jsonl", CLEAN + '{"prompt": "x"}', "line 13: it has only the keys prompt"),
+        ("a.jsonl", CLEAN + '{"article": "x"}', "line 13: it has only the keys article.*--text-column"),
         ("a.jsonl", lines([openai("x", lambda _: "{city")] * 2), "line 1: `arguments` is not valid JSON"),
         ("a.json", '[{"messages": [{"role": "narrator"}]}]', "row 1: the role 'narrator'"),
         (
@@ -126,11 +167,17 @@ def test_alpaca_and_text_rows(rendered):
             '[{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}]',
             "takes only text",
         ),
-        ("a.json", '[{"conversations": [{"from": "human", "text": "x"}]}]', "a turn of human has no content"),
+        ("a.json", '[{"conversations": [{"from": "human", "said": "x"}]}]', "a turn of human has no content"),
         ("a.json", '["\\ud800"]', "row 1: .*surrogate"),
         ("a.json", "[" * 10**5, "nested deeper"),
         ("a.json", "[]", "Too little calibration text"),
         ("a.txt.gz", gzip.compress(b"x" * 999, mtime=0)[:-9], "damaged gzip"),
+        ("a.json", '[{"text": "a", "Text": "b"}]', "has text twice"),
+        ("a.csv", "text,id\na,b,1\n", "line 2, has more cells than the header"),
+        ("a.csv", 'text,id\nok,1\n"open,2\nnext,3\n', "line 3, has a stray or unclosed double quote"),
+        ("a.csv", "text,Text\na,b\n", "two columns called text"),
+        ("a.csv", "text\nZürich".encode("cp1252"), "line 2, is not valid Unicode"),
+        ("a.xlsx", "text", "not a sound Excel file"),
         ("a.parquet", "PAR1", "not a sound Parquet file"),
     ],
     ids=lambda value: str(value)[:24],
@@ -144,6 +191,181 @@ def test_a_row_that_the_template_refuses_is_named(rendered, model):
     edit_json(model / "tokenizer_config.json", chat_template="{{ raise_exception('No tools') if tools }}")
     with pytest.raises(InputError, match=r"chats.jsonl, line 1: the chat template refuses it .*No tools"):
         rendered("chats.jsonl", CLEAN)
+
+
+ALPACA = [["instruction", "input", "output"], ['Say "é";\nthen, stop', "", "a\tb"], ["Add.", "1, 2", 3]]
+ASKED = [chat('Say "é";\nthen, stop', "a\tb"), chat("Add.\n\n1, 2", "3")]
+TABLES = {
+    "plain.csv": as_csv(ALPACA),
+    "tabs.tsv": as_csv(ALPACA, "\t").encode("utf-16"),
+    "german.CSV": as_csv(ALPACA, ";").encode("utf-8-sig"),
+    "gaps.csv.gz": gzip.compress(
+        as_csv([[], [" Instruction", "INPUT", "Output ", ""], ALPACA[1], ["", "", ""], ALPACA[2]]).encode()
+    ),
+    "joined.csv": as_csv([*ALPACA[:2], *ALPACA[::2]]),
+    "book.xlsx": as_excel(one=ALPACA[:2], two=ALPACA[::2], blank=[]),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_is_read_by_its_columns(read, name):
+    assert read(name, TABLES[name]) == (ASKED, [])
+
+
+def test_what_stands_around_a_table_is_named(read):
+    titled = [["Text", "", ""], ["Exported, in 2026"], [], *ALPACA]
+    assert read("a.csv", as_csv(titled, ";")) == (ASKED, ["Not used in a.csv: the lines above the header."])
+    assert read("a.xlsx", as_excel(notes=[["Read me"]], rows=ALPACA)) == (
+        ASKED,
+        ["Not used in a.xlsx: the sheet notes."],
+    )
+
+
+def test_any_cells_come_back_from_a_table(read):
+    rng = random.Random(0)
+    for separator in ",;\t|":
+        cells = [
+            "x" + "".join(rng.choices('ab ,;\t|"\n\u2028é', k=rng.randrange(9))) + "y" for _ in range(200)
+        ]
+        table = as_csv([["text", "id"], *([cell, ""] for cell in cells)], separator)
+        assert read("a.csv", table) == ([{"text": cell} for cell in cells], [])
+
+
+def test_prose_that_is_called_a_table_is_still_read_as_text(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        prose := "It was a dark night, and the rain fell in torrents.\nThen it stopped."
+    )
+    found = read_data_set(str(tmp_path / "a.csv"), "file")
+    assert (found.content.decode(), found.warnings) == (
+        prose,
+        ["a.csv has no header, so it is read as plain text."],
+    )
+
+
+NEWS = [
+    {"article": f"Report {number} of the day.", "highlights": "In short.", "id": "7"} for number in range(20)
+]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet", "csv", "xlsx"])
+def test_a_column_of_any_name_is_read_on_request(planned, ending):
+    table = [list(NEWS[0]), *(list(row.values()) for row in NEWS)]
+    data = {
+        "jsonl": lines(NEWS),
+        "parquet": as_parquet(NEWS),
+        "csv": as_csv(table),
+        "xlsx": as_excel(a=table),
+    }[ending]
+    with pytest.raises(InputError, match=r"article, highlights, id\. Name the one .* --text-column"):
+        planned(f"news.{ending}", data)
+    with pytest.raises(InputError, match="no column artcle"):
+        planned(f"news.{ending}", data, text_column="artcle")
+    plan = planned(f"news.{ending}", data, text_column="Article")
+    assert plan.calibrations[0].texts[0].decode() == "".join(row["article"] + "\n\n" for row in NEWS)
+    assert plan.warnings[0] == f"Not used in news.{ending}: highlights, id."
+
+
+SYSTEM, TURNS = {"role": "system", "content": "S"}, chat("Q", "A")["messages"]
+THOUGHT = chat("Q", TURNS[1] | {"reasoning_content": "R"})
+CALL = {"name": "weather", "arguments": {"city": "Bern"}}
+CALLED = chat(
+    "Q",
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "call00001", "type": "function", "function": CALL}],
+    },
+    {"role": "tool", "content": "[1]", "name": "weather", "tool_call_id": "call00001"},
+    tools=[{"type": "function", "function": TOOL}],
+)
+ROWS = {
+    "completions": ({"prompt": "Q", "completion": "A"}, chat("Q", "A"), ""),
+    "completions as turns": ({"prompt": TURNS[:1], "completion": TURNS[1:]}, chat("Q", "A"), ""),
+    "prompts alone": ({"prompt": "Q", "max_tokens": 9}, chat("Q"), "max_tokens"),
+    "questions": ({"Question": "Q", "Answer": 0}, chat("Q", "0"), ""),
+    "OpenOrca": ({"system_prompt": "S", "question": "Q", "response": "A"}, chat(SYSTEM, *TURNS), ""),
+    "Dolly": (
+        {"instruction": "Q", "context": "C", "response": "A", "category": "x"},
+        chat("Q\n\nC", "A"),
+        "category",
+    ),
+    "an empty input": (
+        {"instruction": "Q", "input": "", "context": "C", "output": "A"},
+        chat("Q\n\nC", "A"),
+        "",
+    ),
+    "Alpaca with its text": ({"instruction": "Q", "output": "A", "text": "### Q"}, chat("Q", "A"), "text"),
+    "history": ({"query": "Q", "response": "A", "history": [["q", "a"]]}, chat("q", "a", "Q", "A"), ""),
+    "preferences": ({"prompt": "Q", "chosen": TURNS, "rejected": "B"}, chat("Q", "A"), "rejected"),
+    "LMSYS": ({"conversation": TURNS}, chat("Q", "A"), ""),
+    "a bare chat": (TURNS, chat("Q", "A"), ""),
+    "a batch": (
+        {"custom_id": "1", "body": {"model": "m", "messages": TURNS}},
+        chat("Q", "A"),
+        "body.model, custom_id",
+    ),
+    "code": ({"content": "x = 1"}, {"text": "x = 1"}, ""),
+    "vLLM's reasoning": ({"messages": [TURNS[0], TURNS[1] | {"reasoning": "R"}]}, THOUGHT, ""),
+    "gpt-oss's thinking": (
+        {"messages": [TURNS[0], TURNS[1] | {"thinking": "R", "weight": 1}]},
+        THOUGHT,
+        "messages.weight",
+    ),
+    "a column of reasoning": ({"question": "Q", "reasoning": "R", "answer": "A"}, THOUGHT, ""),
+    "a refusal": (
+        {"messages": [TURNS[0], {"role": "assistant", "content": None, "refusal": "A"}]},
+        chat("Q", "A"),
+        "",
+    ),
+    "switches": (
+        {"messages": TURNS, "chat_template_kwargs": {"x": 1}},
+        chat("Q", "A", variables={"x": 1}),
+        "",
+    ),
+    "OpenAI's functions": (
+        {
+            "functions": [TOOL],
+            "messages": [
+                TURNS[0],
+                {"role": "assistant", "function_call": CALL},
+                {"role": "function", "name": "weather", "content": [1]},
+            ],
+        },
+        CALLED,
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("form", ROWS)
+def test_each_field_is_used_or_named(read, form):
+    row, expected, unused = ROWS[form]
+    assert read("a.jsonl", lines([row] * 2)) == (
+        [expected] * 2,
+        [f"Not used in a.jsonl: {unused}."] if unused else [],
+    )
+
+
+def test_what_a_template_leaves_out_is_named(planned, model):
+    rows = [openai(city) for city in CITIES] + [THOUGHT | {"chat_template_kwargs": {"mood": "calm"}}]
+    edit_json(
+        model / "tokenizer_config.json",
+        chat_template="{{ mood }}{{ messages | map(attribute='content') | join }}",
+    )
+    plan = planned("a.jsonl", lines(rows).replace('"R"', '"Hmm"'))
+    assert plan.calibrations[0].texts[0].endswith(b"calmQA")
+    assert (
+        "leaves out reasoning, tool calls, tools in 13 of the 13 chats taken from a.jsonl" in plan.warnings[0]
+    )
+
+
+def test_settings_that_do_nothing_are_warned_of(planned, tmp_path):
+    (tmp_path / "types.txt").write_text("# None yet.\n")
+    plan = planned("a.txt", CALIBRATION_TEXT, tensor_type_file=str(tmp_path / "types.txt"), text_column="a")
+    assert plan.warnings[:2] == [
+        "The type file types.txt holds no rule.",
+        "No data file has columns, so `text_column` is not used.",
+    ]
 
 
 def test_a_small_gzip_cannot_unpack_past_the_limit(tmp_path, monkeypatch):

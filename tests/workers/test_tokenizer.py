@@ -29,6 +29,7 @@ from workers.containers.gguf.tokenizer import (
 )
 from workers.stages.tokenize import Text, TokenizeText
 from workers.tokenizer import read_tokenizer
+from workers.tokenizer.chat import Chat
 
 TEXT = "|".join(PROBES)
 CHAT = [{"role": role, "content": "<é>"} for role in ("user", "assistant", "user")]
@@ -245,7 +246,7 @@ def windows(tokenizer, texts, count, spread):
 def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(tmp_path):
     write_tokenizer(tmp_path, bos=True)
     tokenizer = read(tmp_path)
-    chat = tokenizer.render_prompt([{"role": "user", "content": "word " * 99}])
+    chat = tokenizer.render_prompts([[{"role": "user", "content": "word " * 99}]])[0]
     cut = windows(tokenizer, [chat], 3, spread=False)
     assert cut[:, 0].tolist() == [0, 0, 0]
     assert 0 not in cut[:, 1]
@@ -266,24 +267,25 @@ def test_rows_with_tools_take_the_template_for_tools(folder):
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | tojson }}" + TEMPLATE)
     tokenizer = read(folder)
-    assert tokenizer.render_chat(CHAT, [{"name": "é"}]) == '[{"name": "é"}]' + tokenizer.render_chat(CHAT)
+    with_tools, without = tokenizer.render_chats([Chat(CHAT, {"tools": [{"name": "é"}]}), Chat(CHAT)])
+    assert with_tools == '[{"name": "é"}]' + without
     assert tokenizer_metadata(tokenizer)["tokenizer.chat_templates"] == ["tool_use"]
 
 
 def test_a_processors_template_gets_content_as_parts(folder):
-    expected = read(folder).render_prompt(CHAT)
+    expected = read(folder).render_prompts([CHAT])[0]
     configure(folder, chat_template=None)
     template = TEMPLATE.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
-    assert read(folder).render_prompt(CHAT) == expected
+    assert read(folder).render_prompts([CHAT])[0] == expected
 
 
 def test_templates_see_a_fixed_date(folder):
     configure(folder, chat_template="{{ bos_token }}{{ strftime_now('%d %b %Y') }}")
-    assert read(folder).render_prompt(CHAT) == "<|im_start|>01 Jan 2025"
+    assert read(folder).render_prompts([CHAT])[0] == "<|im_start|>01 Jan 2025"
 
 
 def test_templates_run_in_a_sandbox(folder):
     configure(folder, chat_template="{{ messages.__class__.__mro__[1].__subclasses__() }}")
     with pytest.raises(InputError, match="SecurityError"):
-        read(folder).render_prompt(CHAT)
+        read(folder).render_prompts([CHAT])[0]

@@ -1,34 +1,71 @@
-"""Rows of a data set, in the forms that people have them, as plain text or as one form of chat."""
+"""A conversation's turns, tool calls and tools, in the forms that people have them, as one form."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(
+        ["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant"
+    ),
+    **dict.fromkeys(
+        ["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"
+    ),
 }
-FORMS = "`text`, OpenAI `messages`, ShareGPT `conversations`, or Alpaca's `instruction` and `output`"
+SPEAKER = ("role", "from", "speaker")
+REASONING = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-def _fields(value: Any, what: str) -> dict[str, Any]:
-    """Keys ignore letter case. A null value is no value."""
-    if not isinstance(value, Mapping):
-        raise ValueError(f"{what} is not an object")
-    return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
+def field_name(key: object) -> str:
+    """Names ignore letter case, and a space or a dash is `_`."""
+    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
 
 
-def _parsed(value: Any, what: str) -> Any:
+def is_empty(value: Any) -> bool:
+    return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
+
+
+class Fields:
+    """An object whose values are taken out as they are used, so that what is left can be named."""
+
+    def __init__(self, value: Any, what: str, unused: set[str], within: str = "") -> None:
+        if not isinstance(value, Mapping):
+            raise ValueError(f"{what} is not an object")
+        self.unused, self._within, self.left = unused, within, dict[str, Any]()
+        for key, item in value.items():
+            if item is not None and self.left.setdefault(field_name(key), item) is not item:
+                raise ValueError(f"{what} has {field_name(key)} twice")
+
+    def __enter__(self) -> "Fields":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.unused.update(self._within + name for name, item in self.left.items() if not is_empty(item))
+
+    def has(self, *names: str) -> bool:
+        return any(name in self.left for name in names)
+
+    def take(self, *names: str) -> Any:
+        """The first of these that holds something, or else the first that is there."""
+        present = [name for name in names if name in self.left]
+        filled = [name for name in present if not is_empty(self.left[name])]
+        return self.left.pop((filled or present)[0]) if present else None
+
+
+def parsed(value: Any, what: str) -> Any:
+    """A table's cell holds a list or an object as JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError as error:
         raise ValueError(f"{what} is not valid JSON ({error})") from None
 
 
-def _list(value: Any, what: str) -> list[Any]:
-    items = _parsed(value or [], what)
+def listed(value: Any, what: str) -> list[Any]:
+    items = [] if is_empty(value) else parsed(value, what) or []
     if isinstance(items, Mapping):
         return [items]
     if not isinstance(items, list):
@@ -36,84 +73,92 @@ def _list(value: Any, what: str) -> list[Any]:
     return items
 
 
-def _text(content: Any) -> str:
+def _part(value: Any, unused: set[str]) -> str:
+    if isinstance(value, str):
+        return value
+    with Fields(value, "a part of a message", unused, "content.") as part:
+        kind = part.take("type")
+        if kind not in (None, "refusal", *_TEXT_PARTS) and not part.has("text"):
+            raise ValueError(f"a message has a part of type {kind}, and calibration takes only text")
+        return text_of(part.take("text", "refusal"), unused)
+
+
+def text_of(content: Any, unused: set[str]) -> str:
     if isinstance(content, list):
-        parts = [_fields(part, "a part of a message") for part in content]
-        if other := next((part.get("type") for part in parts if "text" not in part), None):
-            raise ValueError(f"a message has a part of type {other}, and calibration takes only text")
-        content = "".join(_text(part.get("text", "")) for part in parts)
+        content = "".join(_part(part, unused) for part in content)
+    if content is None or type(content) in (int, float):  # An answer may be a bare number.
+        return "" if content is None else str(content)
     if not isinstance(content, str):
         raise ValueError(f"{json.dumps(content, default=str)[:40]} stands where text should")
     return content.replace("\r\n", "\n")
 
 
-def _tool(value: Any) -> dict[str, Any]:
-    fields = _fields(value, "a tool")
-    return {"type": "function", "function": fields.get("function", value)}
+def read_tool(value: Any) -> dict[str, Any]:
+    """A tool's description reaches the template whole."""
+    tool = parsed(value, "a tool")
+    inner = Fields(tool, "a tool", set()).take("function")
+    flat = {key: item for key, item in tool.items() if (key, item) != ("type", "function")}
+    return {"type": "function", "function": flat if inner is None else parsed(inner, "a tool")}
 
 
-def _call(value: Any, number: int) -> dict[str, Any]:
-    fields = _fields(value, "a tool call")
-    function = _fields(fields.get("function", fields), "a tool call's function")
-    arguments = _parsed(function.get("arguments") or {}, "`arguments`")
-    called = {"name": _text(function.get("name")), "arguments": arguments}
-    # Mistral's templates demand nine letters and digits.
-    return {"id": f"call{number:05}", "type": "function", "function": called}
+def _call(value: Any, unused: set[str]) -> tuple[Any, dict[str, Any]]:
+    """The row's own id of it, and what is called."""
+    with Fields(parsed(value, "a tool call"), "a tool call", unused, "tool_calls.") as call:
+        own_id, _ = call.take("id", "call_id"), (call.take("type"), call.take("index"))
+        inner = call.take("function")
+        with (
+            call
+            if inner is None
+            else Fields(inner, "a tool call's function", unused, "tool_calls.") as function
+        ):
+            arguments = parsed(function.take("arguments", "parameters", "args") or {}, "`arguments`")
+            if not (name := text_of(function.take("name"), unused)):
+                raise ValueError("a tool call has no name")
+            return own_id, {"name": name, "arguments": arguments}
 
 
-def _messages(turns: list[Any]) -> list[dict[str, Any]]:
-    messages, calls = [], 0
+def _message(turn: Fields) -> tuple[dict[str, Any], list[Any]]:
+    """Also returns its calls, as they were given."""
+    speaker = field_name(turn.take(*SPEAKER))
+    if speaker not in _ROLES:
+        raise ValueError(f"the role {speaker!r} is none of {', '.join(_ROLES)}")
+    said = ("content", "value", "text", "refusal")
+    if not turn.has(*said, "tool_calls", "function_call", *REASONING):
+        raise ValueError(f"a turn of {speaker} has no content")
+    content, calls = turn.take(*said), turn.take("tool_calls", "function_call")
+    if speaker in ("function_call", "tool_call") and is_empty(calls):
+        content, calls = "", content
+    is_parts = isinstance(content, list) and all(
+        isinstance(p, Mapping) and p.get("type") in _TEXT_PARTS for p in content
+    )
+    if (
+        _ROLES[speaker] == "tool"
+        and isinstance(content, Mapping | list | bool)
+        and not (is_parts and content)
+    ):
+        content = json.dumps(content, ensure_ascii=False)
+    message: dict[str, Any] = {"role": _ROLES[speaker], "content": text_of(content, turn.unused)}
+    for name, names in (("reasoning_content", REASONING), ("name", ("name",))):
+        if turn.has(*names):
+            message[name] = text_of(turn.take(*names), turn.unused)
+    return message, listed(calls, "a function call")
+
+
+def read_turns(turns: list[Any], unused: set[str]) -> list[dict[str, Any]]:
+    messages, count = [], 0
     unanswered: dict[str, Any] = {}  # Our id of each call, and the row's own.
-    for turn in (_fields(turn, "a turn") for turn in turns):
-        speaker = str(turn.get("role", turn.get("from"))).strip().lower()
-        if speaker not in _ROLES:
-            raise ValueError(f"the role {speaker!r} is none of {', '.join(_ROLES)}")
-        if not turn.keys() & {"content", "value", "tool_calls"}:
-            raise ValueError(f"a turn of {speaker} has no content")
-        content, made = turn.get("content", turn.get("value", "")), turn.get("tool_calls")
-        if speaker == "function_call":
-            content, made = "", content
-        if _ROLES[speaker] == "tool" and isinstance(content, Mapping):
-            content = json.dumps(content, ensure_ascii=False)
-        message: dict[str, Any] = {"role": _ROLES[speaker], "content": _text(content)}
-        if "reasoning_content" in turn:
-            message["reasoning_content"] = _text(turn["reasoning_content"])
-        for given in _list(made, "a function call"):
-            calls += 1
-            message.setdefault("tool_calls", []).append(call := _call(given, calls))
-            unanswered[call["id"]] = given.get("id")
+    for value in turns:
+        with Fields(value, "a turn", unused, "messages.") as turn:
+            (message, calls), answered = _message(turn), turn.take("tool_call_id")
+        for own_id, called in (_call(call, unused) for call in calls):
+            count += 1
+            unanswered[ours := f"call{count:05}"] = (
+                own_id  # Mistral's templates demand nine letters and digits.
+            )
+            message.setdefault("tool_calls", []).append({"id": ours, "type": "function", "function": called})
         if message["role"] == "tool" and unanswered:
-            named = (ours for ours, theirs in unanswered.items() if theirs == turn.get("tool_call_id"))
+            named = (ours for ours, theirs in unanswered.items() if theirs == answered)
             message["tool_call_id"] = next(named, next(iter(unanswered)))
             del unanswered[message["tool_call_id"]]
         messages.append(message)
     return messages
-
-
-def _alpaca(row: dict[str, Any]) -> list[dict[str, Any]]:
-    if not row.keys() & {"output", "response"}:
-        raise ValueError("it has an instruction and no `output`")
-    parts = _text(row["instruction"]), _text(row.get("input", row.get("context", "")))
-    request = "\n\n".join(filter(None, parts))
-    pairs = [*_list(row.get("history"), "`history`"), [request, row.get("output", row.get("response"))]]
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise ValueError("`history` is not a list of pairs")
-    turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
-    return [{"role": role, "content": said} for role, said in turns]
-
-
-def read_row(value: Any) -> dict[str, Any]:
-    """Return {"text"} or {"messages", "tools"}, or raise ValueError."""
-    row = {"text": value} if isinstance(value, str) else _fields(value, "it")
-    if "messages" in row or "conversations" in row:
-        turns = _list(row.get("messages", row.get("conversations")), "the conversation")
-    elif "instruction" in row:
-        turns = _alpaca(row)
-    elif "text" in row:
-        return {"text": _text(row["text"]).strip("\n")}
-    else:
-        keys = ", ".join(list(row)[:8]) or "(none)"
-        raise ValueError(f"it has only the keys {keys}. Rows must have {FORMS}")
-    system = [{"role": "system", "content": row["system"]}] if row.get("system") and turns else []
-    tools = [_tool(tool) for tool in _list(row.get("tools"), "`tools`")]
-    return {"messages": _messages(system + turns), "tools": tools or None}

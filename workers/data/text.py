@@ -1,6 +1,6 @@
 """The one place where users' bytes become text."""
 
-import codecs
+import io
 import json
 from typing import Any
 
@@ -9,11 +9,6 @@ from cluster.sizes import format_size
 from workers.sources.files import find_file, read_whole
 
 MAX_TEXT_BYTES = 256 * 2**20
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 
 
 def read_file(uri: str, what: str, limit: int) -> bytes:
@@ -32,16 +27,15 @@ def read_file(uri: str, what: str, limit: int) -> bytes:
 
 
 def decode_text(data: bytes, where: str) -> str:
-    """Accept UTF-8, or UTF-16 and UTF-32 with a byte order mark, and any line ending."""
-    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
+    """Accept UTF-8, UTF-16 and UTF-32, with any line ending."""
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{where}, line {line}, is not valid Unicode text. Save it as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{where} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def parse_json_object(data: bytes, where: str) -> dict[str, Any]:

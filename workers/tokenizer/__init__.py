@@ -1,15 +1,15 @@
 """A source's tokenizer, as transformers makes it."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from cluster.errors import InputError
 from workers.data.text import parse_json_object
-from workers.tokenizer.chat import Message, render
+from workers.tokenizer.chat import Chat, Message, render
 from workers.tokenizer.loading import load_tokenizer
 
 Files = Mapping[str, bytes]  # A model's small files, by name.
@@ -40,6 +40,7 @@ class SourceTokenizer:
     stop_ids: tuple[int, ...]  # eos comes first.
     adds_eos: bool
     sentencepiece: bytes  # tokenizer.model, if there is one. transformers may not have used it.
+    _prompts: dict[str, list[str]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def chat_templates(self) -> dict[str, str]:
@@ -53,14 +54,17 @@ class SourceTokenizer:
     def encode(self, text: str, *, parse_special: bool) -> list[int]:
         return self.encoder.encode(text, parse_special=parse_special)
 
-    def render_chat(self, messages: Sequence[Message], tools: list[Any] | None = None) -> str:
-        """A finished chat. Raises ValueError with what the template raised."""
-        return render(self.loaded, messages, tools=tools)
+    def render_chats(self, chats: Sequence[Chat]) -> Iterator[str]:
+        """Raises ValueError with what the template raised."""
+        return render(self.loaded, chats)
 
-    def render_prompt(self, messages: Sequence[Message], **switches: bool) -> str:
-        """The prompt after which the assistant speaks."""
+    def render_prompts(self, chats: Sequence[Sequence[Message]], **switches: bool) -> list[str]:
+        """The prompts after which the assistant speaks. Every variant asks for the same ones."""
+        asked = [Chat(messages, {"add_generation_prompt": True, **switches}) for messages in chats]
         try:
-            return render(self.loaded, messages, add_generation_prompt=True, **switches)
+            if repr(asked) not in self._prompts:
+                self._prompts[repr(asked)] = list(self.render_chats(asked))
+            return self._prompts[repr(asked)]
         except ValueError as error:
             raise InputError(
                 f"The model's chat template fails on a plain chat ({error}). "

@@ -1,0 +1,88 @@
+"""Turns a data file's rows into text through the model's chat template, and names what that leaves out."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cluster.errors import InputError
+from jobs.planner.request import Inputs
+from workers.model.model import Model
+from workers.stages.tokenize import CHARACTERS_PER_TOKEN
+from workers.tokenizer.chat import Chat
+
+_SAMPLED_ROWS = 16
+_WORD = re.compile("[A-Za-z0-9]+")
+# A row may set a template's variables, but not how transformers renders it.
+_OWN_ARGUMENTS = ("chat_template", "conversation", "messages", "tokenize", "return_assistant_tokens_mask")
+
+
+class Rendered(NamedTuple):
+    text: bytes
+    has_chats: bool
+    warning: str | None = None
+
+
+def _chat(row: dict[str, Any]) -> Chat:
+    variables = {key: value for key, value in row.get("variables", {}).items() if key not in _OWN_ARGUMENTS}
+    return Chat(row["messages"], {"tools": row["tools"]} | variables)
+
+
+def _texts(model: Model, rows: Sequence[list[Any]], path: str) -> list[str]:
+    chats = [_chat(row) for _, row in rows if "messages" in row]
+    if chats and not model.tokenizer.chat_templates:
+        raise InputError(
+            f"{path} holds chats, and {model.source.id} has no chat template. "
+            "Give plain text, or name a column with --text-column."
+        )
+    rendered, texts = model.tokenizer.render_chats(chats), []
+    for place, row in rows:
+        try:
+            texts.append(row["text"] + "\n\n" if "text" in row else next(rendered))
+        except ValueError as error:
+            raise InputError(
+                f"{path}, {place}: the chat template refuses it ({error}). Correct or remove it."
+            ) from None
+    return texts
+
+
+def _parts(row: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """What each part of a chat is called, and text that its rendering should hold."""
+    for tool in row["tools"] or ():
+        if isinstance(function := tool["function"], dict):
+            yield "tools", str(function.get("name", ""))
+    for document in row.get("variables", {}).get("documents", ()):
+        yield "documents", str(document.get("text", "") if isinstance(document, dict) else document)
+    for message in row["messages"]:
+        yield f"{message['role']} turns", message["content"]
+        yield "reasoning", message.get("reasoning_content", "")
+        yield "speakers' names", message.get("name", "") if message["role"] != "tool" else ""
+        yield from (("tool calls", call["function"]["name"]) for call in message.get("tool_calls", ()))
+
+
+def _left_out(row: dict[str, Any], text: str) -> set[str]:
+    """A template may escape or trim what it keeps, so one plain word of each part is looked for."""
+    longest = ((part, max(_WORD.findall(said[:2000]), key=len, default="")) for part, said in _parts(row))
+    return {part for part, word in longest if word not in text}
+
+
+def render_file(inputs: Inputs, model: Model, path: str, tokens: int, *, spread: bool) -> Rendered:
+    """Of many rows, only enough for `tokens` are rendered: evenly spaced if `spread`, else the first."""
+    file = inputs.request.texts[path]
+    content = inputs.contents[file.content]
+    if not file.has_rows:
+        return Rendered(content, False)
+    lines = content.split(b"\n")[:-1]
+    # Templates may leave out much of a row, such as its tools.
+    sample = _texts(model, list(map(json.loads, lines[:_SAMPLED_ROWS])), path)
+    typical = sum(map(len, sample)) / max(len(sample), 1)
+    count = min(len(lines), 1 + int(tokens * CHARACTERS_PER_TOKEN / max(typical, 1)))
+    step = len(lines) / max(count, 1) if spread else 1
+    rows = [json.loads(lines[int(number * step)]) for number in range(count)]
+    texts = sample if count == len(lines) == len(sample) else _texts(model, rows, path)
+    lost = [_left_out(row, text) for (_, row), text in zip(rows, texts, strict=True) if "messages" in row]
+    warning = None
+    if parts := sorted(set().union(*lost)):
+        share = f"{sum(map(bool, lost)):,} of the {len(lost):,} chats taken from {file.name}"
+        warning = f"The model's chat template leaves out {', '.join(parts)} in {share}."
+    return Rendered("".join(texts).encode(), bool(lost), warning)
