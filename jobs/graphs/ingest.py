@@ -9,7 +9,7 @@ from cluster.blobs import Span
 from cluster.documents import sha256_hex
 from cluster.errors import InputError
 from cluster.graph import Task
-from cluster.outputs import Ref
+from cluster.outputs import Output, Ref
 from cluster.packs import PACK_BYTES
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft, WeightsOf, weight_in
@@ -20,9 +20,11 @@ from workers.containers.safetensors.declarations import CompressedTensors
 from workers.model.specs import TensorSpec
 from workers.model.stacks import with_cuts
 from workers.sources.source import RemoteFile, WeightFile
+from workers.sources.tying import HeadDiffers
 from workers.stages.dequantize import Dequantize, FloatTensors
 from workers.stages.ingest import Attach, Ingest, IngestedFile
-from workers.tensors import StoredTensor, TensorEntry, stored_bytes
+from workers.stages.merge import Adapted, MergeAdapter
+from workers.tensors import StoredTensor, TensorEntry, TensorInfo, stored_bytes
 from workers.weights import Weights, WeightTable
 
 
@@ -68,6 +70,16 @@ def add_attachment(draft: Draft, file: RemoteFile) -> Ref:
     )
 
 
+def _add_floats(draft: Draft, output: Output, task: Task, made: list[TensorInfo]) -> None:
+    """What it makes takes the place of the source's tensors of those names."""
+    if not (found := draft.result(ref := draft.graph.add(output, task), FloatTensors)):
+        tensors = _stand_in_tensors(draft, ref.key, made)
+        found = FloatTensors(tensors=tensors, peaks=dict.fromkeys(tensors, 1.0))
+    _credit(draft, ref, found.tensors.values())
+    draft.tensors |= found.tensors
+    draft.peaks |= found.peaks
+
+
 def _add_dequantized(draft: Draft) -> None:
     model = draft.model
     container = Gguf() if model.header else CompressedTensors()  # Its reader takes ModelOpt and FP8 too.
@@ -75,7 +87,6 @@ def _add_dequantized(draft: Draft) -> None:
     for spec in [*model.tensors, *model.checkpoint.others]:
         if (name := model.source_name(spec)) in model.packed:
             by_block[spec.block][name] = spec
-    decoded = []
     for block, specs in by_block.items():
         shapes = {name: model.checkpoint.entries[spec.name].shape for name, spec in specs.items()}
         parts = {
@@ -83,23 +94,30 @@ def _add_dequantized(draft: Draft) -> None:
         }
         label = f"quantized tensors of {'no block' if block is None else f'block {block}'}"
         output = Dequantize(shapes=shapes, parts=parts, container=container)
-        ref = draft.graph.add(output, Task("ingest", label, needs.decoding(*specs.values())))
-        if not (found := draft.result(ref, FloatTensors)):
-            tensors = _stand_in_tensors(
-                draft, ref.key, ((name, "F32", shape) for name, shape in shapes.items())
-            )
-            found = FloatTensors(tensors=tensors, peaks=dict.fromkeys(tensors, 1.0))
-        _credit(draft, ref, found.tensors.values())
-        decoded.append(found)
-    for found in decoded:
-        draft.tensors |= found.tensors
-        draft.peaks |= found.peaks
+        task = Task("ingest", label, needs.decoding(*specs.values()))
+        _add_floats(draft, output, task, [(name, "F32", shape) for name, shape in shapes.items()])
+
+
+def _add_merged(draft: Draft) -> None:
+    """A tied head starts from the embeddings as they were, so every start is looked up first."""
+    model, by_block = draft.model, defaultdict[int | None, dict[str, Adapted]](dict)
+    blocks = {model.source_name(spec): spec.block for spec in model.tensors} if model.merges else {}
+    for name, merge in model.merges.items():
+        parts = {part: draft.tensors[entry.name] for part, entry in merge.parts.items()}
+        by_block[blocks.get(name)][name] = Adapted(parts=parts, scale=merge.scale, type=merge.type)
+    for block, tensors in by_block.items():
+        task = Task(
+            "ingest", f"adapter in {'no block' if block is None else f'block {block}'}", needs.COPYING
+        )
+        made = [(name, each.type, each.parts["start"].shape) for name, each in tensors.items()]
+        _add_floats(draft, MergeAdapter(tensors=tensors), task, made)
 
 
 def add_source(draft: Draft) -> list[IngestedFile]:
     model, checkpoint, files = draft.model, draft.model.checkpoint, []
     packed = (entry for parts in model.packed.values() for entry in parts.values())
     needed = [*checkpoint.entries.values(), *checkpoint.tied_copies.values(), *packed]
+    needed += [entry for merge in model.merges.values() for entry in merge.parts.values()]
     wanted = {entry.name for entry in needed}
     for file in model.source.weights:
         entries = with_cuts({entry.name: entry for entry in file.tensors}, checkpoint.cuts).values()
@@ -109,11 +127,15 @@ def add_source(draft: Draft) -> list[IngestedFile]:
     draft.next_phase()
     _add_dequantized(draft)
     draft.next_phase()
+    _add_merged(draft)
+    draft.next_phase()
     for name, copy in checkpoint.tied_copies.items():
         if draft.is_exact and not draft.tensors[copy.name].equals(draft.tensors[name]):
+            if not model.source.has_own_head:
+                raise HeadDiffers
             raise InputError(
-                f"config.json of {model.source.id} ties two tensors, but {copy.name} differs from {name}. "
-                "Set tie_word_embeddings to false, or remove that tensor."
+                f"{model.source.id} must tie two tensors, but {copy.name} differs from {name}. "
+                "Remove the one that is stale."
             )
     return files
 

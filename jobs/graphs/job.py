@@ -1,6 +1,6 @@
 """The whole graph of a job, stage by stage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cluster.cache import Cache
 from cluster.graph import Task
@@ -15,8 +15,9 @@ from jobs.graphs.targets import add_measured_mixes
 from jobs.graphs.tokens import Tokens, add_tokens
 from jobs.graphs.units import QuantizeTasks
 from jobs.planner.corpus import Corpus
-from jobs.planner.plan import Plan
+from jobs.planner.plan import Plan, make_plan
 from jobs.planner.variants import PlannedVariant
+from workers.sources.tying import HeadDiffers
 from workers.stages.ingest import IngestedFile
 
 
@@ -50,8 +51,16 @@ class JobGraph:
 
 @without_collecting()
 def draft_job(plan: Plan, cache: Cache, device: str) -> JobGraph:
+    """The draft's plan is another, if the source's tensors have shown that this one was wrong."""
     draft = Draft(plan, cache, device)
-    source_files = add_source(draft)
+    try:
+        source_files = add_source(draft)
+    except HeadDiffers:
+        request = plan.inputs.request
+        request = request.model_copy(
+            update={"source": request.source.model_copy(update={"has_own_head": True})}
+        )
+        return draft_job(make_plan(replace(plan.inputs, request=request)), cache, device)
     candidate_files, subjects = add_candidate(draft)
 
     calibration = {corpus: add_tokens(draft, corpus) for corpus in plan.calibrations}

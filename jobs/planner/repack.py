@@ -64,7 +64,9 @@ def _prefixes(inputs: Inputs, names: list[str]) -> dict[str, str]:
         if not any(name.startswith(old) for name in names):
             raise matches_nothing(f"--rename {old}", old, names, "It replaces the start of names.")
     flat = {old: new for old, new in FLAT_PREFIXES.items() if recipe.text_only and old not in prefixes}
-    return prefixes | flat
+    repeated = (re.match(r"((model\.)?language_model\.){2,}", name) for name in names if recipe.text_only)
+    longest_first = sorted({found[0] for found in repeated if found}, key=len, reverse=True)
+    return prefixes | dict.fromkeys(longest_first, "model.") | flat
 
 
 def _side_files(inputs: Inputs, config: dict[str, Any], renaming: _Renaming) -> dict[str, bytes]:
@@ -96,6 +98,10 @@ def plan_repack(inputs: Inputs) -> tuple[Model, Repack]:
     source, recipe = inputs.request.source, inputs.request.recipe
     if source.gguf_metadata:
         raise InputError(f"{source.id} is a GGUF. Only safetensors checkpoints are repacked.")
+    if source.adapter:
+        raise InputError(
+            f"{source.id} has an adapter, and a repack changes no tensor. To merge it, use `submit quantize`."
+        )
     if not (recipe.rename or recipe.text_only or recipe.drop_tensors):
         raise InputError("There is nothing to change. Pass --rename, --text-only or --drop-tensors.")
     if recipe.attach or recipe.mmproj:
@@ -127,7 +133,7 @@ def plan_repack(inputs: Inputs) -> tuple[Model, Repack]:
     if (
         declares_towers(config)
         and not recipe.text_only
-        and not any("language_model." in name for name in entries)
+        and not any(name.startswith(tuple(FLAT_PREFIXES)) for name in entries)
     ):
         warnings.append(
             "The config still declares a multimodal class, which may need nested names. See --text-only."

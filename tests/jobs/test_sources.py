@@ -14,19 +14,20 @@ from benchmarks import llama_cpp as judge
 from tests.support.checkpoints import decoded, folder_of
 from tests.support.models import CALIBRATION_TEXT, add_mtp, edit_json, edit_weights, make_model
 from tests.support.runs import gguf_bytes, gguf_field, gguf_tensors, manifest_of, process
+from workers.containers.gguf.header import pack_header
 from workers.containers.gguf.imatrix import parse_imatrix
 
 QUICK = {"eval_tokens": 0, "shard_windows": 8}
 
 
-def test_a_split_gguf_calibrates_to_the_same_tensors_and_a_projector_rides_along(model, quantize):
+def test_a_split_gguf_calibrates_to_the_same_tensors_and_a_projector_rides_along(model, quantize, tmp_path):
     first = quantize(model, "BF16", "Q4_K_M", split_size="1MB", **QUICK)
-    parts, projector = (
-        first.variants[0].files,
-        quantize(model, "F16", name="mmproj", **QUICK).variants[0].files[0],
-    )
+    parts, projector = first.variants[0].files, tmp_path / "mmproj-F16.gguf"
+    projector.write_bytes(pack_header({"general.architecture": "clip", "general.type": "mmproj"}, []))
+    with pytest.raises(jobs.InputError, match="is no projector: its architecture is llama"):
+        quantize(model, mmproj=parts[0])
     assert len(parts) > 2
-    second = quantize(parts[1], "Q4_K_M", mmproj=projector, **QUICK)
+    second = quantize(parts[1], "Q4_K_M", mmproj=str(projector), **QUICK)
     expected = {name: data for file in first.variants[1].files for name, data in gguf_bytes(file).items()}
     assert gguf_bytes(second.variants[0].files[0]) == expected
     assert gguf_field(second.variants[0].files[0], "general.file_type") == 15
@@ -77,6 +78,32 @@ def test_a_quantized_source_is_refused_unless_allowed_and_then_decoded_rightly(m
         ours = gguf_tensors(result.variants[0].files[0])["blk.1.ffn_down.weight"].data
         np.testing.assert_allclose(ours, decoded(folder_of(same_weights))[name], rtol=1e-6)
         assert manifest_of(result.release).source.is_quantized
+
+
+def test_block_fp8_has_partial_tiles_at_its_edges(quantize, tmp_path):
+    source, expected = make_model(tmp_path / "fp8", intermediate_size=320), {}
+
+    def to_blocks(weights):
+        for name in [name for name in weights if "mlp" in name]:
+            rows, columns = weights[name].shape
+            scales = torch.rand(-(-rows // 128), -(-columns // 128)) + 0.5
+            weights[name], weights[f"{name}_scale_inv"] = weights[name].to(torch.float8_e4m3fn), scales
+            expected[name] = weights[name].float() * scales.kron(torch.ones(128, 128))[:rows, :columns]
+
+    edit_weights(source, to_blocks)
+    edit_json(
+        source / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}
+    )
+    ours = gguf_tensors(quantize(source, "F32", allow_requantize=True, eval_tokens=0).variants[0].files[0])
+    for kind in ("up", "down"):
+        np.testing.assert_array_equal(
+            ours[f"blk.1.ffn_{kind}.weight"].data, expected[f"model.layers.1.mlp.{kind}_proj.weight"]
+        )
+    edit_json(
+        source / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [112, 128]}
+    )
+    with pytest.raises(jobs.InputError, match="cannot decode this kind"):
+        quantize(source, "F32", allow_requantize=True)
 
 
 @pytest.mark.parametrize(

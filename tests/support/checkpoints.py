@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from cluster.blobs import Blob, Span
@@ -57,6 +58,15 @@ def decoded(folder, prefix=""):
         for name in names
         if name.startswith(prefix) and not name.endswith((*WEIGHT_PARTS[1:], *INPUT_PARTS))
     }
+
+
+def load_gguf(gguf, safetensors):
+    """transformers' own reading of a GGUF variant, under the config of a safetensors one."""
+    config, file = transformers.AutoConfig.from_pretrained(folder_of(safetensors)), Path(gguf.files[0])
+    del config.quantization_config
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        file.parent, gguf_file=file.name, config=config, dtype=torch.float32
+    )
 
 
 def omni_model(folder):

@@ -52,6 +52,14 @@ def renamed(name: str, prefixes: dict[str, str]) -> str:
     return name if old is None else prefixes[old] + name.removeprefix(old)
 
 
+def unnested(name: str) -> str:
+    """Some trainers add the language model's prefix again at each save, and to the tower too."""
+    if not name.startswith("model.language_model."):
+        return name
+    rest = re.sub(r"^((model\.)?language_model\.)+", "", name)
+    return f"model.{rest}" if rest.startswith("visual.") else f"model.language_model.{rest}"
+
+
 def _fused(module: str) -> str:
     parent, dot, last = module.rpartition(".")
     return parent + dot + _FUSED_INTO.get(last, last)
@@ -68,12 +76,15 @@ def _number_after(pattern: str, name: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def role_from_name(name: str, shape: tuple[int, ...]) -> Role:
+    if len(shape) == 2 and name.endswith(".weight") and all(shape):
+        return next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), Role.MATRIX)
+    return Role.VECTOR
+
+
 def spec_from_name(entry: TensorEntry) -> TensorSpec:
     """For a safetensors checkpoint. The name is kept whole."""
-    name = entry.name
-    role = Role.VECTOR
-    if len(entry.shape) == 2 and name.endswith(".weight") and all(entry.shape):
-        role = next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), Role.MATRIX)
+    name, role = entry.name, role_from_name(entry.name, entry.shape)
     part = next((part for part, pattern in _PARTS.items() if re.search(pattern, name)), None)
     block = _number_after("", name) if part in IN_BLOCKS else None
     if role == Role.MATRIX and block is None:

@@ -7,6 +7,8 @@ from cluster.errors import InputError
 from workers.model.specs import TensorSpec
 from workers.tensors import TensorEntry
 
+NOT_IN_CONFIG = "its config has no place for it, so transformers ignores it"
+
 
 @dataclass(frozen=True)
 class Checkpoint:

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from cluster.errors import InputError
 from workers.model import library
-from workers.model.by_name import FLAT_PREFIXES, renamed, spec_from_name
-from workers.model.checkpoint import Checkpoint, check_complete, check_shapes, no_place_for
+from workers.model.by_name import FLAT_PREFIXES, renamed, spec_from_name, unnested
+from workers.model.checkpoint import NOT_IN_CONFIG, Checkpoint, check_complete, check_shapes, no_place_for
+from workers.model.config import has_tower_settings
 from workers.model.description import Description
 from workers.model.experts import saved_experts
 from workers.model.network import Unstreamable
@@ -18,6 +20,7 @@ from workers.model.stacks import cut_apart, cuts_by_shape, with_cuts
 from workers.tensors import TensorEntry
 
 _BUFFERS = r"rotary_emb\.inv_freq$|\.position_ids$|\.(attn|attention)\.(masked_)?bias$"
+_TRAINERS_HEADS = r"(v_head|value_head|score|classifier)\."
 _ON_WHOLE_ROWS = {"Chunk", "Split", "Concatenate", "Interleave", "PermuteForRope"}
 
 
@@ -35,7 +38,8 @@ class _Matching:
     def _destination(self, name: str) -> tuple[str, library.Destination | None]:
         """People save a language model under flat or nested names, whatever its config declares."""
         nested = module_of(self._description.network.blocks) + "."
-        for spelling in (name, renamed(name, FLAT_PREFIXES), renamed(name, {"model.": nested})):
+        once = unnested(name)
+        for spelling in (name, once, renamed(once, FLAT_PREFIXES), renamed(name, {"model.": nested})):
             if to := self._skeleton.loading.destination(spelling):
                 return spelling, to
         return name, None
@@ -60,7 +64,9 @@ class _Matching:
             if library.is_transposed(self._skeleton.module(module_of(name))) and len(entry.shape) == 2:
                 self.found.cuts[entry.name] = (entry,) = cut_apart(entry, [entry.name], is_transposed=True)
             # A checkpoint of the base model alone lacks its prefix, and runtimes want it.
-            self._hold(name, entry, name if name.endswith(f".{spelling}") else spelling)
+            # They also want tied embeddings under their own name, though only the head was saved.
+            is_respelled = name.endswith(f".{spelling}") or (to and to.name != name)
+            self._hold(name, entry, name if is_respelled else spelling)
 
     def _hold(self, name: str, entry: TensorEntry, spelling: str) -> None:
         if (other := self.found.entries.setdefault(name, entry)) is entry:
@@ -93,8 +99,8 @@ class _Matching:
         check_shapes(((*held[name], specs[name].shape) for name in held), self._model)
         return [*(specs[name] for name in specs if name in plain), *map(self._converted_spec, self.converted)]
 
-    def other(self, entry: TensorEntry, saved_blocks: set[str]) -> TensorSpec:
-        """A tensor that the language model does not hold."""
+    def other(self, entry: TensorEntry, saved_blocks: set[str], may_have_towers: bool) -> TensorSpec | None:
+        """A tensor that the language model does not hold. None if transformers would warn, and ignore it."""
         spec, config = spec_from_name(entry), self._description.config
         part: Part | None = spec.part if spec.part in (Part.TOWER, Part.PREDICTION) else Part.OUTSIDE
         if self._description.has_towers and self._skeleton.loading.destination(entry.name):
@@ -103,12 +109,19 @@ class _Matching:
             is_beyond = int(found[2]) >= self._description.network.block_count
             is_expected = library.is_left_out_on_loading(self._skeleton.model, entry.name)
             if not (is_expected or (is_beyond and getattr(config, "num_nextn_predict_layers", False))):
-                raise no_place_for([entry.name], self._model, config.model_type)
+                return None
             part = Part.PREDICTION if is_beyond else Part.UNUSED
+        elif part == Part.OUTSIDE and not self._skeleton.loading.destination(entry.name):
+            # Towers are built without their settings, so a checkpoint's may have more than ours.
+            is_expected = library.is_left_out_on_loading(self._skeleton.model, entry.name)
+            if not (is_expected or may_have_towers) or re.match(_TRAINERS_HEADS, entry.name):
+                return None
         return replace(spec, block=None, part=part)
 
 
-def match_safetensors(entries: Mapping[str, TensorEntry], description: Description, model: str) -> Checkpoint:
+def match_safetensors(
+    entries: Mapping[str, TensorEntry], description: Description, model: str, config: dict[str, Any]
+) -> Checkpoint:
     matching = _Matching(description, model)
     # The head goes last, so that of two tied tensors it is the one that is taken for a copy.
     for name in sorted(entries, key=lambda name: "head" in name):
@@ -116,6 +129,15 @@ def match_safetensors(entries: Mapping[str, TensorEntry], description: Descripti
     found, tensors = matching.found, matching.tensors()
     saved_blocks = {_before_block(found.entries[s.name].name) for s in tensors if s.block is not None}
     left = with_cuts(matching.left, cuts := cuts_by_shape(matching.left))
-    others = [matching.other(entry, saved_blocks) for entry in left.values()]
-    everything = found.entries | left
-    return replace(found, tensors=tensors, entries=everything, others=others, cuts=found.cuts | cuts)
+    may_have_towers = has_tower_settings(config)
+    specs = {name: matching.other(entry, saved_blocks, may_have_towers) for name, entry in left.items()}
+    if (ignored := [name for name, spec in specs.items() if spec is None]) and "auto_map" in config:
+        raise no_place_for(ignored, model, description.config.model_type)
+    return replace(
+        found,
+        tensors=tensors,
+        entries=found.entries | {name: entry for name, entry in left.items() if specs[name]},
+        others=list(filter(None, specs.values())),
+        cuts=found.cuts | cuts,
+        dropped=found.dropped | dict.fromkeys(ignored, NOT_IN_CONFIG),
+    )

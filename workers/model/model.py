@@ -12,6 +12,7 @@ from workers.containers.gguf.transforms import Transform
 from workers.model.checkpoint import Checkpoint
 from workers.model.network import Network, Unsupported
 from workers.model.specs import Fold, Role, TensorSpec, input_groups, parameters
+from workers.sources.adapter import Merge
 from workers.sources.source import Source
 from workers.tensors import FLOAT_TYPES, TensorEntry
 from workers.tokenizer import SourceTokenizer
@@ -31,6 +32,8 @@ class Model:
     config: dict[str, Any] = field(default_factory=dict)  # As it was saved.
     header: GgufHeader | None = None  # Of a GGUF source.
     source_transforms: Mapping[str, Transform] = field(default_factory=dict)  # What that GGUF did to tensors.
+    merges: Mapping[str, Merge] = field(default_factory=dict)  # What an adapter does, by the source's names.
+    warnings: tuple[str, ...] = ()
     # If we can run the model, these two; or else why not.
     runnable: tuple["Description", SourceTokenizer] | Unsupported = field(default_factory=Unsupported)
 

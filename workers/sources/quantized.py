@@ -47,12 +47,17 @@ def _is_decodable(declared: Any) -> bool:
     if not isinstance(declared, dict) or declared.get("transform_config") or declared.get("sparsity_config"):
         return False
     if declared.get("quant_method") != "compressed-tensors":
-        return str(declared.get("quant_method")).startswith(("modelopt", "fp8"))
+        has_usual_blocks = declared.get("weight_block_size") in (None, [128, 128])
+        return has_usual_blocks and str(declared.get("quant_method")).startswith(("modelopt", "fp8"))
     try:
-        kinds = {(g["weights"]["type"], g["weights"]["num_bits"]) for g in declared["config_groups"].values()}
+        schemes = [group["weights"] for group in declared["config_groups"].values()]
+        kinds = {(scheme["type"], scheme["num_bits"]) for scheme in schemes}
     except (KeyError, TypeError, AttributeError):
         return False
-    return kinds <= {("int", 4), ("float", 4), ("float", 8)}
+    has_usual_blocks = all(
+        scheme.get("block_structure") in (None, [128, 128], "128x128") for scheme in schemes
+    )
+    return has_usual_blocks and kinds <= {("int", 4), ("float", 4), ("float", 8)}
 
 
 def unpack_safetensors(

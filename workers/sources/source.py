@@ -25,6 +25,13 @@ class WeightFile(RemoteFile):
     tensors: tuple[TensorEntry, ...]
 
 
+class Adapter(Value):
+    """A LoRA adapter. Its tensors are in the last of the source's weights files."""
+
+    config: Blob
+    base: str | None  # With its revision, if it has one. None if the weights lay beside the adapter.
+
+
 class Source(Value):
     kind: Literal["hub", "folder", "s3"]
     id: str  # The Hub id, or the last part of the path.
@@ -34,3 +41,5 @@ class Source(Value):
     unused_files: tuple[str, ...]
     gguf_metadata: Blob | None = None  # Set for a GGUF source: its header, less the tensors.
     license: str | None = None
+    adapter: Adapter | None = None
+    has_own_head: bool = False  # Set if a saved head was seen to differ from the embeddings.

@@ -1,6 +1,9 @@
 """Decodes the tensors of an already quantized source, so that later stages see only floats."""
 
+from collections.abc import Iterable, Iterator, Mapping
+
 import numpy as np
+from gguf import GGMLQuantizationType, quantize
 from pydantic import SerializeAsAny
 
 from cluster.documents import Value
@@ -8,12 +11,33 @@ from cluster.errors import InputError
 from cluster.outputs import Context, Output
 from cluster.packs import Packer
 from workers.containers.base import Container
-from workers.tensors import StoredTensor
+from workers.tensors import StoredTensor, decode
 
 
 class FloatTensors(Value):
     tensors: dict[str, StoredTensor]
     peaks: dict[str, float]
+
+
+def store_floats(
+    tensors: Mapping[str, tuple[str, tuple[int, ...], Iterable[np.ndarray]]], context: Context, when: str
+) -> FloatTensors:
+    """Each is given as its type, its shape, and its pieces in float32."""
+    places, peaks = {name: list[int]() for name in tensors}, dict.fromkeys(tensors, 0.0)
+    with Packer(context.blobs) as packer, np.errstate(all="ignore"):
+        for name, (kind, _, pieces) in tensors.items():
+            for rows in pieces:
+                data = quantize(rows, GGMLQuantizationType[kind]).tobytes()
+                if not np.isfinite(peak := np.abs(decode(data, kind, rows.shape[-1])).max()):
+                    raise InputError(f"{name} has infinite or NaN values {when}. Copy the model again.")
+                peaks[name] = max(peaks[name], float(peak))
+                places[name].append(packer.add(data))
+        spans = packer.finish()
+    stored = {
+        name: StoredTensor(type=kind, shape=shape, pieces=tuple(spans[at] for at in places[name]))
+        for name, (kind, shape, _) in tensors.items()
+    }
+    return FloatTensors(tensors=stored, peaks=peaks)
 
 
 class Dequantize(Output):
@@ -24,17 +48,8 @@ class Dequantize(Output):
     container: SerializeAsAny[Container]
 
     def make(self, context: Context) -> FloatTensors:
-        places, peaks = {name: list[int]() for name in self.shapes}, dict.fromkeys(self.shapes, 0.0)
-        with Packer(context.blobs) as packer:
-            for name in self.shapes:
-                for rows in self.container.decode(self.parts, name, context):
-                    if not np.isfinite(rows).all():
-                        raise InputError(f"{name} decodes to infinite or NaN values. Copy the model again.")
-                    peaks[name] = max(peaks[name], float(np.abs(rows).max()))
-                    places[name].append(packer.add(rows.tobytes()))
-            spans = packer.finish()
-        tensors = {
-            name: StoredTensor(type="F32", shape=shape, pieces=tuple(spans[at] for at in places[name]))
-            for name, shape in self.shapes.items()
-        }
-        return FloatTensors(tensors=tensors, peaks=peaks)
+        def pieces(name: str) -> Iterator[np.ndarray]:  # A generator, so that one matrix is held at a time.
+            yield from self.container.decode(self.parts, name, context)
+
+        tensors = {name: ("F32", shape, pieces(name)) for name, shape in self.shapes.items()}
+        return store_floats(tensors, context, "once it is decoded")

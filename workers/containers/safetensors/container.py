@@ -14,7 +14,7 @@ from workers.containers.safetensors.folder import carried_files, entry_size, ind
 from workers.containers.safetensors.header import read_safetensors_header
 from workers.containers.safetensors.packed import packed_parts, unpack
 from workers.containers.safetensors.text_only import PROCESSOR_FILES, declares_towers, text_only_config
-from workers.model.by_name import FLAT_PREFIXES, renamed
+from workers.model.by_name import FLAT_PREFIXES, renamed, unnested
 from workers.model.model import Model
 from workers.model.specs import Part
 from workers.tensors import ELEMENT_BYTES, ReadRange, StoredTensor, TensorEntry, into_parts, piece_rows
@@ -77,7 +77,7 @@ class Safetensors(Container):
         spellings = {} if is_partly_built else model.checkpoint.spellings
         slots: dict[str, Slot] = {}
         for spec in (spec for spec in everything if keeps_towers or spec.part != Part.TOWER):
-            name = spellings.get(saved := model.source_name(spec), saved)
+            name = unnested(spellings.get(saved := model.source_name(spec), saved))
             slot = Slot(spec, renamed(name, FLAT_PREFIXES) if is_flat else name)
             if (other := slots.setdefault(slot.name, slot)) is not slot:
                 raise InputError(

@@ -37,6 +37,11 @@ def _e4m3_values() -> np.ndarray:
 _E4M3 = _e4m3_values()
 
 
+def _is_in_blocks(kind: str, shape: tuple[int, ...], tiles: tuple[int, ...]) -> bool:
+    """The last tile in each direction may be partial."""
+    return kind == "F8_E4M3" and tiles == tuple(-(-size // _FP8_BLOCK) for size in shape)
+
+
 def unpacked_shape(parts: Mapping[str, TensorEntry]) -> tuple[int, int] | None:
     """The matrix that a module's tensors stand for, or None if they are not in a form that is read here."""
     codes = parts.get("weight_packed") or parts.get("weight")
@@ -49,6 +54,7 @@ def unpacked_shape(parts: Mapping[str, TensorEntry]) -> tuple[int, int] | None:
     rows, columns = codes.shape[0], codes.shape[1] * per_item
     down, across = (*scales.shape, 1, 1)[:2]
     fits = rows % down == 0 and columns % across == 0 and (down in (1, rows) or rows == down * _FP8_BLOCK)
+    fits = fits or _is_in_blocks(codes.type, (rows, columns), (down, across))
     if points := parts.get("weight_zero_point"):
         fits = fits and points.type == codes.type == "I32" and points.shape == (-(-rows // 8), across)
     return (rows, columns) if fits else None
@@ -85,12 +91,18 @@ def unpack(
         by_row = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, across, 8).swapaxes(1, 2)
         zero_points = _INT4[by_row.reshape(-1, across)[:down]]
     points = {"F8_E4M3": _E4M3, "U8": _E2M1}.get(stored.type, _INT4)
-    return decode_fields(_bytes(stored, context), points, scales, zero_points, device or torch.device("cpu"))
+    codes, device = _bytes(stored, context), device or torch.device("cpu")
+    if not _is_in_blocks(stored.type, codes.shape, scales.shape):
+        return decode_fields(codes, points, scales, zero_points, device)
+    whole_tiles = np.pad(codes, [(0, -size % _FP8_BLOCK) for size in codes.shape])
+    return decode_fields(whole_tiles, points, scales, None, device)[
+        : len(codes), : codes.shape[1]
+    ].contiguous()
 
 
 def packed_parts(tensors: Mapping[str, StoredTensor], name: str) -> dict[str, StoredTensor] | None:
     """The tensors that stand for `name` in a checkpoint, if it is quantized."""
     start = name.removesuffix("weight")
-    if start == name or f"{start}weight_scale" not in tensors:
+    if start == name or not (f"{start}weight_scale" in tensors or f"{start}weight_scale_inv" in tensors):
         return None
     return {part: tensors[start + part] for part in WEIGHT_PARTS if start + part in tensors}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cluster.errors import InputError
-from workers.model.config import TOWER_CONFIGS, language_config
+from workers.model.config import TOWER_CONFIGS, has_tower_settings, language_config
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _SHARED_KEYS = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id", "quantization_config")
@@ -12,10 +12,6 @@ _SHARED_KEYS = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_tok
 def _declared_class(config: dict[str, Any]) -> str:
     classes = config.get("architectures")
     return str(classes[0]) if isinstance(classes, list) and classes else ""
-
-
-def has_tower_settings(config: dict[str, Any]) -> bool:
-    return any(config.get(key) for key in ("text_config", *TOWER_CONFIGS))
 
 
 def declares_towers(config: dict[str, Any]) -> bool:
