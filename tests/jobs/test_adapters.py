@@ -24,7 +24,7 @@ def load(folder, dtype="auto"):
 
 def logits(model):
     with torch.no_grad():
-        return model.float().eval()(TOKENS).logits
+        return torch.nn.Module.float(model).eval()(TOKENS).logits
 
 
 def train(base, folder, tokens=None, **settings):

@@ -54,7 +54,7 @@ def test_a_config_that_contradicts_its_tensors(model, quantize, case):
     settings, change, warning = CASES[case]
     edit_json(model / "config.json", **settings)
     edit_weights(model, change)
-    result = quantize(model, "FP8_DYNAMIC", "F32", **DATA_FREE)
+    result = quantize(model, "FP8_DYNAMIC", "F32", calibration=None, **DATA_FREE)
     folder = folder_of(result.variants[0])
     expected, found = logits(model)
     torch.testing.assert_close(load_gguf(*result.variants[::-1])(TOKENS).logits, expected)

@@ -27,8 +27,8 @@ def cut(path, rng):
 def garble(path, rng):
     """In a document, one digit, which leaves it valid JSON."""
     data = bytearray(path.read_bytes())
-    digits = [found.start() for found in re.finditer(rb"[1-8]", data[:100_000])]
-    data[rng.choice(digits) if path.suffix == ".json" else rng.randrange(len(data))] ^= 1
+    digits = [found.start() for found in re.finditer(rb"[1-8]", data)] if path.suffix == ".json" else []
+    data[rng.choice(digits or range(len(data)))] ^= 1
     path.write_bytes(data)
 
 
