@@ -1,5 +1,6 @@
 """Runs templates, patterns and unpacking, whose cost a user's input decides, where they can be stopped."""
 
+import gc
 import os
 import signal
 import time
@@ -15,7 +16,7 @@ import psutil
 from cluster.sizes import format_size
 
 T = TypeVar("T")
-MAX_CPU_SECONDS = 2
+MAX_CPU_SECONDS = 1
 MAX_MEMORY = 2**29  # Beyond what this process holds.
 _LOOK_SECONDS = 0.02
 _STUCK_SECONDS = 120  # A process that waits uses no CPU time.
@@ -26,6 +27,7 @@ class OverLimit(ValueError):
 
 
 def _produce(items: Iterable[object], pipe: Connection) -> NoReturn:
+    gc.freeze()  # Searching the parent's objects for garbage would use up the time.
     try:
         for item in items:
             pipe.send((False, item))
@@ -69,7 +71,7 @@ def bounded(
                     if child.memory_info().rss - held > memory:
                         raise too_large
                     if sum(child.cpu_times()[:2]) > seconds or looked - heard > _STUCK_SECONDS:
-                        raise OverLimit(f"takes more than the limit of {seconds:.0f} seconds of CPU time")
+                        raise OverLimit(f"takes more than the limit of {seconds:.0f} s of CPU time")
     except EOFError:  # The system killed it, or a library aborted when it could not allocate.
         raise too_large from None
     finally:

@@ -13,7 +13,7 @@ from workers.containers.gguf.header import parse_gguf
 from workers.data.text import parse_json_object
 from workers.model.by_name import spec_from_gguf_name, specs_from_names
 from workers.model.checkpoint import NOT_IN_CONFIG, Checkpoint, some
-from workers.model.config import check_declared_sizes, language_config, with_settings
+from workers.model.config import check_declared_sizes, check_experts_in_all, language_config, with_settings
 from workers.model.model import Model
 from workers.model.network import Unsupported
 from workers.model.specs import Role
@@ -106,6 +106,7 @@ def _described(model: Model, entries: Mapping[str, TensorEntry]) -> Model:
 
 def _from_safetensors(inputs: Inputs, entries: Mapping[str, TensorEntry]) -> Model:
     source, config = inputs.request.source, read_config(inputs)
+    check_experts_in_all(config, source.id)
     declared = config.get("quantization_config") or language_config(config).get("quantization_config")
     if not declared and "hf_quant_config.json" in source.side_files:
         declared = {"quant_method": "modelopt"}

@@ -9,7 +9,7 @@ from cluster.errors import InputError
 from cluster.memory import release_free_memory, without_collecting
 from jobs.planner.candidate import check_candidate
 from jobs.planner.corpus import Corpus, plan_corpus
-from jobs.planner.model import read_model
+from jobs.planner.model import entries_by_name, read_model
 from jobs.planner.repack import Repack, plan_repack
 from jobs.planner.request import DataFile, Inputs
 from jobs.planner.solvers import VariantPlanner
@@ -184,6 +184,11 @@ def make_plan(inputs: Inputs) -> Plan:
             "`rename` is for `submit repack`. To flatten a multimodal model's names, pass --text-only."
         )
     check_flags(recipe.vllm.serve_flags if recipe.vllm else ())
+    # Most endless patterns are so on any name, and need not wait for the model to be built.
+    some_names = list(entries_by_name(request.source))[:8]
+    search_all(
+        [rule.pattern for variant in recipe.variants for rule in recipe.settled(variant).rules], some_names
+    )
     model = read_model(inputs)
     variants = _plan_variants(inputs, model) if request.kind == "quantize" else []
     calibrations = list(dict.fromkeys(v.statistics for v in variants if isinstance(v.statistics, Corpus)))

@@ -37,7 +37,7 @@ def search_all(patterns: Sequence[re.Pattern[str]], names: Collection[str]) -> l
     """The names that each pattern is found in. A pattern that backtracks without end is refused."""
     found: list[list[str]] = []
     searches = (list(filter(pattern.search, names)) for pattern in patterns)
-    seconds = _SECONDS_FOR_EACH_NAME * len(names)
+    seconds = _SECONDS_FOR_EACH_NAME * max(len(names), 100)
     try:
         for matched in bounded(searches, seconds, extra_seconds=seconds) if patterns else ():
             found.append(matched)

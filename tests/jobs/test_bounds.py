@@ -45,13 +45,13 @@ def refusal(tmp_path, monkeypatch):
     ("flag", "value"), [("--drop-tensors", r"^(\w+\.?)+mtp"), ("--tensor-type", "(.*.*)*x=Q8_0")]
 )
 def test_a_pattern(tiny_llama, refusal, flag, value):
-    assert f"{value.partition('=')[0]} takes more than the limit of 2 seconds" in refusal(
+    assert f"{value.partition('=')[0]} takes more than the limit of 1 s of CPU time" in refusal(
         tiny_llama, flag, value
     )
 
 
 TEMPLATES = {
-    "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}": "2 seconds",
+    "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}": "1 s of CPU time",
     '{{ "ab " * 100000000 }}': "",
     "{% set n = namespace(s='ab') %}{% for _ in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}": "",
     "{{ 'x'.center(2000000) }}": "1.0 MiB to a chat",

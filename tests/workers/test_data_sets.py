@@ -202,6 +202,7 @@ TABLES = {
     "gaps.csv.gz": gzip.compress(
         as_csv([[], [" Instruction", "INPUT", "Output ", ""], ALPACA[1], ["", "", ""], ALPACA[2]]).encode()
     ),
+    "spaced.csv": 'instruction, input, output\n"Say ""é"";\nthen, stop", , a\tb\nAdd., "1, 2", 3\n',
     "joined.csv": as_csv([*ALPACA[:2], *ALPACA[::2]]),
     "book.xlsx": as_excel(one=ALPACA[:2], two=ALPACA[::2], blank=[]),
 }
@@ -219,6 +220,10 @@ def test_what_stands_around_a_table_is_named(read):
         ASKED,
         ["Not used in a.xlsx: the sheet notes."],
     )
+
+
+def test_one_column_has_no_separator(read):
+    assert read("a.csv", 'Text\na, b; c\n"d\ne"\n') == ([{"text": "a, b; c"}, {"text": "d\ne"}], [])
 
 
 def test_any_cells_come_back_from_a_table(read):

@@ -25,7 +25,7 @@ MAX_VALUES = 2**24
 MAX_UNPACKED_BYTES = 2**30
 MAX_WORKBOOK_BYTES = 2**26  # Unpacked.
 _LINES_ABOVE_A_HEADER = 20
-_SEPARATORS = ",;\t|"
+_SEPARATORS = "\0,;\t|"  # No text holds the first, so under a header of one column it parts nothing.
 _COLUMN_NAME = re.compile(r"[^\W\d][\w.-]{0,30}( \w{1,20})?")
 _NOT_SPACE = re.compile(r"\S")
 
@@ -101,7 +101,7 @@ def parquet_rows(data: bytes, uri: str, text_column: str | None, unused: set[str
 
         # Rows may share one string, so nothing in the file says how large they are.
         sizes = map(_size_of, batches())
-        for batch_size in bounded(sizes, 0.05, MAX_UNPACKED_BYTES, extra_seconds=3):
+        for batch_size in bounded(sizes, 0.05, MAX_UNPACKED_BYTES, extra_seconds=4):
             if (size := size + batch_size) > MAX_UNPACKED_BYTES:
                 raise over_limit(uri, format_size(MAX_UNPACKED_BYTES))
         rows = (row for batch in batches() for row in batch)
@@ -137,10 +137,10 @@ def _under_header(rows: Iterator[tuple[str, list[str]]], above: int, uri: str, u
             yield place, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
 
 
-def _csv_cells(text: str, separator: str, uri: str) -> Iterator[tuple[str, list[str]]]:
+def _csv_cells(text: str, separator: str, is_spaced: bool, uri: str) -> Iterator[tuple[str, list[str]]]:
     csv.field_size_limit(MAX_TEXT_BYTES)
     lines = (found[0] for found in re.finditer(r".*\n|.+", text))
-    reader, first = csv.reader(lines, delimiter=separator, strict=True), 1
+    reader, first = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True), 1
     try:
         for cells in reader:
             yield f"line {first}", cells
@@ -157,12 +157,15 @@ def csv_rows(data: bytes, uri: str, text_column: str | None, unused: set[str]) -
     text = decode_text(data, uri)
     _check_values(uri, sum(map(text.count, _SEPARATORS + "\n")))
     lines = text[: 2**16].split("\n")[:_LINES_ABOVE_A_HEADER]
-    separators = "\t" + _SEPARATORS if ".tsv" in uri.lower()[-7:] else _SEPARATORS
-    tops = {each: [next(csv.reader([line], delimiter=each)) for line in lines] for each in separators}
+    tops = {
+        each: [next(csv.reader([line], delimiter=each, skipinitialspace=True)) for line in lines]
+        for each in _SEPARATORS
+    }
     found = {each: row for each, top in tops.items() if (row := _header_row(top, text_column)) is not None}
     if found:
         separator = max(found, key=lambda each: len(tops[each][found[each]]))
-        return _under_header(_csv_cells(text, separator, uri), found[separator], uri, unused)
+        is_spaced = f"{separator} " in lines[found[separator]]
+        return _under_header(_csv_cells(text, separator, is_spaced, uri), found[separator], uri, unused)
     rows = [[cell.strip() for cell in cells if cell.strip()] for top in tops.values() for cells in top[:5]]
     names = max((cells for cells in rows if all(map(_COLUMN_NAME.fullmatch, cells))), key=len, default=[])
     if names:
@@ -187,7 +190,7 @@ def excel_rows(data: bytes, uri: str, text_column: str | None, unused: set[str])
         size = sum(member.file_size for member in ZipFile(io.BytesIO(data)).infolist())
         if size > MAX_WORKBOOK_BYTES:
             raise OverLimit(f"gives more than the limit of {format_size(MAX_WORKBOOK_BYTES)}")
-        tables = dict(bounded(sheets(), extra_seconds=size / 2**20))
+        tables = dict(bounded(sheets(), extra_seconds=1 + size / 2**20))
     except OverLimit as error:
         raise InputError(f"Unpacking {uri} {error}. Save it as CSV in UTF-8.") from None
     except Exception as error:  # openpyxl lets the errors of its parsers through.

@@ -58,26 +58,25 @@ def _cleaned(value: Any, where: str, depth: int) -> Any:
     }
 
 
-def check_declared_sizes(config: dict[str, Any], shapes: Mapping[str, tuple[int, ...]], model: str) -> None:
-    """Building a model costs what its config declares, so first see that the weights could be its own."""
-    text = _cleaned(language_config(config), f"config.json of {model}", 0)
-    counts = {key: value for key, value in text.items() if type(value) is int}
-    blocks, experts = (
-        max(
-            (
-                count
-                for key, count in counts.items()
-                if re.fullmatch(_COUNTS, key) and ("expert" in key) == are
-            ),
-            default=1,
-        )
-        for are in (False, True)
-    )
-    if blocks * experts > MAX_EXPERTS_IN_ALL:
+def check_experts_in_all(config: dict[str, Any], model: str) -> None:
+    counts = {
+        key: value
+        for key, value in language_config(config).items()
+        if re.fullmatch(_COUNTS, key) and type(value) is int
+    }
+    blocks = max((count for key, count in counts.items() if "expert" not in key), default=1)
+    experts = max((count for key, count in counts.items() if "expert" in key), default=1)
+    if experts > 1 and blocks * experts > MAX_EXPERTS_IN_ALL:
         raise InputError(
             f"config.json of {model} declares {blocks:,} blocks of {experts:,} experts, "
             f"over the limit of {MAX_EXPERTS_IN_ALL:,} experts in all. Correct it."
         )
+
+
+def check_declared_sizes(config: dict[str, Any], shapes: Mapping[str, tuple[int, ...]], model: str) -> None:
+    """Building a model costs what its config declares, so first see that the weights could be its own."""
+    text = _cleaned(language_config(config), f"config.json of {model}", 0)
+    counts = {key: value for key, value in text.items() if type(value) is int}
     held = len({found[0] for name in shapes if (found := re.search(r"\.\d+\.", name))})
     longest = max((size for shape in shapes.values() for size in shape), default=0)
     limits = {key: _SLACK * max(longest, 2**12) for key in counts if re.fullmatch(_WIDTHS, key)}

@@ -12,7 +12,7 @@ from workers.containers.gguf.rope import ROPE_DIVISORS
 from workers.containers.gguf.tokenizer import tokenizer_of_gguf
 from workers.model.by_name import spec_from_gguf_name
 from workers.model.checkpoint import check_complete, check_shapes, some
-from workers.model.config import check_declared_sizes
+from workers.model.config import check_declared_sizes, check_experts_in_all
 from workers.model.model import Model
 from workers.model.network import Unsupported
 from workers.model.specs import Part, TensorSpec
@@ -43,6 +43,7 @@ def described_gguf(model: Model) -> Model:
     assert model.header is not None
     metadata, name, found = model.header.metadata, model.source.id, model.checkpoint.entries
     config = _config(metadata, found, name)
+    check_experts_in_all(config, name)
     check_declared_sizes(config, {key: entry.shape for key, entry in found.items()}, name)
     from workers.model.description import describe  # Slow to import, and of no use for an unknown family.
 
