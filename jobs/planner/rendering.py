@@ -12,7 +12,7 @@ from workers.stages.tokenize import CHARACTERS_PER_TOKEN
 from workers.tokenizer.chat import Chat
 
 _SAMPLED_ROWS = 16
-_WORD = re.compile("[A-Za-z0-9]+")
+_PHRASE = re.compile(r"\w(?:[\w ]{0,60}\w)?")
 # A row may set a template's variables, but not how transformers renders it.
 _OWN_ARGUMENTS = ("chat_template", "conversation", "messages", "tokenize", "return_assistant_tokens_mask")
 
@@ -61,9 +61,9 @@ def _parts(row: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _left_out(row: dict[str, Any], text: str) -> set[str]:
-    """A template may escape or trim what it keeps, so one plain word of each part is looked for."""
-    longest = ((part, max(_WORD.findall(said[:2000]), key=len, default="")) for part, said in _parts(row))
-    return {part for part, word in longest if word not in text}
+    """A template may escape or trim what it keeps, so one plain phrase of each part is looked for."""
+    longest = ((part, max(_PHRASE.findall(said[:2000]), key=len, default="")) for part, said in _parts(row))
+    return {part for part, phrase in longest if phrase not in text}
 
 
 def render_file(inputs: Inputs, model: Model, path: str, tokens: int, *, spread: bool) -> Rendered:

@@ -11,7 +11,7 @@ import transformers
 import jobs
 from cluster.store import open_store
 from tests.support.checkpoints import folder_of, load_gguf
-from tests.support.models import VOCABULARY, edit_json, make_model
+from tests.support.models import TEMPLATE, VOCABULARY, edit_json, make_model
 from tests.support.runs import DATA_FREE, cli_json, gguf_bytes, gguf_field, gguf_tensors, manifest_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -140,6 +140,14 @@ def test_its_own_template_counts_and_the_merged_model_is_what_is_measured(adapte
     assert gguf_field(tuned.variants[0].files[0], "tokenizer.chat_template") == "Tuned: {{ messages }}"
     ours, theirs = (manifest_of(each.release).variants[0].quality for each in (tuned, base))
     assert ours.kl_mean < 1e-6 and ours.source_perplexity != pytest.approx(theirs.source_perplexity, rel=0.01)
+
+
+def test_a_template_in_its_settings_outranks_the_bases_file(adapter, model, quantize):
+    (model / "chat_template.jinja").write_text("Base: {{ messages }}")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(model))
+    shutil.copy(model / "tokenizer_config.json", adapter)
+    (variant,) = quantize(adapter, "Q8_0", **DATA_FREE).variants
+    assert gguf_field(variant.files[0], "tokenizer.chat_template") == TEMPLATE
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,8 @@ def test_a_workbook(tiny_llama, refusal, tmp_path):
             "num_hidden_layers as 1,024, and for weights of this size the limit is 64",
         ),
         ({"hidden_size": 2**25}, "hidden_size as 33,554,432, and for weights of this size the limit is"),
-        ({"head_dim": 2**24}, "head_dim as 16,777,216"),
+        ({"head_dim": 16000}, "head_dim as 16,000, and for weights of this size the limit is 1,024"),
+        ({"max_position_embeddings": 2**40}, "cannot hold this model's qwen3moe.context_length"),
         ({"num_hidden_layers": 64, "num_experts": 1024}, "incomplete"),
     ],
 )

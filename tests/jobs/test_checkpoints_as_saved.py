@@ -15,7 +15,7 @@ from benchmarks.tiny_models import save_tiny_model
 from jobs.recipes.nightly import load_nightly
 from tests.support.checkpoints import folder_of, load_gguf, tensors_in
 from tests.support.models import edit_json, edit_weights, make_model
-from tests.support.runs import DATA_FREE, cli_json, gguf_bytes, gguf_tensors, manifest_of
+from tests.support.runs import DATA_FREE, cli_json, gguf_bytes, gguf_field, gguf_tensors, manifest_of
 
 TOKENS = torch.arange(0, 600, 20)[None]
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -104,7 +104,7 @@ def test_smolvlms_text_model_is_repacked_as_a_checkpoint_that_loads(tmp_path, mo
 def test_the_conversion_that_a_pickle_is_refused_with_works(model, quantize, tmp_path, monkeypatch):
     expected = gguf_bytes(quantize(model, "F32", **DATA_FREE).variants[0].files[0])
     torch.save(load_file(model / "model.safetensors"), model / "pytorch_model.bin")
-    (model / "model.safetensors").unlink()
+    (model / "model.safetensors").rename(model / "older.safetensors")  # transformers would not load it.
     with pytest.raises(jobs.InputError, match="Pickled") as refused:
         quantize(model)
     _, flag, script, *arguments = shlex.split(str(refused.value).splitlines()[-1])
@@ -112,6 +112,30 @@ def test_the_conversion_that_a_pickle_is_refused_with_works(model, quantize, tmp
     monkeypatch.setattr("sys.argv", [flag, *arguments])
     exec(script, {})
     assert gguf_bytes(quantize(tmp_path / arguments[1], "F32", **DATA_FREE).variants[0].files[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "cause"),
+    [
+        ("config.json", {"configuration_files": ["config.4.0.0.json"]}, "certain versions"),
+        ("tokenizer_config.json", {"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}, "certain versions"),
+        ("tokenizer_config.json", {"extra_ids": 10**9}, "extra_ids as 1,000,000,000, over the limit"),
+    ],
+)
+def test_settings_that_cannot_be_followed_are_refused(model, quantize, file, settings, cause):
+    edit_json(model / file, **settings)
+    with pytest.raises(jobs.InputError, match=cause):
+        quantize(model)
+
+
+def test_the_outer_stop_ids_of_a_multimodal_config_count(quantize, tmp_path):
+    (make_model(source := tmp_path / "vlm", "qwen3_5_text", tower=True) / "generation_config.json").unlink()
+    edit_json(source / "config.json", eos_token_id=[1, 632])
+    gguf, text = quantize(source, "Q8_0", "FP8_DYNAMIC", text_only=True, **DATA_FREE).variants
+    assert gguf_field(gguf.files[0], "tokenizer.ggml.eot_token_id") == 632
+    for folder in (source, folder_of(text)):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        assert transformers.GenerationConfig.from_model_config(config).eos_token_id == [1, 632]
 
 
 def test_a_snapshot_of_the_hubs_cache_is_named_after_its_repository(tiny_llama, tmp_path):

@@ -226,6 +226,44 @@ def test_one_column_has_no_separator(read):
     assert read("a.csv", 'Text\na, b; c\n"d\ne"\n') == ([{"text": "a, b; c"}, {"text": "d\ne"}], [])
 
 
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Nav: home | text | about",
+        "See:\n| Input | Output |\n| a | b |",
+        "id,question,answer",
+        "=== Heading ===",
+        "[1, 2]",
+    ],
+)
+def test_no_cell_is_taken_for_a_header_or_a_formula(read, said):
+    table, expected = [["text", "id"], [said, ""], ["a | b", ""]], [{"text": said}, {"text": "a | b"}]
+    assert read("a.csv", as_csv(table)) == read("a.xlsx", as_excel(a=table)) == (expected, [])
+
+
+def test_cells_as_other_programs_save_them(read):
+    assert read("a.tsv", 'text\tid\n"Stay," he said.\t\n"Go"\t\n')[0] == [
+        {"text": '"Stay," he said.'},
+        {"text": '"Go"'},
+    ]
+    assert read("a.xlsx", as_excel(a=[["text"], ["a_x000D_\nb"]]))[0] == [{"text": "a\nb"}]
+    asked, answered = (json.dumps([turn]) for turn in TURNS)
+    assert read("a.csv", as_csv([["prompt", "completion"], [asked, answered]]))[0] == [chat("Q", "A")]
+    assert read("a.csv", as_csv([["chat"], [json.dumps(TURNS)]]), "chat")[0] == [chat("Q", "A")]
+
+
+def test_a_null_is_an_empty_cell(read):
+    rows = [{"question": "Q", "answer": None, "id": 1}, {"question": None, "answer": None, "id": 2}]
+    assert read("a.jsonl", lines(rows))[0] == read("a.parquet", as_parquet(rows))[0] == [chat("Q")]
+    assert read("a.jsonl", lines([{"text": None, "id": 1}, {"text": "a"}]))[0] == [{"text": "a"}]
+
+
+def test_a_json_file_of_rows_is_not_taken_for_one_row(read):
+    rows, expected = [{"text": "a", "role": "prompter"}, {"text": "b"}], [{"text": "a"}, {"text": "b"}]
+    for document in (rows, {"prompt": "How these were made", "data": rows}):
+        assert read("a.json", json.dumps(document))[0] == expected
+
+
 def test_any_cells_come_back_from_a_table(read):
     rng = random.Random(0)
     for separator in ",;\t|":
@@ -238,12 +276,12 @@ def test_any_cells_come_back_from_a_table(read):
 
 def test_prose_that_is_called_a_table_is_still_read_as_text(tmp_path):
     (tmp_path / "a.csv").write_text(
-        prose := "It was a dark night, and the rain fell in torrents.\nThen it stopped."
+        prose := "It was a dark night, and the rain fell in torrents.\nFine\nThen it stopped."
     )
     found = read_data_set(str(tmp_path / "a.csv"), "file")
     assert (found.content.decode(), found.warnings) == (
         prose,
-        ["a.csv has no header, so it is read as plain text."],
+        ["a.csv is read as plain text. If it has a header, name a column with --text-column."],
     )
 
 
@@ -302,6 +340,54 @@ ROWS = {
     "Alpaca with its text": ({"instruction": "Q", "output": "A", "text": "### Q"}, chat("Q", "A"), "text"),
     "history": ({"query": "Q", "response": "A", "history": [["q", "a"]]}, chat("q", "a", "Q", "A"), ""),
     "preferences": ({"prompt": "Q", "chosen": TURNS, "rejected": "B"}, chat("Q", "A"), "rejected"),
+    "preferences after a system turn": (
+        {"prompt": "Q", "chosen": [SYSTEM, *TURNS]},
+        chat(SYSTEM, *TURNS),
+        "",
+    ),
+    "LLaMA-Factory's preferences": (
+        {"conversations": TURNS[:1], "chosen": {"from": "gpt", "value": "A"}},
+        chat("Q", "A"),
+        "",
+    ),
+    "OpenAI's preferences": (
+        {"input": {"messages": TURNS[:1]}, "preferred_output": TURNS[1:], "non_preferred_output": TURNS[1:]},
+        chat("Q", "A"),
+        "non_preferred_output",
+    ),
+    "OpenAI's responses": ({"body": {"instructions": "S", "input": "Q"}}, chat(SYSTEM, TURNS[0]), ""),
+    "Nemotron": ({"input": TURNS[:1], "output": "A", "reasoning": "off"}, chat("Q", "A"), "reasoning"),
+    "SQuAD": (
+        {"question": "Q", "context": "C", "answers": {"text": ["A", "B"], "answer_start": [1, 2]}},
+        chat("Q\n\nC", "A\n\nB"),
+        "content.answer_start",
+    ),
+    "BoolQ": ({"question": "Q", "answer": True}, chat("Q", "true"), ""),
+    "lists in step": ({"question": ["q", "Q"], "answer": ["a", "A"]}, chat("q", "a", "Q", "A"), ""),
+    "LIMA": ({"conversations": ["Q", "A"]}, chat("Q", "A"), ""),
+    "Capybara": ({"conversation": [{"input": "Q", "output": "A"}]}, chat("Q", "A"), ""),
+    "pandas' NaN": ({"instruction": "Q", "input": float("nan"), "output": "A"}, chat("Q", "A"), ""),
+    "labels beside text": (
+        {"text": "T", "query": "NO", "target": 0, "conversation": "c1", "body": {"a": 1}, "ID": 1, "id": 2},
+        {"text": "T"},
+        "body, conversation, id, query, target",
+    ),
+    "labels beside a chat": (
+        {"messages": TURNS, "documents": "some", "functions": "none"},
+        chat("Q", "A"),
+        "documents, functions",
+    ),
+    "Anthropic's thinking": (
+        {
+            "messages": [
+                TURNS[0],
+                TURNS[1]
+                | {"content": [{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}]},
+            ]
+        },
+        THOUGHT,
+        "",
+    ),
     "LMSYS": ({"conversation": TURNS}, chat("Q", "A"), ""),
     "a bare chat": (TURNS, chat("Q", "A"), ""),
     "a batch": (
@@ -351,13 +437,14 @@ def test_each_field_is_used_or_named(read, form):
     )
 
 
-def test_what_a_template_leaves_out_is_named(planned, model):
+@pytest.mark.parametrize("reasoning", ["They ask about Zürich", "让我想想"])
+def test_what_a_template_leaves_out_is_named(planned, model, reasoning):
     rows = [openai(city) for city in CITIES] + [THOUGHT | {"chat_template_kwargs": {"mood": "calm"}}]
     edit_json(
         model / "tokenizer_config.json",
         chat_template="{{ mood }}{{ messages | map(attribute='content') | join }}",
     )
-    plan = planned("a.jsonl", lines(rows).replace('"R"', '"Hmm"'))
+    plan = planned("a.jsonl", lines(rows).replace('"R"', f'"{reasoning}"'))
     assert plan.calibrations[0].texts[0].endswith(b"calmQA")
     assert (
         "leaves out reasoning, tool calls, tools in 13 of the 13 chats taken from a.jsonl" in plan.warnings[0]

@@ -18,6 +18,7 @@ _ROLES = {
 SPEAKER = ("role", "from", "speaker")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
 
 
 def field_name(key: object) -> str:
@@ -35,10 +36,11 @@ class Fields:
     def __init__(self, value: Any, what: str, unused: set[str], within: str = "") -> None:
         if not isinstance(value, Mapping):
             raise ValueError(f"{what} is not an object")
-        self.unused, self._within, self.left = unused, within, dict[str, Any]()
-        for key, item in value.items():
-            if item is not None and self.left.setdefault(field_name(key), item) is not item:
-                raise ValueError(f"{what} has {field_name(key)} twice")
+        self.unused, self._within, self.names = unused, within, list(map(field_name, value))
+        # pandas writes NaN, which equals nothing, for a missing value.
+        given = [(field_name(key), item) for key, item in value.items() if item is not None and item == item]
+        self.left: dict[str, Any] = dict(given)
+        self._twice = {name for name, item in given if self.left[name] is not item}
 
     def __enter__(self) -> "Fields":
         return self
@@ -49,11 +51,15 @@ class Fields:
     def has(self, *names: str) -> bool:
         return any(name in self.left for name in names)
 
+    def filled(self, *names: str) -> list[str]:
+        return [name for name in names if not is_empty(self.left.get(name))]
+
     def take(self, *names: str) -> Any:
         """The first of these that holds something, or else the first that is there."""
-        present = [name for name in names if name in self.left]
-        filled = [name for name in present if not is_empty(self.left[name])]
-        return self.left.pop((filled or present)[0]) if present else None
+        name = next((name for name in self.filled(*names) or names if name in self.left), "")
+        if name in self._twice:
+            raise ValueError(f"it has {self._within}{name} twice")
+        return self.left.pop(name, None) if name else None
 
 
 def parsed(value: Any, what: str) -> Any:
@@ -73,21 +79,27 @@ def listed(value: Any, what: str) -> list[Any]:
     return items
 
 
+def are_strings(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)
+
+
 def _part(value: Any, unused: set[str]) -> str:
-    if isinstance(value, str):
-        return value
     with Fields(value, "a part of a message", unused, "content.") as part:
         kind = part.take("type")
-        if kind not in (None, "refusal", *_TEXT_PARTS) and not part.has("text"):
-            raise ValueError(f"a message has a part of type {kind}, and calibration takes only text")
-        return text_of(part.take("text", "refusal"), unused)
+        if kind not in (None, "refusal", *_TEXT_PARTS, *_REASONING_PARTS):
+            if not part.has("text"):
+                raise ValueError(f"a message has a part of type {kind}, and calibration takes only text")
+            unused.add(f"content.{kind}")
+        return text_of(part.take("text", "refusal", "thinking"), unused)
 
 
 def text_of(content: Any, unused: set[str]) -> str:
-    if isinstance(content, list):
+    if are_strings(content):
+        content = "\n\n".join(content)
+    elif isinstance(content, list):
         content = "".join(_part(part, unused) for part in content)
-    if content is None or type(content) in (int, float):  # An answer may be a bare number.
-        return "" if content is None else str(content)
+    if content is None or isinstance(content, int | float):  # An answer may be a bare number, or true.
+        return "" if content is None else json.dumps(content)
     if not isinstance(content, str):
         raise ValueError(f"{json.dumps(content, default=str)[:40]} stands where text should")
     return content.replace("\r\n", "\n")
@@ -137,6 +149,9 @@ def _message(turn: Fields) -> tuple[dict[str, Any], list[Any]]:
         and not (is_parts and content)
     ):
         content = json.dumps(content, ensure_ascii=False)
+    parts = content if isinstance(content, list) else []
+    if thoughts := [p for p in parts if isinstance(p, Mapping) and p.get("type") in _REASONING_PARTS]:
+        content, turn.left[REASONING[0]] = [part for part in parts if part not in thoughts], thoughts
     message: dict[str, Any] = {"role": _ROLES[speaker], "content": text_of(content, turn.unused)}
     for name, names in (("reasoning_content", REASONING), ("name", ("name",))):
         if turn.has(*names):

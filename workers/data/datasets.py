@@ -70,7 +70,8 @@ def read_data_set(uri: str, what: str, text_column: str | None = None) -> DataSe
     data = _gunzip(saved, uri) if saved.startswith(b"\x1f\x8b") else saved
     rows = READERS[ending](data, uri, text_column, unused) if ending in READERS else None
     if rows is None:
-        warnings = [f"{name} has no header, so it is read as plain text."] if ending in READERS else []
+        said = f"{name} is read as plain text. If it has a header, name a column with --text-column."
+        warnings = [said] if ending in READERS else []
         return DataSet(saved, decode_text(data, uri).strip("\n").encode(), False, warnings)
     content = _cleaned(rows, uri, text_column, unused)
     more = f" and {len(unused) - _UNUSED_NAMED} more" if len(unused) > _UNUSED_NAMED else ""

@@ -7,7 +7,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 from zipfile import ZipFile
@@ -25,8 +26,11 @@ MAX_VALUES = 2**24
 MAX_UNPACKED_BYTES = 2**30
 MAX_WORKBOOK_BYTES = 2**26  # Unpacked.
 _LINES_ABOVE_A_HEADER = 20
+_ABOVE = "the lines above the header"
 _SEPARATORS = "\0,;\t|"  # No text holds the first, so under a header of one column it parts nothing.
 _COLUMN_NAME = re.compile(r"[^\W\d][\w.-]{0,30}( \w{1,20})?")
+# Google Sheets quotes nothing in TSV. Where cells are quoted, none goes on after its closing quote.
+_UNQUOTED_CELL = re.compile(r'(^|\t)"[^"\t\n]+"[^"\t\n]', re.MULTILINE)
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -40,15 +44,13 @@ def _check_values(uri: str, count: int) -> None:
         raise over_limit(uri, f"{MAX_VALUES:,} values and lines")
 
 
-def _in_document(document: Any, line: int, text_column: str | None, unused: set[str]) -> Rows:
-    if (
-        isinstance(document, dict)
-        and isinstance(document.get("data"), list)
-        and not is_header(document, text_column)
-    ):
+def _in_document(document: Any, line: int, has_wrapper: bool, unused: set[str]) -> Rows:
+    if has_wrapper and isinstance(document.get("data"), list):
         unused.update(field_name(key) for key in document if key != "data")
         document = document["data"]
-    if isinstance(document, list) and not is_conversation(document):
+    # Rows too may have a `role` or a `speaker`.
+    is_chat = is_conversation(document) and {"content", "value"} & set(map(field_name, document[0]))
+    if isinstance(document, list) and not is_chat:
         return ((f"row {number}", row) for number, row in enumerate(document, 1))
     return iter([(f"line {line}", document)])
 
@@ -66,7 +68,9 @@ def json_rows(data: bytes, uri: str, text_column: str | None, unused: set[str]) 
             where = f"line {line}" if met <= line + 1 else f"line {met}"  # A cut line fails on the next.
             cause = getattr(error, "msg", error)
             raise InputError(f"{uri}, {where}, is not valid JSON ({cause}). Correct or remove it.") from None
-        yield from _in_document(document, line, text_column, unused)
+        is_only = _NOT_SPACE.search(text, 0, start) is None and _NOT_SPACE.search(text, end) is None
+        has_wrapper = isinstance(document, dict) and (is_only or not is_header(document, text_column))
+        yield from _in_document(document, line, has_wrapper, unused)
 
 
 def _without_padding(value: Any) -> Any:
@@ -105,25 +109,51 @@ def parquet_rows(data: bytes, uri: str, text_column: str | None, unused: set[str
             if (size := size + batch_size) > MAX_UNPACKED_BYTES:
                 raise over_limit(uri, format_size(MAX_UNPACKED_BYTES))
         rows = (row for batch in batches() for row in batch)
-        yield from ((f"row {number}", _without_padding(row)) for number, row in enumerate(rows, 1))
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", dict.fromkeys(row) | _without_padding(row)
     except OverLimit as error:
         raise InputError(f"Unpacking {uri} {error}. Give a part of it.") from None
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{uri} is not a sound Parquet file ({error}). Copy it again.") from None
 
 
-def _header_row(top: Iterable[list[str]], text_column: str | None) -> int | None:
-    """A title may stand above it, and may be one of our names. So the widest counts."""
-    widths = {
-        n: sum(not is_empty(c) for c in cells) for n, cells in enumerate(top) if is_header(cells, text_column)
-    }
-    return max(widths, key=widths.__getitem__, default=None)
+def _filled(cells: list[str]) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
 
 
-def _under_header(rows: Iterator[tuple[str, list[str]]], above: int, uri: str, unused: set[str]) -> Rows:
-    *titles, (_, header) = islice(rows, above + 1)
-    if any(not is_empty(cell) for _, cells in titles for cell in cells):
-        unused.add("the lines above the header")
+def _are_names(cells: list[str]) -> bool:
+    return all(map(_COLUMN_NAME.fullmatch, _filled(cells)))
+
+
+def _find_header(tops: dict[str, list[list[str]]], text_column: str | None) -> tuple[int, str] | None:
+    """The header's line and separator, given the first lines' cells under each separator.
+
+    The first counts, unless it is one word that stands as a title above a wider table.
+    """
+    found = sorted(
+        (line, -len(_filled(cells)), separator)
+        for separator, top in tops.items()
+        for line, cells in enumerate(top)
+        if is_header(cells, text_column)
+    )
+    if found and found[0][1] == -1:
+        for line, width, separator in found[1:]:
+            header, *below = (cells for cells in tops[separator][line:] if _filled(cells))
+            if width < -1 and _are_names(header) and any(len(cells) > 1 for cells in below):
+                return line, separator
+    return (found[0][0], found[0][2]) if found else None
+
+
+def _cell_value(cell: str) -> Any:
+    """A cell may hold a chat as JSON."""
+    with suppress(ValueError):
+        if cell.startswith("[") and is_conversation(turns := json.loads(cell)):
+            return turns
+    return cell
+
+
+def _under_header(rows: Iterator[tuple[str, list[str]]], uri: str) -> Rows:
+    _, header = next(rows)
     names = [field_name(cell) or f"column {number}" for number, cell in enumerate(header, 1)]
     if twice := next((name for name in names if is_read(name, None) and names.count(name) > 1), None):
         raise InputError(f"{uri} has two columns called {twice}. Rename one.")
@@ -134,17 +164,17 @@ def _under_header(rows: Iterator[tuple[str, list[str]]], above: int, uri: str, u
                 "the separator in double quotes."
             )
         if not all(map(is_empty, cells)) and cells != header:  # Joined files repeat their header.
-            yield place, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+            yield place, dict.fromkeys(names, "") | dict(zip(names, map(_cell_value, cells), strict=False))
 
 
-def _csv_cells(text: str, separator: str, is_spaced: bool, uri: str) -> Iterator[tuple[str, list[str]]]:
+def _csv_cells(text: str, above: int, uri: str, **dialect: Any) -> Iterator[tuple[str, list[str]]]:
     csv.field_size_limit(MAX_TEXT_BYTES)
-    lines = (found[0] for found in re.finditer(r".*\n|.+", text))
-    reader, first = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True), 1
+    lines = islice((found[0] for found in re.finditer(r".*\n|.+", text)), above, None)
+    reader, first = csv.reader(lines, strict=True, **dialect), above + 1
     try:
         for cells in reader:
             yield f"line {first}", cells
-            first = reader.line_num + 1
+            first = above + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
             f"{uri}, line {first}, has a stray or unclosed double quote ({error}). "
@@ -161,48 +191,65 @@ def csv_rows(data: bytes, uri: str, text_column: str | None, unused: set[str]) -
         each: [next(csv.reader([line], delimiter=each, skipinitialspace=True)) for line in lines]
         for each in _SEPARATORS
     }
-    found = {each: row for each, top in tops.items() if (row := _header_row(top, text_column)) is not None}
-    if found:
-        separator = max(found, key=lambda each: len(tops[each][found[each]]))
-        is_spaced = f"{separator} " in lines[found[separator]]
-        return _under_header(_csv_cells(text, separator, is_spaced, uri), found[separator], uri, unused)
-    rows = [[cell.strip() for cell in cells if cell.strip()] for top in tops.values() for cells in top[:5]]
-    names = max((cells for cells in rows if all(map(_COLUMN_NAME.fullmatch, cells))), key=len, default=[])
-    if names:
+    if found := _find_header(tops, text_column):
+        above, separator = found
+        if any(map(_filled, tops[separator][:above])):
+            unused.add(_ABOVE)
+        dialect = {
+            "delimiter": separator,
+            "skipinitialspace": f"{separator} " in lines[above],
+            "quoting": csv.QUOTE_NONE
+            if separator == "\t" and _UNQUOTED_CELL.search(text)
+            else csv.QUOTE_MINIMAL,
+        }
+        return _under_header(_csv_cells(text, above, uri, **dialect), uri)
+    rows = [(line, _filled(cells)) for top in tops.values() for line, cells in enumerate(top[:5])]
+    headers = (cells for line, cells in rows if _are_names(cells) and (line == 0 or len(cells) > 1))
+    if names := max(headers, key=len, default=[]):
         raise InputError(f"{uri}: {no_text_in(names, text_column)}. If it is no table, call it .txt.")
     return None
 
 
-def _sheet_cells(sheet: Any) -> Iterator[tuple[str, list[str]]]:
-    sheet.reset_dimensions()  # They are only declared, and every row would be padded to them.
-    for number, cells in enumerate(sheet.iter_rows(values_only=True), 1):
-        yield f"sheet {sheet.title}, row {number}", ["" if cell is None else str(cell) for cell in cells]
+def _sheet_cells(sheet: Any, typed: Any) -> Iterator[tuple[str, list[str]]]:
+    """`typed` has the formulas. pandas saves text that begins with `=` as one, with no value."""
+    from openpyxl.utils.escape import unescape
+
+    for each in (sheet, typed):
+        each.reset_dimensions()  # They are only declared, and every row would be padded to them.
+    for number, row in enumerate(zip(sheet.values, typed.values, strict=True), 1):
+        cells = (formula if value is None else value for value, formula in zip(*row, strict=True))
+        yield f"sheet {sheet.title}, row {number}", ["" if c is None else unescape(str(c)) for c in cells]
 
 
 def excel_rows(data: bytes, uri: str, text_column: str | None, unused: set[str]) -> Rows:
     import openpyxl
 
     def sheets() -> Iterator[tuple[str, list[tuple[str, list[str]]]]]:
-        for sheet in openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets:
-            yield sheet.title, [row for row in _sheet_cells(sheet) if any(row[1])]
+        books = (
+            openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=values)
+            for values in (True, False)
+        )
+        for sheet, typed in zip(*(book.worksheets for book in books), strict=True):
+            yield sheet.title, [row for row in _sheet_cells(sheet, typed) if any(row[1])]
 
     try:
         size = sum(member.file_size for member in ZipFile(io.BytesIO(data)).infolist())
         if size > MAX_WORKBOOK_BYTES:
             raise OverLimit(f"gives more than the limit of {format_size(MAX_WORKBOOK_BYTES)}")
-        tables = dict(bounded(sheets(), extra_seconds=1 + size / 2**20))
+        tables = dict(bounded(sheets(), extra_seconds=1 + size / 2**19))
     except OverLimit as error:
         raise InputError(f"Unpacking {uri} {error}. Save it as CSV in UTF-8.") from None
     except Exception as error:  # openpyxl lets the errors of its parsers through.
         raise InputError(f"{uri} is not a sound Excel file ({error}). Save it again, or as CSV.") from None
     tops = {title: [cells for _, cells in rows[:_LINES_ABOVE_A_HEADER]] for title, rows in tables.items()}
-    found = {title: row for title, top in tops.items() if (row := _header_row(top, text_column)) is not None}
+    found = {title: at[0] for title, top in tops.items() if (at := _find_header({"": top}, text_column))}
     if not found:
         first = next((top[0] for top in tops.values() if top), [])
         raise InputError(f"{uri}: {no_text_in(first, text_column)}.")
     unused.update(f"the sheet {title}" for title, rows in tables.items() if rows and title not in found)
     for title, above in found.items():
-        yield from _under_header(iter(tables[title]), above, uri, unused)
+        unused.update([_ABOVE] if above else [])
+        yield from _under_header(iter(tables[title][above:]), uri)
 
 
 READERS: dict[str, Reader] = {

@@ -19,7 +19,8 @@ _CHANGES_NO_LOGIT = (
     r"|output_(attentions|hidden_states|router_logits)|id2label|label2id|num_labels"
 )
 _COUNTS = r"(n|num)_(\w+_)?(layers?|blocks|experts)|(de|en)coder_layers|moe_num_experts|depth"
-_WIDTHS = r"(\w+_)?((hidden|intermediate|vocab|state|ffn)_size|dim|rank|heads?)|n_(embd|inner)|d_\w+"
+_WIDTHS = r"(\w+_)?((hidden|intermediate|vocab|state|ffn)_size|dim|rank|topk)|n_(embd|inner)|d_\w+"
+_ALWAYS_SMALL = r"(\w+_)?(heads?|head_dim|kernel(_dim|_size)?|d_conv|conv_L_cache|iters|num_inputs)"
 
 
 def has_tower_settings(config: dict[str, Any]) -> bool:
@@ -80,6 +81,7 @@ def check_declared_sizes(config: dict[str, Any], shapes: Mapping[str, tuple[int,
     held = len({found[0] for name in shapes if (found := re.search(r"\.\d+\.", name))})
     longest = max((size for shape in shapes.values() for size in shape), default=0)
     limits = {key: _SLACK * max(longest, 2**12) for key in counts if re.fullmatch(_WIDTHS, key)}
+    limits |= {key: MAX_BLOCKS for key in counts if re.fullmatch(_ALWAYS_SMALL, key)}
     limits |= {
         key: _SLACK * max(held, 16) for key in counts if re.fullmatch(_COUNTS, key) and "expert" not in key
     }

@@ -46,7 +46,7 @@ def _pickled(model: str) -> InputError:
         "for k in (t.AutoModelForCausalLM, t.AutoTokenizer)]"
     )
     return InputError(
-        f"{model} has no .safetensors weights. Pickled weights are never loaded. "
+        f"{model} has no model.safetensors. Pickled weights are never loaded. "
         f"If you trust them, convert them:\n  {shlex.join(['python', '-c', script, model, 'converted'])}"
     )
 
@@ -73,6 +73,8 @@ def _weight_names(place: Place, side_files: dict[str, bytes]) -> list[str]:
                 f"{model} is incomplete: {INDEX} lists {absent[0]}, which is missing. Copy it again."
             )
         return listed
+    if {"pytorch_model.bin", "pytorch_model.bin.index.json"} & set(names):  # transformers would load that.
+        raise _pickled(model)
     if found := [name for name in names if name.endswith(".safetensors") and name != ADAPTER_WEIGHTS]:
         return found
     if any(name.endswith((".bin", ".pt", ".pth")) and name != "training_args.bin" for name in names):
@@ -97,7 +99,12 @@ def _read_side_files(place: Place) -> dict[str, bytes]:
     wanted = list(filter(is_side_file, place.names))
     with ThreadPoolExecutor(8) as pool:
         side_files = dict(zip(wanted, pool.map(place.read, wanted), strict=True))
-        configs = (side_files.get(name, b"") for name in ("config.json", "tokenizer_config.json"))
+        configs = [side_files.get(name, b"") for name in ("config.json", "tokenizer_config.json")]
+        if any(re.search(rb'"(configuration|fast_tokenizer)_files":\s*\[\s*"', each) for each in configs):
+            raise InputError(
+                f"{place.uri} has files for certain versions of transformers. Give the right ones their "
+                "usual names, and remove configuration_files and fast_tokenizer_files from its configs."
+            )
         if any(b'"auto_map"' in config for config in configs):
             # The model's own code, which runtimes need. Here it is only copied.
             own = [name for name in place.names if name not in wanted and _OWN_CODE.fullmatch(name)]
@@ -158,6 +165,8 @@ def _with_adapter(
             side_files = {
                 name: data for name, data in side_files.items() if not TOKENIZER_FILE.fullmatch(name)
             }
+        if b'"chat_template"' in own.get("tokenizer_config.json", b""):  # The base's files would outrank it.
+            side_files = {name: data for name, data in side_files.items() if "chat_template" not in name}
         side_files |= {name: data for name, data in own.items() if TOKENIZER_FILE.fullmatch(name)}
         licences = (name for name in own if LICENCE.fullmatch(name) and own[name] != side_files.get(name))
         side_files |= {

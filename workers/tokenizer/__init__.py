@@ -120,8 +120,8 @@ def _encoder(backend: Any, vocab_size: int, bos: int | None) -> Encoder:
 
 def read_tokenizer(files: Files, vocab_size: int) -> SourceTokenizer:
     config, generation = _document(files, "config.json"), _document(files, "generation_config.json")
-    if isinstance(config.get("text_config"), dict):
-        config |= {key: value for key, value in config["text_config"].items() if value is not None}
+    if isinstance(config.get("text_config"), dict):  # As in transformers, the outer ids come first.
+        config = config["text_config"] | {key: value for key, value in config.items() if value is not None}
     loaded = load_tokenizer(files)
     loaded.chat_template = loaded.chat_template or _document(files, "chat_template.json").get("chat_template")
     tokens, ids = _tokens(loaded, vocab_size), _special_ids(loaded, files, config, vocab_size)

@@ -12,6 +12,7 @@ from cluster.memory import release_free_memory
 from workers.data.text import decode_text, parse_json_object
 from workers.model.network import Unsupported
 
+MAX_MADE_UP_TOKENS = 2**14  # Those that a class makes from a number, such as T5's `extra_ids`.
 TOKENIZER_FILE = re.compile(
     r"(added_tokens|chat_template|special_tokens_map|tekken|tokenizer|tokenizer_config|vocab)\.json"
     r"|(merges|vocab)\.txt|(sentencepiece|sentencepiece\.bpe|spiece|spm|tokenizer)\.model"
@@ -32,6 +33,9 @@ def _cleaned(name: str, data: bytes) -> bytes:
         document = {key: value for key, value in document.items() if not _PATH_SETTING.fullmatch(key)}
     else:
         return decode_text(data, name).encode()
+    for key, count in document.items():
+        if re.search("extra_ids|^num_", key) and isinstance(count, int) and count > MAX_MADE_UP_TOKENS:
+            raise InputError(f"{name} gives {key} as {count:,}, over the limit of {MAX_MADE_UP_TOKENS:,}.")
     # transformers takes any class of its own, and an Auto class would ask whether to run the model's code.
     if str(document.get("tokenizer_class")).startswith("Auto"):
         raise InputError(f"tokenizer_class in {name} names no tokenizer. Correct or remove it.")

@@ -66,7 +66,12 @@ def header_parts(metadata: Metadata, tensors: Iterable[TensorInfo]) -> tuple[byt
         offset += size + padding(size)
     parts = [MAGIC + struct.pack("<IQQ", 3, len(table), len(metadata))]
     for key, field in metadata.items():
-        parts += _pack_values(Kind.STRING, [key]), pack_value(field)
+        try:
+            parts += _pack_values(Kind.STRING, [key]), pack_value(field)
+        except (struct.error, OverflowError) as error:
+            raise InputError(
+                f"A GGUF cannot hold this model's {key} ({error}). Correct its config."
+            ) from None
     parts.append(b"".join(table))
     return *parts, bytes(padding(sum(map(len, parts))))
 

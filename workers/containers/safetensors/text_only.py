@@ -23,6 +23,8 @@ def text_only_config(config: dict[str, Any]) -> dict[str, Any]:
     if has_tower_settings(config):
         text = {key: value for key, value in language_config(config).items() if key not in TOWER_CONFIGS}
         text |= {key: config[key] for key in _SHARED_KEYS if text.get(key) is None and key in config}
+        if config.get("eos_token_id") is not None:  # It is the outer one that transformers stops at.
+            text["eos_token_id"] = config["eos_token_id"]
     elif _declared_class(text).endswith("ForCausalLM"):
         return text
     from workers.model.library import causal_class
