@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from cluster.blobs import Blob, Blobs
-from cluster.documents import DamagedDocument, instances_in
+from cluster.documents import DamagedDocument, has_checksum, instances_in
+from cluster.errors import MissingKey
 from cluster.memory import release_task_memory
 from cluster.outputs import Context, Done, Output, Result
 from cluster.store import Store
@@ -34,9 +34,18 @@ class Cache:
             self.results.pop(key, None)
 
     def _read(self, key: str) -> Result | None:
-        with suppress(DamagedDocument):
-            if (result := self.store.load(result_key(key), Result)) is None or result.key == key:
+        try:
+            result = Result.from_bytes(
+                data := self.store.read(name := result_key(key)), self.store.locate(name)
+            )
+            if not has_checksum(data):  # The first release wrote it, and it cannot be checked.
+                return None
+            if result.key == key:
                 return result
+        except MissingKey:
+            return None
+        except DamagedDocument:
+            pass
         self.damaged.add(key)
         return None
 

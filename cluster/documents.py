@@ -82,7 +82,6 @@ class Document(Value):
     """
 
     way_out: ClassVar[str] = "Submit the job again."  # Of damage.
-    needs_checksum: ClassVar[bool] = False  # The first release wrote none, and only its cache may go cold.
 
     format_version: int = 1
 
@@ -101,13 +100,17 @@ class Document(Value):
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise cls.damage(where, "it is not JSON with a format_version") from None
         newest = cls.model_fields["format_version"].default
+        # The first release wrote no checksums.
+        is_checked = stored.pop("checksum", None) is not None
+        is_changed = is_checked and data != _with_checksum(data.split(b"\n", 2)[-1])
         if version > newest:
             raise NewerDocument(
                 f"{where} has format version {version}, but this quantfleet reads up to {newest}. "
                 "Upgrade quantfleet."
+                + f" If no newer one wrote it, that number is damaged: set it to {newest}."
+                * is_changed
             )
-        is_checked = stored.pop("checksum", None) is not None or cls.needs_checksum
-        if is_checked and data != _with_checksum(data.split(b"\n", 2)[-1]):
+        if is_changed:
             raise cls.damage(where, "it does not match its checksum")
         try:
             return cls.model_validate(stored, extra="ignore")

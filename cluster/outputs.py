@@ -23,8 +23,6 @@ class Ref(Value):
 class Result(Document):
     """The record of a finished output. It is written after its blobs, and only it means done."""
 
-    needs_checksum = True
-
     key: str = ""  # The output's, so that a record in the wrong place is not believed.
     value: dict[str, Any]
     blobs: tuple[Blob, ...]

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import chain
 
 from cluster.documents import DamagedDocument, Document
 from cluster.errors import InputError, StoreError, Unavailable
@@ -23,10 +24,12 @@ def _files(store: Store, folder: str = "") -> Iterator[str]:
             yield from _files(store, f"{folder}/{name}" if folder else name)
 
 
-def _holds_a_job(store: Store) -> bool:
+def _holds_our_records(store: Store) -> bool:
     """Then it is a store, whatever has become of its marker."""
-    jobs = (name for name in store.folders("jobs") if JOB_ID.fullmatch(name))
-    return any(store.stat(f"jobs/{job}/submission.json") for job in jobs)
+    jobs = (f"jobs/{name}/submission.json" for name in store.folders("jobs") if JOB_ID.fullmatch(name))
+    releases = (f"releases/{name}" for name in store.folders("releases"))
+    manifests = (f"{each}/{id_}/release-manifest.json" for each in releases for id_ in store.folders(each))
+    return any(map(store.stat, chain(jobs, manifests)))
 
 
 def _is_marked(store: Store) -> bool:
@@ -37,7 +40,7 @@ def _is_marked(store: Store) -> bool:
 
 
 def is_store(store: Store) -> bool:
-    return store.stat(MARKER_KEY) is not None or _holds_a_job(store)
+    return store.stat(MARKER_KEY) is not None or _holds_our_records(store)
 
 
 def connect_store(uri: StoreLocation, *, create: bool = False, for_jobs: bool = False) -> Store:

@@ -18,9 +18,9 @@ from jobs.cli.output import Explained, print_warnings, printable, say
 from jobs.cli.progress import byte_progress
 from jobs.cli.reports import print_diff, print_listings, print_release
 from jobs.releases import decisions
-from jobs.releases.catalog import find_release, list_releases, listing, load_release, resolve
+from jobs.releases.catalog import find_release, list_releases, listing, load_release, release_ids, resolve
 from jobs.releases.diff import diff
-from jobs.releases.layout import RELEASES, release_folder
+from jobs.releases.layout import RELEASE_ID, RELEASES, release_folder
 from jobs.releases.mending import latest_manifest, mend_latest, sound_manifest
 from jobs.releases.pull import pull
 from jobs.releases.repair import repair
@@ -36,11 +36,15 @@ Reference = Annotated[str, Argument(metavar="RELEASE", help=_NAMING)]
 
 def _mended(store: Store, reference: str) -> tuple[str, str]:
     """Resolve a reference for a command that writes, and so may mend the records on its way."""
-    if (name := reference.partition("@")[0]) in store.folders(RELEASES):
+    names, (name, _, start) = store.folders(RELEASES), reference.partition("@")
+    if name in names:
         latest_manifest(store, name)
+    searched, start = ([name], start) if name in names else (names, reference)
+    for each in searched if start else ():
+        for release in release_ids(store, each, start.lower()):
+            sound_manifest(store, release_folder(each, release), was_published=True)
     name, release = resolve(store, reference)
     mend_latest(store, name)
-    sound_manifest(store, release_folder(name, release))
     return name, release
 
 
@@ -119,7 +123,7 @@ def _verified(target: str, store: str | None, mends: bool, progress: Progress) -
         folder = open_store(target)
         if not mends:
             return verify(folder, progress)
-        if not (inside := re.fullmatch(rf"(.*)/{RELEASES}/([^/]+)/([0-9a-f]{{16}})", folder.uri)):
+        if not (inside := re.fullmatch(rf"(.*)/{RELEASES}/([^/]+)/({RELEASE_ID})", folder.uri)):
             raise InputError(f"{target} is not in a store. To mend it, run `releases pull --force` into it.")
         return repair(connect_store(inside[1]), inside[2], inside[3], progress)
     opened = connect_store(store)

@@ -20,9 +20,18 @@ from cluster.store import Entry, Store
 from cluster.store.marker import MARKER_KEY, is_store
 from jobs.maintenance.in_use import InUse
 from jobs.planner.target import TYPE_FILE
-from jobs.releases.catalog import load_release
+from jobs.releases.catalog import load_release, release_ids
 from jobs.releases.latest import UNKNOWN_STATUS, latest_release, load_status
-from jobs.releases.layout import GENERATED, RELEASES, deletion_key, draft_key, release_folder, status_key
+from jobs.releases.layout import (
+    GENERATED,
+    RELEASE_ID,
+    RELEASES,
+    SUMS,
+    deletion_key,
+    draft_key,
+    release_folder,
+    status_key,
+)
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
 from jobs.releases.mending import mend_latest, sound_manifest
 from jobs.releases.publish import DELETION_SECONDS
@@ -31,10 +40,10 @@ from workers.sources.resolve import LICENCE, is_side_file
 
 _LEAST_BATCH = 500
 # A store may hold other people's files, so only keys of these forms are ever deleted.
-_ID, _SHA256 = "[0-9a-f]{16}", "[0-9a-f]{64}"
+_SHA256 = "[0-9a-f]{64}"
 _CACHE_KEY = rf"{RESULTS}/[a-z-]+/{_SHA256}\.json|{BLOBS}/(?P<start>..)/(?=(?P=start)){_SHA256}"
 _JOB_KEY = rf"{JOBS}/[^/]+/((record|lease|submission|cancel|summary)\.json|summary\.md|log/\d{{6}}\.txt)"
-_UPLOAD_KEY = rf"{_CACHE_KEY}|({RELEASES}|imatrices)/[^/]+/{_ID}/.+\.(gguf|safetensors|json|dat)"
+_UPLOAD_KEY = rf"{_CACHE_KEY}|({RELEASES}|imatrices)/[^/]+/{RELEASE_ID}/.+\.(gguf|safetensors|json|dat)"
 
 
 class Removed(Value):
@@ -63,7 +72,7 @@ def _latest(store: Store, name: str, in_use: InUse, dry_run: bool) -> str | Lite
 
 def _surplus_releases(store: Store, name: str, keep: int, in_use: InUse, dry_run: bool) -> list[str]:
     """Ids of old releases, and of folders that a failed job left without a manifest."""
-    ids = [release for release in store.folders(f"{RELEASES}/{name}") if re.fullmatch(_ID, release)]
+    ids = [release for release in release_ids(store, name) if re.fullmatch(RELEASE_ID, release)]
     latest = _latest(store, name, in_use, dry_run) if ids else None
     if latest is False:
         return []
@@ -71,15 +80,18 @@ def _surplus_releases(store: Store, name: str, keep: int, in_use: InUse, dry_run
     good: list[tuple[datetime, str]] = []
     flawed: list[tuple[datetime, str]] = []  # Counted apart, so that bad nights cost no good release.
     for release in ids:
+        is_leased = in_use.holds(folder := release_folder(name, release))
         try:
             if not dry_run:
-                sound_manifest(store, release_folder(name, release), was_published=release == latest)
+                sound_manifest(store, folder, was_published=release == latest or not is_leased)
             found = load_release(store, name, release)
             if found.status.deprecated == UNKNOWN_STATUS.deprecated:
                 kept.add(release)
             (flawed if found.cautions else good).append((found.manifest.created, release))
-        except MissingKey:
-            continue
+        except MissingKey as error:
+            if not is_leased and store.stat(f"{folder}/{SUMS}"):  # Sums are written once the files are whole.
+                kept.add(release)
+                in_use.warn(f"{error} The release is kept.")
         except (DamagedDocument, NewerDocument) as error:
             kept.add(release)  # Its files may be sound, so a person should decide.
             in_use.warn(f"{error} The release is kept.")
@@ -104,11 +116,13 @@ def _release_files(store: Store, name: str, folder: str) -> list[Entry]:
 
 
 def _release_entries(store: Store, name: str, folder: str) -> list[Entry]:
-    """In the order of deletion. The manifest goes first, so that what remains is never a release."""
-    # A deprecation stays: the same inputs would make the same release again.
-    keys = [draft_key(folder), *([] if load_status(store, folder).deprecated else [status_key(folder)])]
+    """In the order of deletion. What remains must never pass for a release, or for one to be mended."""
+    # A deprecation or rollback stays: the same inputs would make the same release again.
+    status = load_status(store, folder)
+    keys = [draft_key(folder), *([] if status.deprecated or status.is_rolled_back else [status_key(folder)])]
     entries = [*filter(None, map(store.stat, keys)), *_release_files(store, name, folder)]
-    return sorted(entries, key=lambda entry: entry.key != f"{folder}/{MANIFEST_NAME}")
+    first = [draft_key(folder), f"{folder}/{SUMS}", f"{folder}/{MANIFEST_NAME}"]
+    return sorted(entries, key=lambda entry: first.index(entry.key) if entry.key in first else len(first))
 
 
 def _remove_releases(store: Store, keep: int, in_use: InUse, dry_run: bool) -> dict[str, list[Entry]]:

@@ -9,7 +9,7 @@ from cluster.errors import InputError, MissingKey
 from cluster.store import Store
 from jobs.policy.rules import did_you_mean
 from jobs.releases.latest import ReleaseStatus, latest_release, load_latest, load_status
-from jobs.releases.layout import RELEASES, SUMS, manifest_key, parse_sums, release_folder
+from jobs.releases.layout import RELEASES, SUMS, manifest_key, release_folder
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
 
 _HINT = "`quantfleet releases list` shows the releases of a --store."
@@ -53,8 +53,14 @@ class Listing(Value):
     problem: str | None = None
 
 
+def release_ids(store: Store, name: str, start: str = "") -> list[str]:
+    """Of folders, which may lack a manifest. A file manager's "ID copy" is none."""
+    folders = store.folders(f"{RELEASES}/{name}")
+    return [each for each in folders if each.isalnum() and each.startswith(start)]
+
+
 def published_ids(store: Store, name: str, start: str = "") -> list[str]:
-    ids = [release for release in store.folders(f"{RELEASES}/{name}") if release.startswith(start)]
+    ids = release_ids(store, name, start)
     manifests = store.each(store.stat, [manifest_key(name, release) for release in ids])
     return [release for release, manifest in zip(ids, manifests, strict=True) if manifest]
 
@@ -71,7 +77,10 @@ def resolve(store: Store, reference: str) -> tuple[str, str]:
     if name in names and (not at or start == "latest"):
         if latest := latest_release(store, name):
             return name, latest
-        raise InputError(f"{name} has no `latest`, as no release of it has passed. Give NAME@ID. {_HINT}")
+        raise InputError(
+            f"{name} has no `latest`: no release of it has passed, or its record is lost. "
+            f"Give NAME@ID, or promote one. {_HINT}"
+        )
     searched, start = ([name] if name in names else [], start) if at else (names, reference)
     matches = [(each, id_) for each in searched if start for id_ in published_ids(store, each, start.lower())]
     if not matches:
@@ -88,11 +97,10 @@ def load_manifest(store: Store, folder: str) -> Manifest | None:
     except MissingKey:
         return None
     manifest = Manifest.from_bytes(data, store.locate(key))
-    if not has_checksum(data):  # The first release wrote none.
-        listed = {}
-        with suppress(MissingKey, DamagedDocument):
-            listed = parse_sums(store.read(f"{folder}/{SUMS}"), SUMS)
-        if listed.get(MANIFEST_NAME) not in (None, sha256_hex(data)):
+    if not folder.endswith(f"/{manifest.id}"):
+        raise Manifest.damage(store.locate(key), f"it is that of another release, {manifest.id}")
+    with suppress(MissingKey):  # The first release wrote no checksums, so there the sums must vouch for it.
+        if not has_checksum(data) and sha256_hex(data).encode() not in store.read(f"{folder}/{SUMS}"):
             raise Manifest.damage(store.locate(key), f"it does not match {SUMS}")
     return manifest
 

@@ -7,7 +7,7 @@ from cluster.errors import InputError
 from cluster.store import Store
 from jobs.releases.catalog import Release
 from jobs.releases.latest import Latest, choose_latest, set_status
-from jobs.releases.layout import latest_key, manifest_key
+from jobs.releases.layout import latest_key, manifest_key, release_folder
 from jobs.releases.publish import wait_for_deletion
 
 MAX_REASON_CHARACTERS = 1000
@@ -33,7 +33,9 @@ def promote(store: Store, release: Release, *, force: bool = False) -> tuple[Rel
         if before:
             _restore(store, release, before)
         raise InputError(f"`gc` has just deleted {release.label}. Promote another release.")
-    status = set_status(store, release.folder, promoted=now())
+    status = set_status(store, release.folder, promoted=now(), is_rolled_back=False)
+    if before and before.release != release.id:
+        set_status(store, release_folder(release.name, before.release), is_rolled_back=True)
     return replace(release, status=status), before.release if before else None
 
 

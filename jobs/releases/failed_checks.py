@@ -2,8 +2,8 @@
 
 from cluster.documents import Document, fingerprint
 from cluster.store import Store
-from jobs.releases.latest import load_status
-from jobs.releases.layout import RELEASES
+from jobs.releases.latest import statuses
+from jobs.releases.layout import release_folder
 from jobs.releases.manifest import Check, Manifest, VariantRecord
 from jobs.releases.mending import sound_manifest
 
@@ -29,9 +29,8 @@ def _failures(variant: VariantRecord, job: str) -> dict[str, str]:
 
 def _in_refused_releases(store: Store, name: str) -> dict[str, dict[str, str]]:
     """By key. They stand in for a record that is lost, or that an earlier quantfleet did not write."""
-    keys = [entry.key for entry in store.entries(f"{RELEASES}/{name}", recursive=False)]
-    folders = (key.removesuffix(".status.json") for key in keys if key.endswith(".status.json"))
-    refused = (sound_manifest(store, folder) for folder in folders if load_status(store, folder).refusals)
+    ids = (release for release, status in statuses(store, name).items() if status.refusals)
+    refused = (sound_manifest(store, release_folder(name, release)) for release in ids)
     found: dict[str, dict[str, str]] = {}
     for manifest in filter(None, refused):
         for variant in manifest.variants:
@@ -47,7 +46,9 @@ def _update(store: Store, variant: VariantRecord, job: str, recalled: dict[str, 
         details = {name: why for name, why in before.items() if name not in passed} | _failures(variant, job)
         return FailedChecks(details=details) if before or details else None
 
-    after = store.revise(_key(variant), FailedChecks, change, FailedChecks(details=recalled))[1]
+    doubt = f"{store.locate(_key(variant))} was damaged, and may have said so. If not, delete it"
+    doubted = {check.name: doubt for check in variant.checks if check.name not in ("size", "regression")}
+    after = store.revise(_key(variant), FailedChecks, change, FailedChecks(details=recalled or doubted))[1]
     return after.details if after else {}
 
 

@@ -1,11 +1,12 @@
 """The records that change while releases do not: which one is `latest`, and the status of each."""
 
+import re
 from datetime import datetime, timedelta
 from typing import Any
 
 from cluster.documents import DamagedDocument, Document, now
 from cluster.store import Store
-from jobs.releases.layout import latest_key, status_key
+from jobs.releases.layout import RELEASE_ID, RELEASES, latest_key, release_folder, status_key
 from jobs.releases.manifest import Manifest
 
 _CLOCK_TOLERANCE = timedelta(minutes=5)
@@ -72,6 +73,9 @@ class ReleaseStatus(Document):
     refusals: list[str] = []  # Of the last job that made the release.
     deprecated: str | None = None  # The reason.
     promoted: datetime | None = None
+    # These two repeat what `latest` knows, so that it can be made again.
+    is_rolled_back: bool = False
+    returned: datetime | None = None  # When a job last moved `latest` back to it.
     damaged: list[str] = []  # Files that `verify --repair` could not mend. The next job replaces them.
 
 
@@ -87,6 +91,13 @@ def load_status(store: Store, folder: str) -> ReleaseStatus:
         return store.load(status_key(folder), ReleaseStatus) or ReleaseStatus()
     except DamagedDocument:
         return UNKNOWN_STATUS
+
+
+def statuses(store: Store, name: str) -> dict[str, ReleaseStatus]:
+    """By id. A status may outlive its release."""
+    keys = (entry.key for entry in store.entries(f"{RELEASES}/{name}", recursive=False))
+    ids = [found[1] for key in keys if (found := re.search(rf"/({RELEASE_ID})\.status\.json$", key))]
+    return {release: load_status(store, release_folder(name, release)) for release in ids}
 
 
 def set_status(store: Store, folder: str, **fields: Any) -> ReleaseStatus:

@@ -10,7 +10,7 @@ from cluster.errors import InputError
 from cluster.store.base import check_key
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
 
-RELEASES = "releases"
+RELEASES, RELEASE_ID = "releases", "[0-9a-f]{16}"
 README, BENCHMARKS, PROVENANCE, LICENSES = "README.md", "BENCHMARKS.md", "PROVENANCE.md", "LICENSES.md"
 PAGES = (README, BENCHMARKS, PROVENANCE, LICENSES)
 PLOT, SUMS = "kl-against-size.png", "SHA256SUMS"

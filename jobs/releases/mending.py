@@ -5,13 +5,21 @@ from datetime import UTC, datetime
 
 from pydantic import ConfigDict
 
-from cluster.documents import DamagedDocument, Document
+from cluster.documents import DamagedDocument, Document, sha256_hex
 from cluster.errors import MissingKey
 from cluster.store import Store, open_store
 from jobs.releases.cards import render_cards
-from jobs.releases.catalog import Release, load_manifest, load_release, published_ids
-from jobs.releases.latest import Latest, load_latest
-from jobs.releases.layout import GENERATED, SUMS, draft_key, latest_key, release_folder
+from jobs.releases.catalog import Release, load_manifest, load_release, published_ids, release_ids
+from jobs.releases.latest import Latest, load_latest, statuses
+from jobs.releases.layout import (
+    GENERATED,
+    SUMS,
+    draft_key,
+    latest_key,
+    manifest_key,
+    parse_sums,
+    release_folder,
+)
 from jobs.releases.manifest import MANIFEST_NAME, Manifest
 from jobs.releases.verify import verify
 
@@ -25,15 +33,27 @@ class ReleaseDraft(Document):
     """
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
-    needs_checksum = True
 
     manifest: bytes
     cards: dict[str, bytes]
 
+    def is_of(self, folder: str) -> bool:
+        """Also whether it is sound: the first release wrote no checksum, but a draft holds its own sums."""
+        digests = {name: sha256_hex(data) for name, data in self.cards.items() if name != SUMS}
+        with suppress(DamagedDocument):
+            manifest = Manifest.from_bytes(self.manifest, folder)
+            digests |= {file.path: file.sha256 for file in manifest.all_files}
+            sums = parse_sums(self.cards.get(SUMS, b""), SUMS)
+            return folder.endswith(manifest.id) and sums == digests | {
+                MANIFEST_NAME: sha256_hex(self.manifest)
+            }
+        return False
+
 
 def _load_draft(store: Store, folder: str) -> ReleaseDraft | None:
     with suppress(DamagedDocument):
-        return store.load(draft_key(folder), ReleaseDraft)
+        if (draft := store.load(draft_key(folder), ReleaseDraft)) and draft.is_of(folder):
+            return draft
     return None
 
 
@@ -80,24 +100,29 @@ def readable_releases(store: Store, name: str) -> list[Release]:
     return releases
 
 
-def _recalled_latest(releases: list[Release]) -> Latest | None:
-    """The release that last passed or was promoted. A promotion rolled back all that were made before it."""
-    chosen = [each for each in releases if each.status.promoted or not each.cautions]
-    if not chosen:
-        return None
-    last = max(chosen, key=lambda each: each.status.promoted or each.manifest.created)
+def _last_chosen(release: Release) -> datetime:
+    return max(filter(None, [release.manifest.created, release.status.promoted, release.status.returned]))
+
+
+def _recalled_latest(store: Store, name: str, *, existed: bool) -> Latest | None:
+    """The release that last passed or was promoted."""
+    releases = readable_releases(store, name)
+    held_back = {release for release, status in statuses(store, name).items() if status.is_rolled_back}
+    # The first release marked none. A promotion rolled back those that were made in between.
     promotions = [(each.manifest.created, at) for each in releases if (at := each.status.promoted)]
-    held_back = [
+    passed = [each for each in releases if each.status.promoted or not each.refusals]
+    held_back |= {
         each.id
-        for each in chosen
-        if each is not last and any(made < each.manifest.created < at for made, at in promotions)
-    ]
-    at = (
-        last.status.promoted or _LONG_AGO
-    )  # When its job read its inputs is not known, so any job may follow.
-    return Latest(
-        release=last.id, generation=len(chosen), job=last.manifest.job, pinned_at=at, held_back=held_back
-    )
+        for each in passed
+        if not each.status.promoted and any(made < _last_chosen(each) < at for made, at in promotions)
+    }
+    usable = [each for each in passed if each.id not in held_back]
+    chosen = [each for each in usable if each.status.promoted or not each.status.deprecated]
+    if (last := max(chosen or (usable if existed else []), key=_last_chosen, default=None)) is None:
+        return None
+    # When its job read its inputs is not known, so any job may follow.
+    at, job = last.status.promoted or _LONG_AGO, last.manifest.job
+    return Latest(release=last.id, generation=len(passed), job=job, pinned_at=at, held_back=sorted(held_back))
 
 
 def mend_latest(store: Store, name: str, arriving: str | None = None) -> Latest | None:
@@ -108,7 +133,9 @@ def mend_latest(store: Store, name: str, arriving: str | None = None) -> Latest 
             return latest
     except DamagedDocument:
         is_damaged = True
-    recalled = _recalled_latest(readable_releases(store, name))
+    for release in release_ids(store, name):  # Beside a job, another may be about to write its manifest.
+        sound_manifest(store, release_folder(name, release), was_published=arriving is None)
+    recalled = _recalled_latest(store, name, existed=is_damaged)
     if recalled is None or (not is_damaged and recalled.release == arriving and not recalled.held_back):
         return None
     latest = store.create(latest_key(name), recalled)
@@ -125,4 +152,10 @@ def latest_manifest(store: Store, name: str, arriving: str | None = None) -> Man
     latest = mend_latest(store, name, arriving)
     if latest is None:
         return None
-    return sound_manifest(store, release_folder(name, latest.release), was_published=True)
+    manifest = sound_manifest(store, release_folder(name, latest.release), was_published=True)
+    if manifest is None and arriving not in (None, latest.release):
+        store.repairs.append(
+            f"{store.locate(manifest_key(name, latest.release))} is damaged or lost, so nothing is compared "
+            "with that release. To mend it, submit its recipe again."
+        )
+    return manifest

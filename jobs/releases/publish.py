@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from cluster.blobs import Blob
-from cluster.documents import DamagedDocument
+from cluster.documents import DamagedDocument, now
 from cluster.graph import Graph, Task
 from cluster.outputs import Ref
 from cluster.store import Store
@@ -72,7 +72,12 @@ def add_placements(graph: Graph, folder: str, files: list[File], makers: Mapping
 def _write_cards(store: Store, folder: str, manifest: Manifest) -> bytes:
     """Return the manifest that the cards describe."""
     data = manifest.to_bytes()
-    draft = store.create(draft_key(folder), ReleaseDraft(manifest=data, cards=render_cards(manifest, data)))
+    ours = ReleaseDraft(manifest=data, cards=render_cards(manifest, data))
+
+    def change(stored: ReleaseDraft | None) -> ReleaseDraft | None:
+        return None if stored and stored.is_of(folder) else ours
+
+    draft = store.revise(draft_key(folder), ReleaseDraft, change)[1] or ours
     for name, content in draft.cards.items():
         store.write(f"{folder}/{name}", [content])
     return draft.manifest
@@ -134,6 +139,8 @@ def publish(
         store.note_repair(key)
         is_new = False
     changed = not (refusals or status.deprecated) and move_latest(store, stored, manifest.job, pinned_at)
+    if changed and not is_new:
+        set_status(store, folder, returned=now())
     kept = {variant.name for variant in stored.variants}
     dropped = (
         [each.name for each in previous.variants if each.name not in kept] if previous and changed else []

@@ -4,7 +4,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from cluster.documents import Value, sha256_hex
+from cluster.documents import DamagedDocument, Value, sha256_hex
 from cluster.errors import InputError
 from cluster.store import FolderStore, Store
 from cluster.store.folder import explain_disk_errors
@@ -61,14 +61,16 @@ def _stored_cards(store: Store, release: Release, manifest_bytes: bytes) -> dict
             raise damaged(store, key)
         return {}
     cards = {SUMS: store.read(key)}
-    sums = parse_sums(cards[SUMS], store.locate(key))
-    if sums.get(MANIFEST_NAME) != sha256_hex(manifest_bytes):
-        raise damaged(store, f"{folder}/{MANIFEST_NAME}")
+    try:
+        sums = parse_sums(cards[SUMS], key)
+    except DamagedDocument:
+        raise damaged(store, key) from None
     declared = {file.path: file.sha256 for file in release.manifest.all_files}
+    declared[MANIFEST_NAME] = sha256_hex(manifest_bytes)
     if not (declared.items() <= sums.items() and sums.keys() >= set(PAGES)):
         raise damaged(store, key)
     for name in [name for name in GENERATED if name in sums and name != MANIFEST_NAME]:
-        cards[name] = store.read(f"{folder}/{name}")
+        cards[name] = store.read(f"{folder}/{name}") if store.stat(f"{folder}/{name}") else b""
         if sha256_hex(cards[name]) != sums[name]:
             raise damaged(store, f"{folder}/{name}")
     return cards

@@ -1,5 +1,6 @@
 """Job records. They live in the store, so they outlive the cluster and need no Ray to read."""
 
+import re
 import secrets
 from collections.abc import Container
 from datetime import datetime, timedelta
@@ -151,5 +152,5 @@ def log_part_key(job: str, number: int) -> str:
 
 def read_log(store: Store, job: str, first_part: int = 0) -> list[str]:
     """The log is in numbered parts, since an S3 object cannot grow."""
-    keys = [entry.key for entry in store.entries(job_key(job, "log"))][first_part:]
+    keys = [e.key for e in store.entries(job_key(job, "log")) if re.search(r"/\d+\.txt$", e.key)][first_part:]
     return [part.decode(errors="replace") for part in store.each(store.read, keys)]

@@ -122,7 +122,7 @@ def test_no_damaged_object_changes_what_is_published(whole, store, release, subm
             "submit", "quantize", "--recipe", whole[0].parent / "recipe.yaml", "--store", store, "--json"
         )
         if result.exit_code:  # A changed digit may be that of the format's version.
-            assert f"{victim} has format version" in result.stderr and "Upgrade" in result.stderr
+            assert f"{victim} has format version" in result.stderr and "set it to 1" in result.stderr
             continue
         assert json.loads(result.stdout)["release"] == str(release), victim
         is_unseen = damage is garble and victim.suffix in (".gguf", ".safetensors")

@@ -7,6 +7,7 @@ from markdown_it import MarkdownIt
 
 from cluster.documents import fingerprint, now, sha256_hex
 from jobs import Manifest
+from jobs.maintenance.gc import collect_garbage
 from jobs.releases.layout import release_folder
 from jobs.releases.manifest import Check, File
 from jobs.releases.publish import publish
@@ -58,6 +59,14 @@ def manifest(*variants, **fields):
     release_id = fingerprint([each.sha256 for v in variants for each in v.files])[:16]
     defaults = {"id": release_id, "variants": variants, "files": [file("LICENSE")], "created": now()}
     return changed(GOLDEN, **defaults | fields)
+
+
+def numbered(number, **fields):
+    return manifest(variant(content=b"weights %d" % number, **fields))
+
+
+def collect(store, keep):
+    return collect_garbage(store, keep_releases=keep, keep_days=0, dry_run=False)
 
 
 def place(store, made):

@@ -3,11 +3,10 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 
-from cluster.documents import fingerprint, now
+from cluster.documents import now
 from cluster.errors import InputError, StoreError
 from cluster.store import FolderStore
 from jobs.maintenance.gc import collect_garbage
@@ -21,9 +20,11 @@ from jobs.tracking.records import JobRecord, new_job_id
 from tests.support.releases import (
     FAILED,
     changed,
+    collect,
     file,
     folder_of,
     manifest,
+    numbered,
     place,
     quality,
     release,
@@ -45,10 +46,6 @@ class WatchedStore(FolderStore):
         super().write(key, chunks, **options)
 
 
-def numbered(number, **fields):
-    return manifest(variant(content=b"weights %d" % number, **fields))
-
-
 def sums_hold(folder):
     return (
         subprocess.run(["sha256sum", "--strict", "--quiet", "-c", "SHA256SUMS"], cwd=folder).returncode == 0
@@ -57,14 +54,6 @@ def sums_hold(folder):
 
 def states(releases):
     return {row["id"]: row["states"] for row in releases("list")["releases"]}
-
-
-def record_of(store):
-    return Path(store.locate(store.entries("failed-checks")[0].key))
-
-
-def collect(store, keep):
-    return collect_garbage(store, keep_releases=keep, keep_days=0, dry_run=False)
 
 
 def test_sha256sum_accepts_a_release_and_every_other_file_is_listed(store, no_plot):
@@ -216,50 +205,3 @@ def test_promoting_what_gc_has_just_taken_leaves_latest_as_it_was(store):
         decisions.promote(store, found)
     latest = load_latest(store, "tiny")
     assert (latest.release, latest.held_back) == (new.id, [])
-
-
-def test_a_failed_check_stands_for_the_same_bytes_until_it_passes(store):
-    def judged(status, detail=""):
-        check = changed(FAILED, name="runtime", status=status, detail=detail)
-        return release(store, manifest(variant(checks=[check]), id=fingerprint([status, detail])[:16]))
-
-    judged("failed", "vLLM refuses it")
-    for lose in (
-        lambda: None,
-        record_of(store).unlink,
-        lambda: record_of(store).write_text("{"),
-        lambda: collect(store, 0),
-    ):
-        lose()
-        again = judged("not run", "QUANTFLEET_VLLM names no vLLM.")
-        assert not again.changed and "runtime failed: vLLM refuses it" in again.refusals[0]
-    skipped = judged("not run", "The recipe skips the runtime.")
-    assert skipped.changed and "The recipe now skips it" in skipped.warnings[0]
-    assert judged("passed").changed and judged("not run", "QUANTFLEET_VLLM names no vLLM.").changed
-
-
-@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_text("{")], ids=["deleted", "cut"])
-def test_a_rollback_outlives_the_loss_of_latest(store, releases, lose):
-    release(store, old := numbered(0)), release(store, bad := numbered(1))
-    releases("promote", old.id)
-    lose(Path(store.locate("releases/tiny/latest.json")))
-    assert "was rolled back" in release(store, bad).warnings[0]
-    assert latest_release(store, "tiny") == old.id and "latest.json was damaged or lost" in store.repairs[0]
-    assert release(store, numbered(2)).changed
-
-
-def test_a_release_whose_status_is_damaged_counts_as_deprecated_until_a_person_says(store, releases):
-    release(store, old := numbered(0)), release(store, numbered(1))
-    releases("deprecate", old.id, "--reason", "Wrong template")
-    Path(f"{folder_of(store, old)}.status.json").write_text('{"format_v')
-    assert collect(store, 0).releases == []
-    assert "releases deprecate --undo" in release(store, old).warnings[0]
-    releases("deprecate", old.id, "--undo")
-    assert release(store, old).changed
-
-
-def test_a_manifest_without_a_checksum_is_checked_against_the_sums(store, releases):
-    release(store, made := manifest())
-    store.delete(draft_key(release_folder("tiny", made.id)))
-    (folder_of(store, made) / "release-manifest.json").write_text(changed(made, job="x").model_dump_json())
-    assert "does not match SHA256SUMS" in releases("show", made.id, exit_code=1)["error"]
