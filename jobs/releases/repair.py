@@ -58,7 +58,7 @@ def repair(store: Store, name: str, release: str, progress: Progress) -> Verific
         set_status(store, folder, damaged=[])
         return found
     if (manifest := sound_manifest(store, folder, was_published=True)) is None:
-        left = found.problems
+        left = found.problems | {MANIFEST_NAME: found.problems.get(MANIFEST_NAME, "changed")}
     else:
         mend_pages(store, folder, manifest)
         # A damaged manifest may have hidden more.

@@ -13,7 +13,8 @@ import pytest
 import jobs
 from cluster.store import open_store
 from jobs.graphs.tokens import KeptCorpus
-from jobs.releases.layout import GENERATED, draft_key
+from jobs.releases.cards import render_cards
+from jobs.releases.layout import draft_key
 from jobs.releases.mending import ReleaseDraft, latest_manifest
 from jobs.releases.records import release_id
 from jobs.running.submission import load_submission
@@ -61,14 +62,14 @@ def test_a_release_would_get_the_same_id_today(store):
 
 
 @released
-def test_a_changed_figure_is_not_given_new_sums(store):
+def test_a_changed_figure_is_not_given_new_sums(store, no_plot):
     folder = Path(store.locate(f"releases/tiny/{latest_manifest(store, 'tiny').id}"))
-    cards = {path.name: path.read_bytes() for path in folder.iterdir() if path.name in GENERATED}
-    sound = cards.pop((path := folder / "release-manifest.json").name)
+    sound = (path := folder / "release-manifest.json").read_bytes()
+    cards = render_cards(latest_manifest(store, "tiny"), sound)
     path.write_bytes(sound.replace(b'"kl_mean": 0', b'"kl_mean": 7')), (folder / "SHA256SUMS").write_text("0")
     repair = "releases", "verify", "tiny", "--repair", "--store", store.uri
     assert path.name in cli_json(*repair, exit_code=1)["problems"]
-    assert (folder / "README.md").read_bytes() == cards["README.md"]
+    assert not (folder / "README.md").exists()
     draft = ReleaseDraft(manifest=sound, cards=cards).model_dump_json()  # With no checksum, as then.
     store.write(draft_key(f"releases/tiny/{folder.name}"), [draft.encode()])
     assert path.name not in cli_json(*repair, exit_code=1)["problems"]  # The weights are not kept here.

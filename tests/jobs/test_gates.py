@@ -156,7 +156,8 @@ def says_only(token):
 
 
 def test_a_sound_file_passes_every_check_in_llama_cpp(model, quantize, with_llama_cpp, tmp_path):
-    edit_weights(model, says_only(1))
+    edit_weights(model, says_only(300))  # The second of three stop ids.
+    edit_json(model / "generation_config.json", eos_token_id=[1, 300, 301])
     required = ["structure", "runtime", "token_ids", "template", "stops", "panel", "kl"]
     first = quantize(model, "Q8_0", gates={"require": required}, split_size="500KB", **QUICK)
     runtime = manifest_of(first.release).variants[0].runtime
