@@ -2,17 +2,15 @@
 
 import json
 import random
-import shutil
 from datetime import datetime
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import transformers
-from huggingface_hub import snapshot_download
 
 from tests.support.models import EVALUATION_TEXT, PROBES, TEMPLATE, edit_json
 from workers.data.rows import read_row
+from workers.sources.places import hub_place
 from workers.sources.resolve import is_side_file
 from workers.tokenizer import read_tokenizer
 from workers.tokenizer.chat import Chat
@@ -25,14 +23,6 @@ MODELS = [
     "HuggingFaceTB/SmolLM3-3B",
     "HuggingFaceTB/SmolVLM-256M-Instruct",
     "openai-community/gpt2",
-]
-FILES = [
-    "*token*.json",
-    "config.json",
-    "generation_config.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.*",
 ]
 TOOL = {"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}
 
@@ -103,9 +93,9 @@ def some_chat(rng, markers):
 @pytest.mark.parametrize("is_altered", [False, True], ids=["as published", "altered"])
 @pytest.mark.parametrize("name", MODELS)
 def test_ids_chats_and_stops_are_transformers(name, is_altered, tmp_path, monkeypatch):
-    published, rng = Path(snapshot_download(name, allow_patterns=FILES)), random.Random(name)
-    for file in (file for file in published.iterdir() if is_side_file(file.name)):
-        shutil.copyfile(file, tmp_path / file.name)
+    published, rng = hub_place(name), random.Random(name)
+    for file in filter(is_side_file, published.names):
+        (tmp_path / file).write_bytes(published.read(file))
     # Every change is made to some model, among others chosen by chance.
     own = CHANGES[MODELS.index(name) :: len(MODELS)]
     for change in (each for each in CHANGES if is_altered and (each in own or rng.random() < 0.4)):
