@@ -258,6 +258,10 @@ def test_a_null_is_an_empty_cell(read):
     assert read("a.jsonl", lines([{"text": None, "id": 1}, {"text": "a"}]))[0] == [{"text": "a"}]
 
 
+def test_a_reply_to_no_conversation_is_named(read):
+    assert read("a.csv", "messages,chosen\n[],A\n") == ([], ["Not used in a.csv: chosen."])
+
+
 def test_a_json_file_of_rows_is_not_taken_for_one_row(read):
     rows, expected = [{"text": "a", "role": "prompter"}, {"text": "b"}], [{"text": "a"}, {"text": "b"}]
     for document in (rows, {"prompt": "How these were made", "data": rows}):

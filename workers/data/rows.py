@@ -115,7 +115,7 @@ def _conversation(row: Fields) -> list[Any]:
             with Fields(value, "a turn", row.unused, "messages.") as exchange:
                 is_pair = exchange.has(*_REQUEST) and exchange.has(*_REPLY)
                 turns += _exchange(exchange) if is_pair else [value]
-    if row.filled(*_PREFERRED) and read_turns(turns[-1:], set())[0]["role"] != "assistant":
+    if turns and row.filled(*_PREFERRED) and read_turns(turns[-1:], set())[0]["role"] != "assistant":
         turns += _turns(row.take(*_PREFERRED), "assistant")
     return turns
 
