@@ -35,9 +35,8 @@ class Cache:
 
     def _read(self, key: str) -> Result | None:
         try:
-            result = Result.from_bytes(
-                data := self.store.read(name := result_key(key)), self.store.locate(name)
-            )
+            data = self.store.read(result_key(key))
+            result = Result.from_bytes(data, self.store.locate(result_key(key)))
             if not has_checksum(data):  # The first release wrote it, and it cannot be checked.
                 return None
             if result.key == key:

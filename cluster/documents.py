@@ -104,11 +104,10 @@ class Document(Value):
         is_checked = stored.pop("checksum", None) is not None
         is_changed = is_checked and data != _with_checksum(data.split(b"\n", 2)[-1])
         if version > newest:
+            doubt = f" If no newer one wrote it, that number is damaged: set it to {newest}."
             raise NewerDocument(
                 f"{where} has format version {version}, but this quantfleet reads up to {newest}. "
-                "Upgrade quantfleet."
-                + f" If no newer one wrote it, that number is damaged: set it to {newest}."
-                * is_changed
+                f"Upgrade quantfleet.{doubt if is_changed else ''}"
             )
         if is_changed:
             raise cls.damage(where, "it does not match its checksum")

@@ -51,10 +51,8 @@ class Store(ABC):
         """What was found damaged or lost and made again, for the command to tell its user."""
         return []
 
-    def note_repair(self, key: str, more: str = "") -> None:
-        self.repairs.append(
-            f"{self.locate(key)} was damaged or lost, and has been made again. {more}".strip()
-        )
+    def note_repair(self, key: str) -> None:
+        self.repairs.append(f"{self.locate(key)} was damaged or lost, and has been made again.")
 
     @abstractmethod
     def stat(self, key: str) -> Entry | None: ...

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from cluster.errors import InputError
 from cluster.sizes import format_size
-from cluster.store import Store, open_store
+from cluster.store import open_store
 from cluster.store.marker import connect_store
 from jobs.cli import options
 from jobs.cli.options import takes
@@ -18,10 +18,10 @@ from jobs.cli.output import Explained, print_warnings, printable, say
 from jobs.cli.progress import byte_progress
 from jobs.cli.reports import print_diff, print_listings, print_release
 from jobs.releases import decisions
-from jobs.releases.catalog import find_release, list_releases, listing, load_release, release_ids, resolve
+from jobs.releases.catalog import find_release, list_releases, listing, load_release, resolve
 from jobs.releases.diff import diff
 from jobs.releases.layout import RELEASE_ID, RELEASES, release_folder
-from jobs.releases.mending import latest_manifest, mend_latest, sound_manifest
+from jobs.releases.mending import resolve_and_mend
 from jobs.releases.pull import pull
 from jobs.releases.repair import repair
 from jobs.releases.verify import Progress, Verification, holds_release, verify
@@ -32,20 +32,6 @@ app = typer.Typer(
 
 _NAMING = "NAME for its latest release, NAME@ID, or the start of an id."
 Reference = Annotated[str, Argument(metavar="RELEASE", help=_NAMING)]
-
-
-def _mended(store: Store, reference: str) -> tuple[str, str]:
-    """Resolve a reference for a command that writes, and so may mend the records on its way."""
-    names, (name, _, start) = store.folders(RELEASES), reference.partition("@")
-    if name in names:
-        latest_manifest(store, name)
-    searched, start = ([name], start) if name in names else (names, reference)
-    for each in searched if start else ():
-        for release in release_ids(store, each, start.lower()):
-            sound_manifest(store, release_folder(each, release), was_published=True)
-    name, release = resolve(store, reference)
-    mend_latest(store, name)
-    return name, release
 
 
 @app.command("list", cls=Explained)
@@ -129,7 +115,7 @@ def _verified(target: str, store: str | None, mends: bool, progress: Progress) -
     opened = connect_store(store)
     if not mends:
         return verify(open_store(opened.locate(release_folder(*resolve(opened, target)))), progress)
-    found = repair(opened, *_mended(opened, target), progress)
+    found = repair(opened, *resolve_and_mend(opened, target), progress)
     return found.model_copy(update={"warnings": found.warnings + opened.repairs})
 
 
@@ -198,7 +184,7 @@ def promote(
     """
     opened = connect_store(store)
     release, before = decisions.promote(
-        opened, load_release(opened, *_mended(opened, reference)), force=force
+        opened, load_release(opened, *resolve_and_mend(opened, reference)), force=force
     )
     row = listing(opened, release)
     print_warnings(opened.repairs + release.cautions)
@@ -227,7 +213,7 @@ def deprecate(
     if undo == (reason is not None):
         raise InputError("Pass either --reason TEXT, or --undo to take a deprecation away.")
     opened = connect_store(store)
-    release = decisions.deprecate(opened, load_release(opened, *_mended(opened, reference)), reason)
+    release = decisions.deprecate(opened, load_release(opened, *resolve_and_mend(opened, reference)), reason)
     row = listing(opened, release)
     print_warnings(opened.repairs)
     if not undo and "latest" in row.states:

@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from re import Pattern
 
 from cluster.errors import InputError
 from cluster.memory import release_free_memory, without_collecting
@@ -85,12 +86,11 @@ def _check_mostly_quantized(planned: PlannedVariant) -> None:
         )
 
 
-def _check_rules_are_bounded(model: Model, variant: Variant, tensor_map: TensorMap) -> None:
+def _check_rules_are_bounded(model: Model, patterns: list[Pattern[str]], tensor_map: TensorMap) -> None:
     """On every name that a policy searches."""
-    if rules := variant.rules:
-        slots = [*tensor_map.slots.values(), *gguf_slots(model).values()]
-        names = {name for slot in slots for name in (slot.name, slot.spec.name, model.source_name(slot.spec))}
-        search_all([rule.pattern for rule in rules], names)
+    slots = [*tensor_map.slots.values(), *gguf_slots(model).values()]
+    names = {name for slot in slots for name in (slot.name, slot.spec.name, model.source_name(slot.spec))}
+    search_all(patterns, names)
 
 
 def _typed(planner: VariantPlanner) -> PlannedVariant:
@@ -161,9 +161,13 @@ def _plan_variants(inputs: Inputs, model: Model) -> list[PlannedVariant]:
     recipe, variants = inputs.request.recipe, []
     calibrate = cache(partial(plan_corpus, inputs, model, "calibration"))
     map_tensors = cache(lambda container, text_only: container.map_tensors(model, text_only=text_only))
+    searched: set[object] = set()  # Variants mostly share their rules.
     for variant, warnings in (_settled(recipe, model, variant) for variant in recipe.variants):
         tensor_map = map_tensors(variant.container, bool(variant.text_only))
-        _check_rules_are_bounded(model, variant, tensor_map)
+        patterns = [rule.pattern for rule in variant.rules]
+        if patterns and (search := (variant.container, bool(variant.text_only), *patterns)) not in searched:
+            _check_rules_are_bounded(model, patterns, tensor_map)
+            searched.add(search)
         planned = _typed(VariantPlanner.of(inputs, model, variant, tensor_map))
         planned.warnings.extend(warnings)
         _check_gates(recipe, model, planned)

@@ -70,6 +70,14 @@ def _unknown(store: Store, what: str, name: str, names: list[str]) -> InputError
     return InputError(f"There is no release {what!r} in {store.uri}.{near} {_HINT}")
 
 
+def where_to_look(reference: str, names: list[str]) -> list[tuple[str, str]]:
+    """Each name under which a reference may mean an id, with how that id begins."""
+    name, at, start = reference.partition("@")
+    if name in names:
+        return [(name, start.lower())] if start else []
+    return [(each, reference.lower()) for each in names if reference and not at]
+
+
 def resolve(store: Store, reference: str) -> tuple[str, str]:
     """Return a name and an id, without reading the manifest. A name outranks an id that begins alike."""
     names = store.folders(RELEASES)
@@ -81,8 +89,8 @@ def resolve(store: Store, reference: str) -> tuple[str, str]:
             f"{name} has no `latest`: no release of it has passed, or its record is lost. "
             f"Give NAME@ID, or promote one. {_HINT}"
         )
-    searched, start = ([name] if name in names else [], start) if at else (names, reference)
-    matches = [(each, id_) for each in searched if start for id_ in published_ids(store, each, start.lower())]
+    places = where_to_look(reference, names)
+    matches = [(each, id_) for each, begins in places for id_ in published_ids(store, each, begins)]
     if not matches:
         raise _unknown(store, reference, name, names)
     if len(matches) > 1:

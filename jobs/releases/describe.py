@@ -8,7 +8,16 @@ from jobs.planner.request import DataFile
 from jobs.planner.variants import PlannedVariant
 from jobs.recipes.checks import Vllm
 from jobs.releases import gates, records
-from jobs.releases.manifest import DataRecord, File, Manifest, Measurement, Provenance, Report, VariantRecord
+from jobs.releases.manifest import (
+    SKIPPED,
+    DataRecord,
+    File,
+    Manifest,
+    Measurement,
+    Provenance,
+    Report,
+    VariantRecord,
+)
 from jobs.releases.records import data_record, file_record, measurement, tensor_records
 from jobs.releases.runtime_gates import judge_runtime
 from workers.stages.export import Outcomes
@@ -39,7 +48,7 @@ def _checks(built: JobGraph, variant: PlannedVariant, quality: Measurement | Non
     in_runtime, runtime = judge_runtime(variant, evidence, opinions, tokenizer, limits, vllm)
     inspected = [built.draft.read(ref, Problems) for ref in built.structure[variant.name]]
     problems = [problem for file in inspected for problem in file.problems]
-    unmeasured = "The recipe skips evaluation." if built.evaluation else "eval_tokens is 0."
+    unmeasured = f"{SKIPPED} evaluation." if built.evaluation else "eval_tokens is 0."
     unmeasured = unmeasured if model.can_run else str(model.runnable)
     checks = [
         gates.structure_check(problems),

@@ -4,10 +4,8 @@ from cluster.documents import Document, fingerprint
 from cluster.store import Store
 from jobs.releases.latest import statuses
 from jobs.releases.layout import release_folder
-from jobs.releases.manifest import Check, Manifest, VariantRecord
+from jobs.releases.manifest import SKIPPED, Check, Manifest, VariantRecord
 from jobs.releases.mending import sound_manifest
-
-SKIPPED = "The recipe skips"  # How the detail of such a check begins.
 
 
 class FailedChecks(Document):
@@ -53,10 +51,8 @@ def _update(store: Store, variant: VariantRecord, job: str, recalled: dict[str, 
 
 
 def _could_not_run(check: Check, variant: VariantRecord) -> bool:
-    is_not_judged = (
-        check.name == "top_token_agreement" and variant.quality
-    )  # It was measured, and has no limit.
-    return check.status == "not run" and not is_not_judged
+    """Top-token agreement is also "not run" where it was measured and has no limit."""
+    return check.status == "not run" and not (check.name == "top_token_agreement" and variant.quality)
 
 
 def standing_failures(store: Store, manifest: Manifest) -> tuple[list[str], list[str]]:

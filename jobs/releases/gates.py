@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobs.recipes.checks import Gates
 from jobs.releases.diff import same_evaluation
-from jobs.releases.manifest import Check, Manifest, Measurement, RuntimeRecord, VariantRecord
+from jobs.releases.manifest import SKIPPED, Check, Manifest, Measurement, RuntimeRecord, VariantRecord
 
 
 class Limits(NamedTuple):
@@ -51,7 +51,7 @@ def runtime_checks(made: Iterable[Check], why_not: str) -> list[Check]:
 def as_the_recipe_says(checks: Iterable[Check], gates: Gates) -> list[Check]:
     """Apply the recipe's `skip` and `require`."""
     return [
-        not_run(check.name, "The recipe skips it.")
+        not_run(check.name, f"{SKIPPED} it.")
         if check.name in gates.skip
         else check.model_copy(update={"required": check.name in gates.require})
         for check in checks

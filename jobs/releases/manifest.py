@@ -81,6 +81,9 @@ class Measurement(Quality):
     method: str
 
 
+SKIPPED = "The recipe skips"  # How the detail of such a check begins.
+
+
 class Check(Value):
     name: str
     status: Literal["passed", "failed", "not run"]

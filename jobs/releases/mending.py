@@ -5,14 +5,23 @@ from datetime import UTC, datetime
 
 from pydantic import ConfigDict
 
-from cluster.documents import DamagedDocument, Document, sha256_hex
+from cluster.documents import DamagedDocument, Document
 from cluster.errors import MissingKey
 from cluster.store import Store, open_store
-from jobs.releases.cards import render_cards
-from jobs.releases.catalog import Release, load_manifest, load_release, published_ids, release_ids
+from jobs.releases.cards import listed_digests, render_cards
+from jobs.releases.catalog import (
+    Release,
+    load_manifest,
+    load_release,
+    published_ids,
+    release_ids,
+    resolve,
+    where_to_look,
+)
 from jobs.releases.latest import Latest, load_latest, statuses
 from jobs.releases.layout import (
     GENERATED,
+    RELEASES,
     SUMS,
     draft_key,
     latest_key,
@@ -39,14 +48,10 @@ class ReleaseDraft(Document):
 
     def is_of(self, folder: str) -> bool:
         """Also whether it is sound: the first release wrote no checksum, but a draft holds its own sums."""
-        digests = {name: sha256_hex(data) for name, data in self.cards.items() if name != SUMS}
         with suppress(DamagedDocument):
             manifest = Manifest.from_bytes(self.manifest, folder)
-            digests |= {file.path: file.sha256 for file in manifest.all_files}
-            sums = parse_sums(self.cards.get(SUMS, b""), SUMS)
-            return folder.endswith(manifest.id) and sums == digests | {
-                MANIFEST_NAME: sha256_hex(self.manifest)
-            }
+            digests = listed_digests(manifest, self.manifest, self.cards)
+            return folder.endswith(manifest.id) and parse_sums(self.cards.get(SUMS, b""), SUMS) == digests
         return False
 
 
@@ -159,3 +164,16 @@ def latest_manifest(store: Store, name: str, arriving: str | None = None) -> Man
             "with that release. To mend it, submit its recipe again."
         )
     return manifest
+
+
+def resolve_and_mend(store: Store, reference: str) -> tuple[str, str]:
+    """For a command that writes, and so may mend the records on its way."""
+    names = store.folders(RELEASES)
+    if (name := reference.partition("@")[0]) in names:
+        latest_manifest(store, name)
+    for name, start in where_to_look(reference, names):
+        for release in release_ids(store, name, start):
+            sound_manifest(store, release_folder(name, release), was_published=True)
+    name, release = resolve(store, reference)
+    mend_latest(store, name)
+    return name, release

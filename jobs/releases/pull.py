@@ -8,7 +8,7 @@ from cluster.documents import DamagedDocument, Value, sha256_hex
 from cluster.errors import InputError
 from cluster.store import FolderStore, Store
 from cluster.store.folder import explain_disk_errors
-from jobs.releases.cards import render_cards
+from jobs.releases.cards import listed_digests, render_cards
 from jobs.releases.catalog import Release
 from jobs.releases.download import damaged, fetch, is_whole, local_path, put, sole_writer
 from jobs.releases.layout import GENERATED, PAGES, SUMS, check_layout, parse_sums
@@ -65,8 +65,7 @@ def _stored_cards(store: Store, release: Release, manifest_bytes: bytes) -> dict
         sums = parse_sums(cards[SUMS], key)
     except DamagedDocument:
         raise damaged(store, key) from None
-    declared = {file.path: file.sha256 for file in release.manifest.all_files}
-    declared[MANIFEST_NAME] = sha256_hex(manifest_bytes)
+    declared = listed_digests(release.manifest, manifest_bytes, {})
     if not (declared.items() <= sums.items() and sums.keys() >= set(PAGES)):
         raise damaged(store, key)
     for name in [name for name in GENERATED if name in sums and name != MANIFEST_NAME]:

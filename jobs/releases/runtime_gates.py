@@ -8,7 +8,7 @@ from jobs.graphs.runtimes import Evidence
 from jobs.planner.variants import PlannedVariant
 from jobs.recipes.checks import Vllm
 from jobs.releases.gates import Judged, Limits, not_run, runtime_checks, verdict
-from jobs.releases.manifest import Check, Reply, RuntimeRecord, Serving
+from jobs.releases.manifest import SKIPPED, Check, Reply, RuntimeRecord, Serving
 from workers.data.prompts import QUESTIONS
 from workers.runtimes.canaries import Canary
 from workers.runtimes.llama_cpp import Tried
@@ -164,7 +164,7 @@ def judge_runtime(
 ) -> Judged:
     if evidence is None:
         absent = _ABSENT[variant.container.runtime]
-        why_not = "The recipe skips the runtime." if "runtime" in variant.gates.skip else absent
+        why_not = f"{SKIPPED} the runtime." if "runtime" in variant.gates.skip else absent
         return runtime_checks([], why_not), None
     trial, runtime = evidence.trial, evidence.runtime
     assert trial is not None

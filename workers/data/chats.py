@@ -167,9 +167,8 @@ def read_turns(turns: list[Any], unused: set[str]) -> list[dict[str, Any]]:
             (message, calls), answered = _message(turn), turn.take("tool_call_id")
         for own_id, called in (_call(call, unused) for call in calls):
             count += 1
-            unanswered[ours := f"call{count:05}"] = (
-                own_id  # Mistral's templates demand nine letters and digits.
-            )
+            ours = f"call{count:05}"  # Mistral's templates demand nine letters and digits.
+            unanswered[ours] = own_id
             message.setdefault("tool_calls", []).append({"id": ours, "type": "function", "function": called})
         if message["role"] == "tool" and unanswered:
             named = (ours for ours, theirs in unanswered.items() if theirs == answered)

@@ -1,6 +1,6 @@
 """A row of a data set as plain text or as a chat, by the names of its fields."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 from workers.data.chats import (
@@ -47,11 +47,14 @@ def is_read(name: str, text_column: str | None) -> bool:
     return field_name(name) in _KNOWN or field_name(name) == field_name(text_column or "text")
 
 
+def _has_pair(names: Container[str]) -> bool:
+    return any(name in names for name in _REQUEST) and any(name in names for name in _REPLY)
+
+
 def is_header(cells: Collection[str], text_column: str | None) -> bool:
     """Whether rows under these names could be read."""
     names = set(map(field_name, cells))
-    is_pair = not (names.isdisjoint(_REQUEST) or names.isdisjoint(_REPLY))
-    return is_pair or not names.isdisjoint(
+    return _has_pair(names) or not names.isdisjoint(
         [*_CONVERSATION, *_PREFERRED, *_TEXT, "prompt", field_name(text_column or "text")]
     )
 
@@ -99,7 +102,7 @@ def _exchange(row: Fields) -> list[Any]:
     if answered and thoughts and not is_conversation(reply):
         answered[0]["reasoning_content"] = row.take(*thoughts)
     whole = read_turns(answered, set()) if len(answered) > 1 else []
-    if all(turn in whole for turn in read_turns(asked, set())):
+    if whole and all(turn in whole for turn in read_turns(asked, set())):
         asked = []  # Sets of preferences repeat the prompt in `chosen`.
     return [*earlier, *asked, *answered]
 
@@ -113,8 +116,7 @@ def _conversation(row: Fields) -> list[Any]:
         exchanges, turns = turns, []
         for value in exchanges:
             with Fields(value, "a turn", row.unused, "messages.") as exchange:
-                is_pair = exchange.has(*_REQUEST) and exchange.has(*_REPLY)
-                turns += _exchange(exchange) if is_pair else [value]
+                turns += _exchange(exchange) if _has_pair(exchange.left) else [value]
     if turns and row.filled(*_PREFERRED) and read_turns(turns[-1:], set())[0]["role"] != "assistant":
         turns += _turns(row.take(*_PREFERRED), "assistant")
     return turns
@@ -140,8 +142,8 @@ def _chat(row: Fields, turns: list[Any]) -> dict[str, Any]:
     return {"messages": messages, "tools": tools or None} | ({"variables": variables} if variables else {})
 
 
-def _column(row: Fields, *names: str) -> dict[str, Any]:
-    value = row.take(*names)
+def _column(row: Fields, name: str) -> dict[str, Any]:
+    value = row.take(name)
     return _chat(row, value) if is_conversation(value) else {"text": text_of(value, row.unused).strip("\n")}
 
 
@@ -153,10 +155,9 @@ def _read(row: Fields, text_column: str | None) -> dict[str, Any]:
     # Alpaca's `text` is its chat in some other model's template. Elsewhere, `query` or `user` are labels.
     if row.filled("text") and not (row.filled("instruction") and row.filled(*_REPLY)):
         return _column(row, "text")
-    is_pair = any(name in row.names for name in _REQUEST) and any(name in row.names for name in _REPLY)
     if row.filled("content") and not (row.filled(*_REQUEST) and row.filled(*_REPLY)):
         return _column(row, "content")
-    if is_pair or row.filled("prompt", "input"):
+    if _has_pair(row.names) or row.filled("prompt", "input"):
         return _chat(row, _exchange(row))
     if row.filled("chosen"):
         return _column(row, "chosen")

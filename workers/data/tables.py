@@ -44,10 +44,7 @@ def _check_values(uri: str, count: int) -> None:
         raise over_limit(uri, f"{MAX_VALUES:,} values and lines")
 
 
-def _in_document(document: Any, line: int, has_wrapper: bool, unused: set[str]) -> Rows:
-    if has_wrapper and isinstance(document.get("data"), list):
-        unused.update(field_name(key) for key in document if key != "data")
-        document = document["data"]
+def _in_document(document: Any, line: int) -> Rows:
     # Rows too may have a `role` or a `speaker`.
     is_chat = is_conversation(document) and {"content", "value"} & set(map(field_name, document[0]))
     if isinstance(document, list) and not is_chat:
@@ -68,9 +65,12 @@ def json_rows(data: bytes, uri: str, text_column: str | None, unused: set[str]) 
             where = f"line {line}" if met <= line + 1 else f"line {met}"  # A cut line fails on the next.
             cause = getattr(error, "msg", error)
             raise InputError(f"{uri}, {where}, is not valid JSON ({cause}). Correct or remove it.") from None
-        is_only = _NOT_SPACE.search(text, 0, start) is None and _NOT_SPACE.search(text, end) is None
-        has_wrapper = isinstance(document, dict) and (is_only or not is_header(document, text_column))
-        yield from _in_document(document, line, has_wrapper, unused)
+        if isinstance(document, dict) and isinstance(document.get("data"), list):
+            is_only = _NOT_SPACE.search(text, 0, start) is None and _NOT_SPACE.search(text, end) is None
+            if is_only or not is_header(document, text_column):
+                unused.update(field_name(key) for key in document if key != "data")
+                document = document["data"]
+        yield from _in_document(document, line)
 
 
 def _without_padding(value: Any) -> Any:

@@ -9,6 +9,7 @@ from cluster.errors import InputError
 MAX_BLOCKS = MAX_EXPERTS = 1024
 MAX_EXPERTS_IN_ALL = 2**17
 MAX_DEPTH = 16
+_MAX_SMALL = 1024  # For the settings of _ALWAYS_SMALL.
 _SLACK = 4  # Some families count a block twice, or declare a width that they then divide.
 TOWER_CONFIGS = ("vision_config", "audio_config")
 _NAMES_CODE = (
@@ -81,7 +82,7 @@ def check_declared_sizes(config: dict[str, Any], shapes: Mapping[str, tuple[int,
     held = len({found[0] for name in shapes if (found := re.search(r"\.\d+\.", name))})
     longest = max((size for shape in shapes.values() for size in shape), default=0)
     limits = {key: _SLACK * max(longest, 2**12) for key in counts if re.fullmatch(_WIDTHS, key)}
-    limits |= {key: MAX_BLOCKS for key in counts if re.fullmatch(_ALWAYS_SMALL, key)}
+    limits |= {key: _MAX_SMALL for key in counts if re.fullmatch(_ALWAYS_SMALL, key)}
     limits |= {
         key: _SLACK * max(held, 16) for key in counts if re.fullmatch(_COUNTS, key) and "expert" not in key
     }

@@ -25,11 +25,17 @@ _PAGES = {
 }
 
 
+def listed_digests(manifest: Manifest, manifest_bytes: bytes, cards: dict[str, bytes]) -> dict[str, str]:
+    """What SHA256SUMS lists, by path."""
+    contents = cards | {MANIFEST_NAME: manifest_bytes}
+    digests = {name: sha256_hex(data) for name, data in contents.items() if name != SUMS}
+    return digests | {file.path: file.sha256 for file in manifest.all_files}
+
+
 def render_cards(manifest: Manifest, manifest_bytes: bytes) -> dict[str, bytes]:
     """Contents by file name. `manifest_bytes` is the manifest as it will lie beside them."""
     check_layout(manifest)
     cards = {name: page(manifest).encode() for name, page in _PAGES.items()}
     if any(variant.quality for variant in manifest.variants):
         cards[PLOT] = quality_plot(manifest)
-    digests = {name: sha256_hex(data) for name, data in (cards | {MANIFEST_NAME: manifest_bytes}).items()}
-    return cards | {SUMS: format_sums(digests | {file.path: file.sha256 for file in manifest.all_files})}
+    return cards | {SUMS: format_sums(listed_digests(manifest, manifest_bytes, cards))}
