@@ -82,7 +82,7 @@ def s3_uri(s3_client):
 
 @pytest.fixture(scope="session")
 def texts(tmp_path_factory):
-    from tests.support.models import CALIBRATION_TEXT, EVALUATION_TEXT
+    from tests.support.vocabularies import CALIBRATION_TEXT, EVALUATION_TEXT
 
     folder = tmp_path_factory.mktemp("texts")
     (folder / "calibration.txt").write_text(CALIBRATION_TEXT)

@@ -11,8 +11,9 @@ import transformers
 import jobs
 from cluster.store import open_store
 from tests.support.checkpoints import folder_of, load_gguf
-from tests.support.models import TEMPLATE, VOCABULARY, edit_json, make_model
+from tests.support.models import edit_json, make_model
 from tests.support.runs import DATA_FREE, cli_json, gguf_bytes, gguf_field, gguf_tensors, manifest_of
+from tests.support.vocabularies import TEMPLATE, VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 TOKENS = torch.arange(0, VOCABULARY, 20)[None]

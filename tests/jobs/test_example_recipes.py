@@ -9,8 +9,9 @@ import pytest
 
 import jobs
 from tests.support.checkpoints import config_of, folder_of, raw, tensors_in
-from tests.support.models import CALIBRATION_TEXT, add_mtp, hollow_model, make_model
+from tests.support.models import add_mtp, hollow_model, make_model
 from tests.support.runs import gguf_types, manifest_of, release_digests
+from tests.support.vocabularies import CALIBRATION_TEXT
 
 SMALL = {"calibration_tokens": 128, "eval_tokens": 64, "window_tokens": 64}
 

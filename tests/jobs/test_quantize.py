@@ -9,8 +9,9 @@ import pytest
 
 import jobs
 from cluster.store import open_store
-from tests.support.models import TEMPLATE, edit_json, edit_weights, make_model
+from tests.support.models import edit_json, edit_weights, make_model
 from tests.support.runs import cli, cli_json, gguf_field, gguf_tensors, manifest_of, release_digests
+from tests.support.vocabularies import TEMPLATE
 from workers.containers.gguf.imatrix import parse_imatrix
 
 DOCS = Path(__file__).parents[2] / "docs"

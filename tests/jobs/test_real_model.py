@@ -8,8 +8,9 @@ import jobs
 from benchmarks import llama_cpp as judge
 from benchmarks.checkpoints import download_checkpoint
 from benchmarks.tiny_models import transformers_perplexity
-from tests.support.models import EVALUATION_TEXT, PROBES, SMOLLM
+from tests.support.models import SMOLLM
 from tests.support.runs import cli_json, gguf_tensors, gguf_types, manifest_of, release_digests
+from tests.support.vocabularies import EVALUATION_TEXT, PROBES
 
 QUANTIZED = ["Q4_K_M", "NVFP4"]
 WINDOWS, WIDTH = 2, 128

@@ -9,9 +9,10 @@ import transformers
 
 import jobs
 from tests.support.checkpoints import config_of, decoded, folder_of, omni_model, raw, tensors_in
-from tests.support.models import EVALUATION_TEXT, add_mtp, bpe_tokenizer, edit_json, edit_weights, make_model
+from tests.support.models import add_mtp, edit_json, edit_weights, make_model
 from tests.support.runs import gguf_field, gguf_tensors, manifest_of
 from tests.support.vllm import plugin_wheel
+from tests.support.vocabularies import EVALUATION_TEXT, bpe_tokenizer
 from workers.tensors import decode
 
 DATA_FREE = {"calibration": None, "eval_text": None}

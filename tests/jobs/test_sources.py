@@ -12,8 +12,9 @@ import torch
 import jobs
 from benchmarks import llama_cpp as judge
 from tests.support.checkpoints import decoded, folder_of
-from tests.support.models import CALIBRATION_TEXT, add_mtp, edit_json, edit_weights, make_model
+from tests.support.models import add_mtp, edit_json, edit_weights, make_model
 from tests.support.runs import gguf_bytes, gguf_field, gguf_tensors, manifest_of, process
+from tests.support.vocabularies import CALIBRATION_TEXT
 from workers.containers.gguf.header import pack_header
 from workers.containers.gguf.imatrix import parse_imatrix
 

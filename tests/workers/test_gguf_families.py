@@ -12,14 +12,9 @@ from jobs import InputError, dry_run, load_recipe
 from jobs.planner.plan import make_plan
 from jobs.planner.request import pin
 from tests.support.checkpoints import tensors_in
-from tests.support.models import (
-    EVALUATION_TEXT,
-    add_mtp,
-    edit_json,
-    edit_weights,
-    make_model,
-)
+from tests.support.models import add_mtp, edit_json, edit_weights, make_model
 from tests.support.runs import gguf_bytes, gguf_tensors, gguf_types, manifest_of, release_digests
+from tests.support.vocabularies import EVALUATION_TEXT
 from workers.containers.gguf.names import stem_of
 
 LLAMA3_ROPE = {

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 import transformers
 
-from tests.support.models import EVALUATION_TEXT, PROBES, TEMPLATE, edit_json
+from tests.support.models import edit_json
+from tests.support.vocabularies import EVALUATION_TEXT, PROBES, TEMPLATE
 from workers.data.rows import read_row
 from workers.sources.places import hub_place
 from workers.sources.resolve import is_side_file

@@ -9,13 +9,13 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, tra
 
 from benchmarks import llama_cpp as judge
 from cluster.errors import InputError
-from tests.support.models import (
+from tests.support.models import edit_json
+from tests.support.vocabularies import (
     CALIBRATION_TEXT,
     PROBES,
     TEMPLATE,
     VOCABULARY,
     bpe_tokenizer,
-    edit_json,
     sentencepiece_model,
     write_tokenizer,
 )

@@ -18,8 +18,9 @@ from tests.support.data_sets import (
     openai,
     sharegpt,
 )
-from tests.support.models import CALIBRATION_TEXT, edit_json
+from tests.support.models import edit_json
 from tests.support.runs import manifest_of
+from tests.support.vocabularies import CALIBRATION_TEXT
 from workers.data.datasets import read_data_set
 from workers.stages.tokenize import share_windows
 

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import llama_cpp as judge
 from cluster.errors import InputError, QuantfleetError
-from tests.support.models import PROBES, bpe_tokenizer, edit_weights, make_model
+from tests.support.models import edit_weights, make_model
+from tests.support.vocabularies import PROBES, bpe_tokenizer
 from workers.runtimes.llama_cpp import find_llama_cpp, try_gguf
 
 END = 1
