@@ -20,7 +20,7 @@ from jobs.planner.solvers import VariantPlanner
 from jobs.policy.rules import Choice
 from jobs.recipes.checks import Vllm
 from workers.containers.gguf.tokenizer import tokenizer_probes
-from workers.data.prompts import QUESTIONS, SAMPLE_CHAT, TOKENIZER_PROBES, Prompt
+from workers.data.prompts import QUESTIONS, SAMPLE_CHAT, Prompt
 from workers.model.model import Model
 from workers.runtimes.canaries import Canary, Message
 from workers.runtimes.llama_cpp import find_llama_cpp
@@ -82,7 +82,7 @@ def _in_llama_cpp(draft: Draft, export: Exported, runtime: Runtime) -> Evidence:
         files=export.files,
         version=runtime.version,
         runtime=runtime,
-        probes=TOKENIZER_PROBES + tokenizer_probes(model.tokenizer) if model.can_run else (),
+        probes=tokenizer_probes(model.tokenizer) if model.can_run else (),
         prompts=_prompts(model),
         chat=SAMPLE_CHAT
         if model.can_run and model.tokenizer.chat_template and "template" not in variant.gates.skip

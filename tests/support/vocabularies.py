@@ -66,25 +66,26 @@ def bpe_tokenizer(rules="smollm", bos=False):
 
 
 @cache
-def sentencepiece_model():
+def sentencepiece_model(size=VOCABULARY - 8, **settings):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CALIBRATION_TEXT.splitlines()),
         model_writer=model,
-        vocab_size=VOCABULARY - 8,
+        vocab_size=size,
         model_type="bpe",
         byte_fallback=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
         minloglevel=2,
+        **settings,
     )
     return model.getvalue()
 
 
-def sentencepiece_as_json():
+def sentencepiece_as_json(size=VOCABULARY - 8):
     """The same vocabulary as Llama 2's tokenizer.json states it."""
-    processor = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
+    processor = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model(size))
     vocabulary = {processor.id_to_piece(index): index for index in range(len(processor))}
     halves = ((piece[:cut], piece[cut:]) for piece in vocabulary for cut in range(1, len(piece)))
     merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
@@ -98,6 +99,12 @@ def sentencepiece_as_json():
 
 
 def write_tokenizer(folder, kind="smollm", bos=False):
+    """`kind` is a name of llama.cpp's for splitting rules, a form of SentencePiece, or a key of PUBLISHED."""
+    from tests.support.published_tokenizers import PUBLISHED
+
+    if kind in PUBLISHED:
+        PUBLISHED[kind].write(folder)
+        return
     settings = {"bos_token": "<s>", "eos_token": "</s>"}
     if kind == "sentencepiece":
         (folder / "tokenizer.model").write_bytes(sentencepiece_model())

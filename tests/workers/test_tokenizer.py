@@ -1,15 +1,18 @@
 import io
 import json
+import re
 from pathlib import Path
 
 import pytest
 import sentencepiece
 import transformers
+from gguf import TokenType
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, trainers
 
 from benchmarks import llama_cpp as judge
 from cluster.errors import InputError
 from tests.support.models import edit_json
+from tests.support.published_tokenizers import PUBLISHED, ranked_ids
 from tests.support.vocabularies import (
     CALIBRATION_TEXT,
     PROBES,
@@ -20,7 +23,7 @@ from tests.support.vocabularies import (
     write_tokenizer,
 )
 from workers.containers.gguf.header import pack_header, parse_gguf
-from workers.containers.gguf.splitting import LLAMA3_PATTERN
+from workers.containers.gguf.splitting import LLAMA3_PATTERN, SAME_RULES
 from workers.containers.gguf.tokenizer import (
     tokenizer_metadata,
     tokenizer_of_gguf,
@@ -78,8 +81,8 @@ def assert_all_agree(folder, text):
     assert judge.tokenize(gguf, text) == expected == tokenizer.encode(text, parse_special=True)
     rebuilt = tokenizer_of_gguf(parse_gguf(header, "header").metadata)
     assert rebuilt.encode(text, parse_special=True) == expected
-    for name in ("tokens", "stop_ids", "chat_template"):
-        assert getattr(rebuilt, name) == getattr(tokenizer, name)
+    assert (rebuilt.tokens, rebuilt.chat_template) == (tokenizer.tokens, tokenizer.chat_template)
+    assert rebuilt.stop_ids[: len(tokenizer.stop_ids)] == tokenizer.stop_ids
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -87,6 +90,78 @@ def test_llama_cpp_gives_the_source_tokenizers_ids(kind, tmp_path, llama_cpp):
     write_tokenizer(tmp_path, kind, bos=kind == "llama-bpe")
     markers = "" if "sentencepiece" in kind else "<|im_start|>user\n<think>hi<|im_end|>"
     assert_all_agree(tmp_path, TEXT + markers)
+
+
+def published(folder, kind):
+    write_tokenizer(folder, kind)
+    (folder / "config.json").write_text(json.dumps({"model_type": PUBLISHED[kind].model_type}))
+    return read(folder)
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_each_familys_tokenizer_as_it_is_published(kind, tmp_path, llama_cpp):
+    family, tokenizer = PUBLISHED[kind], published(tmp_path, kind)
+    text = TEXT + "".join(f"{marker}so" for marker in family.markers) + "\n\n" + " " * 9 + "a/b.\n/c"
+    expected = ranked_ids(tmp_path, text) if kind == "kimi-k2" else their_ids(tmp_path, text)
+    metadata = tokenizer_metadata(tokenizer)
+    assert family.written_as in (metadata["tokenizer.ggml.model"], metadata.get("tokenizer.ggml.pre"))
+    (gguf := tmp_path / "vocabulary.gguf").write_bytes(header_of(tokenizer))
+    done = judge.run("llama-tokenize", "-m", gguf, "--stdin", "--ids", "--no-escape", stdin=text)
+    rebuilt = tokenizer_of_gguf(parse_gguf(gguf.read_bytes(), "header").metadata)
+    assert json.loads(done.stdout) == expected
+    assert tokenizer.encode(text, parse_special=True) == rebuilt.encode(text, parse_special=True) == expected
+    stops = {int(index) for index in re.findall(r"load: +- (\d+) \(", done.stderr)}
+    assert {tokenizer.tokens.index(stop) for stop in family.stops} <= set(rebuilt.stop_ids) <= stops
+
+
+@pytest.mark.parametrize(
+    ("kind", "token", "printed"),
+    [("gemma3", "▁▁▁", "   "), ("gemma4", '<|"|>', '<|"|>'), ("gemma4", "<|channel>", "<|channel>")],
+)
+def test_spaces_and_a_parsers_markers_are_not_hidden(kind, token, printed, tmp_path):
+    metadata = parse_gguf(header_of(published(tmp_path, kind)), "").metadata
+    found = metadata["tokenizer.ggml.token_type"][metadata["tokenizer.ggml.tokens"].index(token)]
+    assert {TokenType.NORMAL: token.replace("▁", " "), TokenType.USER_DEFINED: token}.get(found) == printed
+
+
+@pytest.mark.parametrize("kind", ["gpt-oss", "kimi-k2", "ministral3", "deepseek-v3", "glm4"])
+def test_a_difference_at_combining_marks_is_warned_of_and_fails_no_gate(kind, tmp_path, llama_cpp):
+    tokenizer = published(tmp_path, kind)
+    (gguf := tmp_path / "vocabulary.gguf").write_bytes(header_of(tokenizer))
+    differs = judge.tokenize(gguf, "नमस्ते") != tokenizer.encode("नमस्ते", parse_special=True)
+    assert differs == ("combining marks" in "".join(tokenizer_warnings(tokenizer)))
+    for probe in tokenizer_probes(tokenizer):
+        assert judge.tokenize(gguf, probe) == tokenizer.encode(probe, parse_special=True)
+
+
+def test_gemma_3s_image_token_may_lack_an_embedding(tmp_path):
+    size = published(tmp_path, "gemma3").tokens.index("<image_soft_token>")
+    assert max(read(tmp_path, size).encode("<image_soft_token>", parse_special=True)) < size
+
+
+def test_glm_ends_a_turn_at_the_user_and_a_message_at_an_observation(tmp_path):
+    tokenizer = published(tmp_path, "glm4")
+    ids = [tokenizer_metadata(tokenizer)[f"tokenizer.ggml.{role}_token_id"] for role in ("eot", "eom")]
+    assert [tokenizer.tokens[index] for index in ids] == ["<|user|>", "<|observation|>"]
+
+
+@pytest.mark.parametrize(("kind", "names"), SAME_RULES.items())
+def test_a_gguf_source_may_name_the_rules_otherwise(kind, names, tmp_path, llama_cpp):
+    write_tokenizer(tmp_path, {"gpt-4o": "gpt-oss"}.get(kind, kind))
+    metadata = {"general.architecture": "llama", **tokenizer_metadata(read(tmp_path))}
+    del metadata["tokenizer.ggml.add_bos_token"]
+    for name in names:
+        (gguf := tmp_path / "g.gguf").write_bytes(pack_header(metadata | {"tokenizer.ggml.pre": name}, []))
+        rebuilt = tokenizer_of_gguf(parse_gguf(gguf.read_bytes(), name).metadata)
+        assert rebuilt.encode(TEXT, parse_special=True) == judge.tokenize(gguf, TEXT)
+
+
+@pytest.mark.parametrize("damage", [b"", b"IQ== 0\n", b"!! 1", b"\xff\xfe", b"IQ== x"])
+def test_damaged_ranks_are_refused(damage, tmp_path):
+    write_tokenizer(tmp_path, "kimi-k2")
+    (tmp_path / "tiktoken.model").write_bytes(damage)
+    with pytest.raises(InputError, match=r"tiktoken\.model.*damaged"):
+        read(tmp_path)
 
 
 def test_a_split_that_keeps_its_matches_as_olmo_2s_does(folder, llama_cpp):
@@ -122,7 +197,7 @@ def test_a_sentencepiece_model_with_no_class_named(tmp_path, llama_cpp):
 
 def test_the_probes_reach_the_end_of_the_vocabulary(folder):
     tokenizer, size = read(folder), bpe_tokenizer().get_vocab_size()
-    ordinary, added = tokenizer_probes(tokenizer)
+    *_, ordinary, added = tokenizer_probes(tokenizer)
     assert ordinary == bpe_tokenizer().decode([size - 2]).strip()
     assert tokenizer.encode(added, parse_special=True) == [size - 1]
 

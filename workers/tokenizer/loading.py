@@ -11,11 +11,12 @@ from cluster.errors import InputError
 from cluster.memory import release_free_memory
 from workers.data.text import decode_text, parse_json_object
 from workers.model.network import Unsupported
+from workers.tokenizer.kimi import RANKS, kimi_as_data
 
 MAX_MADE_UP_TOKENS = 2**14  # Those that a class makes from a number, such as T5's `extra_ids`.
 TOKENIZER_FILE = re.compile(
     r"(added_tokens|chat_template|special_tokens_map|tekken|tokenizer|tokenizer_config|vocab)\.json"
-    r"|(merges|vocab)\.txt|(sentencepiece|sentencepiece\.bpe|spiece|spm|tokenizer)\.model"
+    r"|(merges|vocab)\.txt|(sentencepiece|sentencepiece\.bpe|spiece|spm|tiktoken|tokenizer)\.model"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
 _PATH_SETTING = re.compile(r"\w+_files?|vocab|merges|init_inputs|\w+_spm|\w+_kwargs")
@@ -46,6 +47,8 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
+    # Given ranks, transformers would guess at the pattern that goes with them.
+    files = {name: data for name, data in files.items() if name != RANKS} | kimi_as_data(files)
     with tempfile.TemporaryDirectory(prefix="quantfleet-tokenizer-") as folder:
         Path(folder, "additional_chat_templates").mkdir()
         for name in ("config.json", *filter(TOKENIZER_FILE.fullmatch, files)):

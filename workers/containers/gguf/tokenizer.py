@@ -2,24 +2,38 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
-from unicodedata import normalize
+from unicodedata import category, normalize
 
 from gguf import GGUFValueType, TokenType
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 
 from cluster.errors import InputError
 from workers.containers.gguf.header import Metadata, Typed
-from workers.containers.gguf.splitting import byte_level_tokenizer, llama_cpp_splitter, prepends_space
+from workers.containers.gguf.splitting import (
+    byte_level_tokenizer,
+    llama_cpp_splitter,
+    prepends_space,
+    splitter_of,
+)
+from workers.data.prompts import TOKENIZER_PROBES
 from workers.tokenizer import Encoder, SourceTokenizer, read_tokenizer
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _MATCHED_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-_STOPS_BY_TEXT = re.compile(r"<\|(endoftext|end_of_text|eom_id|eot_id|im_end)\|>|<end_of_turn>")
+_STOPS_BY_TEXT = {
+    *(f"<|{name}|>" for name in ("endoftext", "end_of_text", "eom_id", "eot_id", "im_end", "end")),
+    *("<|return|>", "<|call|>", "<end_of_turn>", "<end_of_utterance>", "[EOS]", "[EOT]"),
+    *("<eos>", "<turn|>", "<|tool_response>"),
+}
+# llama.cpp prints no control token, and its parser of Gemma 4's replies has to see these.
+_GEMMA4_MARKERS = {'<|"|>'} | {
+    form.format(name) for name in ("channel", "tool_call", "tool_response") for form in ("<|{}>", "<{}|>")
+}
 _NEVER_MERGED = -1e9
 
 
@@ -28,7 +42,10 @@ def _token_type(text: str, model: dict[str, Any], is_special: dict[str, bool]) -
         return TokenType.UNKNOWN
     if model["byte_fallback"] and re.fullmatch(r"<0x[0-9A-F]{2}>", text):
         return TokenType.BYTE
-    if text in is_special:
+    if text in _GEMMA4_MARKERS:
+        return TokenType.USER_DEFINED
+    # Gemma 3 lists its runs of spaces as added tokens too. llama.cpp would print those with their ▁.
+    if text in is_special and not (text in model["vocab"] and set(text) == {"▁"}):
         is_control = is_special[text] or re.fullmatch(r"<\|.*\|>", text)
         return TokenType.CONTROL if is_control else TokenType.USER_DEFINED
     return TokenType.NORMAL if text in model["vocab"] else TokenType.UNUSED
@@ -57,17 +74,28 @@ def _vocabulary_fields(tokenizer: SourceTokenizer) -> Metadata:
     is_special = {token["content"]: token["special"] for token in described["added_tokens"]}
     types = [_token_type(text, model, is_special) for text in tokenizer.tokens]
     listed: Metadata = {"tokens": tokenizer.tokens, "token_type": Typed(GGUFValueType.INT32, types)}
+    merges = [" ".join(pair) for pair in model["merges"]]
     if not model["byte_fallback"]:
-        merges = [" ".join(pair) for pair in model["merges"]]
         return {"model": "gpt2", "pre": llama_cpp_splitter(described), "merges": merges, **listed}
-    settings: Metadata = {"model": "llama", "pre": "default", "add_space_prefix": prepends_space(described)}
+    prepends = prepends_space(described)
+    # llama.cpp's gemma4 always adds BOS, and never a space.
+    if is_special.keys() >= _GEMMA4_MARKERS and tokenizer.encoder.bos is not None and not prepends:
+        return {"model": "gemma4", "add_space_prefix": False, "merges": merges, **listed}
+    settings: Metadata = {"model": "llama", "pre": "default", "add_space_prefix": prepends}
     return {**settings, **listed, "scores": Typed(GGUFValueType.FLOAT32, _scores(tokenizer, model["merges"]))}
+
+
+def _stops_by_text(tokens: Sequence[str]) -> list[int]:
+    found = {text: index for index, text in enumerate(tokens) if text in _STOPS_BY_TEXT}
+    if found.keys() >= {"<|return|>", "<|call|>"}:  # In gpt-oss, <|end|> only ends a message.
+        found.pop("<|end|>", None)
+    return list(found.values())
 
 
 def _stop_fields(tokenizer: SourceTokenizer) -> Metadata:
     """Besides eos, llama.cpp stops at two ids from the header, and at some tokens that it knows by text."""
-    others = tokenizer.stop_ids[1:]
-    unknown = [index for index in others if not _STOPS_BY_TEXT.fullmatch(tokenizer.tokens[index])]
+    others, known = tokenizer.stop_ids[1:], _stops_by_text(tokenizer.tokens)
+    unknown = [index for index in others if index not in known]
     if len(unknown) > 2:
         raise InputError(
             f"The model stops at the ids {list(tokenizer.stop_ids)}, and a GGUF has room for three. "
@@ -95,19 +123,32 @@ def tokenizer_metadata(tokenizer: SourceTokenizer) -> Metadata:
     return metadata
 
 
+def _is_split_at_marks(tokenizer: SourceTokenizer) -> bool:
+    """llama.cpp's versions of the patterns that tell case take no combining mark for part of a word."""
+    steps = tokenizer.encoder.backend.pre_tokenizer
+    return steps is not None and b"p{Lu}" in steps.__getstate__()
+
+
 def tokenizer_warnings(tokenizer: SourceTokenizer) -> list[str]:
-    added = tokenizer.loaded.added_tokens_decoder.values()
-    texts = [token.content for token in added if token.lstrip or token.rstrip or token.single_word][:5]
-    cause = "llama.cpp ignores lstrip, rstrip and single_word"
-    return [f"{cause}, so ids may differ beside {', '.join(texts)}."] if texts else []
+    added, warnings = tokenizer.loaded.added_tokens_decoder.values(), []
+    if texts := [token.content for token in added if token.lstrip or token.rstrip or token.single_word][:5]:
+        cause = "A GGUF cannot state lstrip, rstrip or single_word"
+        warnings.append(f"{cause}, so ids may differ beside {', '.join(texts)}.")
+    if _is_split_at_marks(tokenizer):
+        cause = "llama.cpp splits this tokenizer's words at combining marks"
+        warnings.append(f"{cause}, so ids differ from the source's in scripts such as Devanagari and Thai.")
+    return warnings
 
 
 def tokenizer_probes(tokenizer: SourceTokenizer) -> tuple[str, ...]:
-    """Texts for the last added token and the last ordinary one, which a short vocabulary would lack."""
+    """Ours, then the last ordinary token and the last added one, which a short vocabulary would lack."""
     backend = tokenizer.encoder.backend
     added = sorted(backend.get_added_tokens_decoder().keys() - {tokenizer.encoder.bos})
     last = backend.decode([backend.get_vocab_size(with_added_tokens=False) - 1]).strip()
-    return (normalize("NFC", last), *(tokenizer.tokens[index] for index in added[-1:]))
+    probes = [*TOKENIZER_PROBES, normalize("NFC", last)]
+    if _is_split_at_marks(tokenizer):  # No file could mend that, and the plan warns of it.
+        probes = ["".join(letter for letter in text if category(letter)[0] != "M") for text in probes]
+    return (*probes, *(tokenizer.tokens[index] for index in added[-1:]))
 
 
 def _backend(fields: Mapping[str, Any]) -> Tokenizer:
@@ -122,6 +163,10 @@ def _backend(fields: Mapping[str, Any]) -> Tokenizer:
         backend = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
         prefix = [normalizers.Prepend("▁")] if fields.get("add_space_prefix", True) else []
         backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+    elif fields["model"] == "gemma4":
+        pairs = [tuple(merge.split(" ")) for merge in fields["merges"]]
+        backend = Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True))
+        backend.normalizer = normalizers.Replace(" ", "▁")
     else:
         backend = byte_level_tokenizer(fields, vocabulary)
     backend.add_tokens([AddedToken(text, special=flag, normalized=False) for text, flag in whole.items()])
@@ -134,14 +179,15 @@ def tokenizer_of_gguf(metadata: Mapping[str, Any]) -> SourceTokenizer:
     try:
         tokens, files = fields["tokens"], {"tokenizer.json": _backend(fields).to_str().encode()}
         settings = {f"{role}_token": tokens[ids[name]] for role, name in _ROLES.items() if name in ids}
-        adds_bos = fields["model"] == "llama" or fields.get("pre") in ("llama-bpe", "tekken")
-        bos = ids["bos"] if fields.get("add_bos_token", adds_bos) else None
+        adds_bos = fields["model"] == "llama" or splitter_of(fields) in ("llama-bpe", "tekken")
+        bos = ids["bos"] if fields.get("add_bos_token", adds_bos) or fields["model"] == "gemma4" else None
     except Exception as error:  # tokenizers raises nothing narrower.
         raise InputError(
             f"The GGUF's tokenizer is damaged or not supported ({type(error).__name__}: {error})."
         ) from None
     settings["chat_template"] = metadata.get("tokenizer.chat_template")
     files["tokenizer_config.json"] = json.dumps(settings).encode()
-    files["config.json"] = json.dumps({"eos_token_id": [ids.get("eot"), ids.get("eom")]}).encode()
+    stops = [ids.get("eot"), ids.get("eom"), *_stops_by_text(tokens)]
+    files["config.json"] = json.dumps({"eos_token_id": stops}).encode()
     tokenizer = read_tokenizer(files, len(tokens))
     return replace(tokenizer, tokens=tokens, encoder=Encoder(tokenizer.encoder.file, bos))
