@@ -10,7 +10,7 @@ from pydantic import SerializeAsAny
 from cluster.documents import Shared, Value
 from cluster.outputs import Context, Ref
 from workers.containers.base import Activations, Container
-from workers.containers.gguf.transforms import RotaryPairs, Transform
+from workers.containers.gguf.transforms import RotaryPairs, Share, Transform
 from workers.encodings import Encodings
 from workers.tensors import StoredTensor, TensorFile
 
@@ -36,6 +36,7 @@ class Weight:
     shape: tuple[int, ...]  # As it is stored.
     transform: SerializeAsAny[Transform] | None = None  # What must be undone.
     activations: Activations | None = None  # How runtimes round its inputs.
+    others: tuple["Weight", ...] = ()  # Those with the rest of its rows.
 
 
 class WeightTable(Shared):
@@ -57,11 +58,18 @@ class WeightReader:
         self.tensors, self._container, self._context = weights.tensors, weights.container, context
         files = (context.load(ref, TensorFile) for ref in weights.files)
         self._in_files = {name: tensor for file in files for name, tensor in file.tensors.items()}
+        # Gemma 4's router has weights that are named like tensor scales. The model applies those itself.
+        keys = (weight.place for weight in self.tensors.values() if isinstance(weight.place, str))
+        self._not_scales = {key: self._in_files.pop(key) for key in keys if key.endswith(".scale")}
         self.is_source = all(isinstance(weight.place, StoredTensor) for weight in self.tensors.values())
 
     def pieces(self, name: str, device: "torch.device") -> Iterator["Tensor"]:
         """Runs of float32 rows, as they are stored. The embeddings and the head have no transform."""
-        place, context = self.tensors[name].place, self._context
+        return self._pieces(self.tensors[name], device)
+
+    def _pieces(self, weight: Weight, device: "torch.device") -> Iterator["Tensor"]:
+        place, context = weight.place, self._context
+        place = self._not_scales.get(place, place) if isinstance(place, str) else place
         if isinstance(place, StoredTensor):
             return place.pieces_on(device, context)
         if isinstance(place, Encoded):
@@ -71,19 +79,29 @@ class WeightReader:
         return self._container.decode_on(device, self._in_files, place, context)
 
     def whole(self, name: str, device: "torch.device") -> "Tensor":
+        weight = self.tensors[name]
+        if not weight.others:
+            return self._undone(weight, device)
+        shares = [(each.transform, self._undone(each, device)) for each in (weight, *weight.others)]
+        whole = shares[0][1].new_empty(sum(len(rows) for _, rows in shares), *shares[0][1].shape[1:])
+        for share, rows in shares:
+            assert isinstance(share, Share)
+            whole[share.rows(len(whole))] = rows
+        return whole
+
+    def _undone(self, weight: Weight, device: "torch.device") -> "Tensor":
         import torch
 
-        weight = self.tensors[name]
         tensor = torch.empty(weight.shape, dtype=torch.float32, device=device)
         flat, start = tensor.view(math.prod(weight.shape[:-1]), math.prod(weight.shape[-1:])), 0
-        for rows in self.pieces(name, device):
+        for rows in self._pieces(weight, device):
             flat[start : start + len(rows)] = rows
             start += len(rows)
         match weight.transform:
             case None:
                 return tensor
-            case RotaryPairs() as pairs:  # The one that large matrices meet, and torch can undo it.
-                return pairs.from_gguf(tensor)  # type: ignore[arg-type, return-value]
+            case RotaryPairs() | Share() as moved:  # Large matrices meet these, and torch can undo them.
+                return moved.from_gguf(tensor)  # type: ignore[arg-type, return-value]
         return torch.tensor(weight.transform.from_gguf(tensor.cpu().numpy()), device=device)
 
     def rows(self, name: str, indices: "Tensor") -> "Tensor":

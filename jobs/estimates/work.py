@@ -281,7 +281,7 @@ class Costs:
     def _(self, output: EstimateBlockCosts, work: Work) -> None:
         blocks, kinds = (
             range(output.block, output.block + 1),
-            len(next(iter(output.candidates.values())).encoded),
+            len(output.candidates[0].encoded),
         )
         self._read_blocks(blocks, work)
         self._forward(blocks, sum(map(self._tokens, output.inputs)), work, times=3)

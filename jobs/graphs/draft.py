@@ -26,7 +26,7 @@ def weight_of(spec: TensorSpec, **where: Any) -> Weight:
 def weight_in(slot: Slot, activations: Activations | None = None) -> Weight:
     """For a tensor that is read back from a file."""
     stored = {"place": slot.key, "shape": slot.shape, "transform": slot.transform}
-    return weight_of(slot.spec, activations=activations, **stored)
+    return weight_of(slot.spec, activations=activations, others=tuple(map(weight_in, slot.others)), **stored)
 
 
 class Draft:

@@ -1,5 +1,6 @@
 """The export stage of a graph: a variant's files, from its encoded and copied tensors."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -56,13 +57,13 @@ def _export(tasks: QuantizeTasks, encoding: VariantEncoding, file: PlannedFile) 
         field, stack = filling.field, variant.tensor_map.stacks[filling.slot]
         first = variant.tensors[filling.slot]
         if field in ("multiplier", "divisor"):
-            scales = (encoding.tensor_scale(variant.tensor(slot.spec.name)) for slot in stack)
+            scales = (encoding.tensor_scale(variant.tensor_in(slot)) for slot in stack)
             numbers[name] = tuple(scale if field == "multiplier" else 1 / scale for scale in scales)
         elif field == "input divisor":
             input_scales[name] = encoding.add_input_scale(first)
         elif first.slot.is_stacked:
             starts = tasks.batch_starts(variant.tensor_map, name)
-            parts[name] = tuple(Part(encoding.stored_or_encoded(variant.tensor(each))) for each in starts)
+            parts[name] = tuple(Part(encoding.stored_or_encoded(variant.tensor_in(each))) for each in starts)
         else:
             index = tasks.places[first.spec.name][1]
             parts[name] = (Part(encoding.stored_or_encoded(first), field, index, filling.slot),)
@@ -100,8 +101,9 @@ def add_imatrix_files(tasks: QuantizeTasks) -> list[Ref]:
     ((corpus, statistics),) = tasks.statistics.items()
     for name, stack in TensorMap(model, gguf_slots(model)).stacks.items():
         first = stack[0].spec
-        if first == model.head or (first.role == Role.MATRIX and first.is_reached):
-            modules = tuple(model.input_module(slot.spec) for slot in stack)
+        if first == model.head or (first.role == Role.MATRIX and stack[0].is_reached):
+            heads = math.prod(stack[0].shape[:-2])  # llama-quantize wants a row for each.
+            modules = tuple(model.input_module(slot.spec) for slot in stack) * heads
             entries[name] = ImatrixEntry(
                 modules=modules, columns=first.shape[-1], order=column_order(stack[0].transform)
             )

@@ -14,6 +14,7 @@ from cluster.packs import PACK_BYTES
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft, WeightsOf, weight_in
 from jobs.graphs.ranges import tensors_of_range
+from workers.containers.base import TensorMap
 from workers.containers.gguf.container import Gguf
 from workers.containers.gguf.names import gguf_slots
 from workers.containers.safetensors.declarations import CompressedTensors
@@ -24,6 +25,7 @@ from workers.sources.tying import HeadDiffers
 from workers.stages.dequantize import Dequantize, FloatTensors
 from workers.stages.ingest import Attach, Ingest, IngestedFile
 from workers.stages.merge import Adapted, MergeAdapter
+from workers.stages.repack_mxfp4 import RepackMxfp4
 from workers.tensors import StoredTensor, TensorEntry, TensorInfo, stored_bytes
 from workers.weights import Weights, WeightTable
 
@@ -89,13 +91,16 @@ def _add_dequantized(draft: Draft) -> None:
             by_block[spec.block][name] = spec
     for block, specs in by_block.items():
         shapes = {name: model.checkpoint.entries[spec.name].shape for name, spec in specs.items()}
-        parts = {
-            part.name: draft.tensors[part.name] for name in specs for part in model.packed[name].values()
-        }
+        output: Output
+        if all("blocks" in model.packed[name] for name in specs):
+            own = {n: {key: draft.tensors[part.name] for key, part in model.packed[n].items()} for n in specs}
+            output, kind = RepackMxfp4(matrices=own), "MXFP4"
+        else:
+            parts = {part.name: draft.tensors[part.name] for n in specs for part in model.packed[n].values()}
+            output, kind = Dequantize(shapes=shapes, parts=parts, container=container), "F32"
         label = f"quantized tensors of {'no block' if block is None else f'block {block}'}"
-        output = Dequantize(shapes=shapes, parts=parts, container=container)
         task = Task("ingest", label, needs.decoding(*specs.values()))
-        _add_floats(draft, output, task, [(name, "F32", shape) for name, shape in shapes.items()])
+        _add_floats(draft, output, task, [(name, kind, shape) for name, shape in shapes.items()])
 
 
 def _add_merged(draft: Draft) -> None:
@@ -120,7 +125,7 @@ def add_source(draft: Draft) -> list[IngestedFile]:
     needed += [entry for merge in model.merges.values() for entry in merge.parts.values()]
     wanted = {entry.name for entry in needed}
     for file in model.source.weights:
-        entries = with_cuts({entry.name: entry for entry in file.tensors}, checkpoint.cuts).values()
+        entries = with_cuts({entry.name: entry for entry in file.tensors}, model.cuts).values()
         files.append(add_file(draft, file, (entry for entry in entries if entry.name in wanted))[1])
         draft.tensors |= files[-1].tensors
         draft.peaks |= files[-1].peaks
@@ -143,7 +148,7 @@ def add_source(draft: Draft) -> list[IngestedFile]:
 def add_candidate(draft: Draft) -> tuple[list[IngestedFile], dict[str, WeightsOf]]:
     """The files that an eval job judges, and their weights under the first one's name."""
     parts, model, container = draft.inputs.request.candidate, draft.model, Gguf()
-    added = [add_file(draft, file, container.apart(file.tensors)) for file in parts]
+    added = [add_file(draft, file, TensorMap(model, gguf_slots(model)).apart(file.tensors)) for file in parts]
 
     def weights(blocks: range | None) -> Weights:
         specs = tensors_of_range(model, blocks)

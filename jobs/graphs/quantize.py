@@ -142,7 +142,8 @@ class VariantEncoding:
         return self._draft.graph.add(output, self._tasks.task(batched))
 
     def _once(self, tensor: PlannedTensor, may_copy: bool) -> Ref | Batch:
-        key = self._first_in_batch(tensor.spec), tensor.type, tensor.choice.is_scaled, tensor.solver, may_copy
+        rows = self._first_in_batch(tensor.spec), tensor.slot.transform
+        key = *rows, tensor.type, tensor.choice.is_scaled, tensor.solver, may_copy
         if key not in self._added:
             values = self.values(tensor.slot)
             is_copied = may_copy and values.batch.tensors[0].type == tensor.type and values.is_as_stored

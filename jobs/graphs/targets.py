@@ -19,6 +19,7 @@ from jobs.planner.target import with_measured_types
 from jobs.planner.variants import PlannedVariant, Target
 from jobs.policy.rules import Choice
 from quantfleet_kernels.formats import FORMATS
+from workers.containers.base import Slot
 from workers.data.windows import held_out_windows
 from workers.model.specs import Role, TensorSpec
 from workers.stages.allocate import Allocate, Allocations
@@ -83,13 +84,13 @@ def _add_backward(draft: Draft, tokens: Tokens) -> _Backward:
     return _Backward(tokens, forward, sampled, by_range[:0:-1])
 
 
-def _add_costs(draft: Draft, back: _Backward, candidates: dict[TensorSpec, Candidates]) -> list[Ref]:
+def _add_costs(draft: Draft, back: _Backward, candidates: list[tuple[TensorSpec, Candidates]]) -> list[Ref]:
     model, graph, costs = draft.model, draft.graph, []
     shared = {"network": model.network, "device": draft.device}
-    by_block: dict[int, dict[str, Candidates]] = defaultdict(dict)
-    for spec, own in candidates.items():
+    by_block: dict[int, list[Candidates]] = defaultdict(list)
+    for spec, own in candidates:
         if spec.block is not None:
-            by_block[spec.block][spec.module] = own
+            by_block[spec.block].append(own)
             continue
         lookups = zip(back.tokens.shards, back.gradients[0], strict=True)
         end = EstimateVocabularyCosts(
@@ -106,7 +107,7 @@ def _add_costs(draft: Draft, back: _Backward, candidates: dict[TensorSpec, Candi
             weights=draft.source_weights(model.around_blocks + model.blocks[block]),
             inputs=back.forward.add_inputs_of(block),
             gradients=tuple(back.gradients[back.forward.range_of(block)]),
-            candidates=of_block,
+            candidates=tuple(of_block),
             **shared,
         )
         required = needs.estimating_costs(model.blocks[block], back.tokens.corpus.tokens, draft.device)
@@ -117,16 +118,15 @@ def _add_costs(draft: Draft, back: _Backward, candidates: dict[TensorSpec, Candi
 def _encoded_weights(tasks: QuantizeTasks, variant: PlannedVariant) -> WeightsOf:
     encoding = VariantEncoding(tasks, variant)
 
-    def weight(spec: TensorSpec) -> Weight:
-        tensor = variant.tensor(spec.name)
-        place = Encoded(
-            result=encoding.add(tensor), index=tasks.places[spec.name][1], scale=encoding.tensor_scale(tensor)
-        )
-        return weight_of(spec, place=place, shape=tensor.slot.shape, transform=tensor.slot.transform)
+    def weight(slot: Slot) -> Weight:
+        tensor, index = variant.tensor_in(slot), tasks.places[slot.spec.name][1]
+        place = Encoded(result=encoding.add(tensor), index=index, scale=encoding.tensor_scale(tensor))
+        others = tuple(map(weight, slot.others))
+        return weight_of(slot.spec, place=place, shape=slot.shape, transform=slot.transform, others=others)
 
     def weights(blocks: range | None) -> Weights:
-        specs = tensors_of_range(tasks.draft.model, blocks)
-        return Weights(table=WeightTable(tensors={spec.name: weight(spec) for spec in specs}))
+        specs, slots = tensors_of_range(tasks.draft.model, blocks), variant.tensor_map.slots
+        return Weights(table=WeightTable(tensors={spec.name: weight(slots[spec.name]) for spec in specs}))
 
     return weights
 
@@ -137,14 +137,14 @@ def _add_allocations(
     """The few mixes whose estimated KL is least. Empty until their task has run."""
     draft, encoding = tasks.draft, VariantEncoding(tasks, estimate)
     planner = VariantPlanner(draft.inputs, draft.model, estimate.settings, estimate.tensor_map, None)
-    candidates = {}
+    candidates = []
     for name, types in target.options.items():
         quantized = [kind for kind in types if not FORMATS[kind].is_float]
         for slot in estimate.tensor_map.stacks[name] if len(types) > 1 else ():
             encoded = {kind: encoding.add(planner.tensor(slot, Choice(kind, ""))) for kind in quantized}
             values = encoding.values(slot)
             index = tasks.places[slot.spec.name][1]
-            candidates[slot.spec] = Candidates(name=name, values=values, index=index, encoded=encoded)
+            candidates.append((slot.spec, Candidates(name=name, values=values, index=index, encoded=encoded)))
     costs = _add_costs(
         draft, _add_backward(draft, some_windows(draft, calibration, _for_gradients)), candidates
     )

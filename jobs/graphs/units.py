@@ -12,7 +12,7 @@ from jobs.graphs.draft import Draft
 from jobs.graphs.passes import Statistics
 from jobs.graphs.ranges import locality, tasks_for_experts, tensors_of_range
 from jobs.planner.corpus import Corpus
-from workers.containers.base import TensorMap
+from workers.containers.base import Slot, TensorMap
 from workers.model.specs import Role, TensorSpec, kind_of
 from workers.statistics.replay import Replay
 from workers.tensors import Batch
@@ -65,8 +65,8 @@ class QuantizeTasks:
         )
         return Batched(specs, batch, self._unit(specs[0]))
 
-    def _find_batch_starts(self, tensor_map: TensorMap, stack: str) -> list[str]:
-        return [slot.spec.name for slot in tensor_map.stacks[stack] if self.places[slot.spec.name][1] == 0]
+    def _find_batch_starts(self, tensor_map: TensorMap, stack: str) -> list[Slot]:
+        return [slot for slot in tensor_map.stacks[stack] if self.places[slot.spec.name][1] == 0]
 
     def _runs_of_experts(self, block: int) -> list[range]:
         count, experts = tasks_for_experts(self.draft.model, block), self.draft.model.experts

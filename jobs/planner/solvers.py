@@ -1,7 +1,9 @@
 """Decides how each tensor's codes are chosen, and where AWQ's scales go."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from cluster.errors import InputError
 from jobs.planner.request import Inputs
@@ -14,7 +16,7 @@ from workers.containers.base import Naming, Slot, TensorMap
 from workers.containers.gguf.imatrix import Imatrix, parse_imatrix
 from workers.containers.gguf.names import gguf_slots
 from workers.model.model import Model
-from workers.model.specs import Role, TensorSpec
+from workers.model.specs import Role
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,18 @@ class VariantPlanner:
                 )
         return cls(inputs, model, variant, tensor_map, given)
 
-    def _entry_in(self, imatrix: Imatrix, spec: TensorSpec) -> str | None:
-        if not (slot := gguf_slots(self.model).get(spec.name)):
+    @cached_property
+    def _in_gguf(self) -> TensorMap:
+        return TensorMap(self.model, gguf_slots(self.model))
+
+    def _entry_in(self, imatrix: Imatrix, own: Slot) -> str | None:
+        spec = own.spec
+        if not (slot := own if own.name in self._in_gguf.stacks else self._in_gguf.slots.get(spec.name)):
             return None
         names = [slot.name, "output.weight"] if spec == self.model.head else [slot.name]
         entry, columns = next((name for name in names if name in imatrix.sums), None), spec.shape[-1]
-        experts = self.model.experts if slot.is_stacked else 1
-        if entry and imatrix.sums[entry].size not in (columns, columns * experts):
+        matrices = math.prod(self._in_gguf.shape(slot.name)[:-2])
+        if entry and imatrix.sums[entry].size not in (columns, columns * matrices):
             raise InputError(
                 f"{self.variant.imatrix} has {imatrix.sums[entry].size} values for {entry}, which has "
                 f"{columns} columns. It was made for another model."
@@ -55,13 +62,22 @@ class VariantPlanner:
         spec, fmt, method = slot.spec, ALL_FORMATS.get(choice.type), self.variant.solver
         if fmt is None or fmt.is_float:
             return PlannedTensor(slot, choice, None)
+        if choice.is_as_published:
+            return PlannedTensor(slot, choice, RTN)  # Which finds each value as it is.
+        if self.model.is_mxfp4_expert(spec) and not self.inputs.request.recipe.allow_requantize:
+            raise InputError(
+                f"The experts of {self.model.source.id} are already quantized to MXFP4, and "
+                f"{self.variant.label} would round {slot.name} again. Make a GGUF of four bits or more, "
+                "which keeps them, or pass --allow-requantize and accept the errors of both roundings."
+            )
         # Embeddings are looked up, not multiplied, so they have no inputs to measure.
         has_inputs = spec.role == Role.MATRIX or spec == self.model.head
         if not (method.uses_importance and fmt.uses_importance and has_inputs):
             return PlannedTensor(slot, choice, RTN)
-        entry = self._entry_in(self.given, spec) if self.given else None
-        if not (entry if self.given else spec.is_reached):
+        entry = self._entry_in(self.given, slot) if self.given and not slot.is_transposed else None
+        if not (entry if self.given else slot.is_reached):
             reason = "not in the imatrix" if self.given else "no forward pass reaches it"
+            reason = "only llama.cpp computes its inputs" if slot.is_transposed else reason
             noted = replace(choice, fallbacks=(*choice.fallbacks, f"{reason}, so made without data"))
             return PlannedTensor(slot, noted, RTN)
         return PlannedTensor(slot, choice, method.folding(False) if fmt.takes_feedback else IMATRIX, entry)
@@ -77,8 +93,11 @@ class VariantPlanner:
             name for name, each in tensors.items() if each.uses_importance and self.variant.solver.folds
         )
         measured = {slot.spec.module for name in weighed for slot in stacks[name]}
+        kept = {slot.spec.module for name in stacks if choices[name].is_as_published for slot in stacks[name]}
         folds = [
-            fold for fold in (self.model.folds if measured else ()) if not measured.isdisjoint(fold.consumers)
+            fold
+            for fold in (self.model.folds if measured else ())
+            if not measured.isdisjoint(fold.consumers) and kept.isdisjoint((fold.producer, *fold.consumers))
         ]
         return PlannedVariant(
             self.variant, self.tensor_map, tensors, layout, folds, warnings=list(self.tensor_map.warnings)

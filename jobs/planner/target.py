@@ -1,5 +1,6 @@
 """A variant with a target size: what each tensor may become, and the room that there is for them."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,8 +33,8 @@ def ladder(columns: int) -> tuple[str, ...]:
 def _lay_out(planner: VariantPlanner, choices: Mapping[str, Choice]) -> PlannedVariant:
     """The header names the mix whose main type holds the most weights."""
     weights: Counter[str] = Counter()
-    for slot in planner.tensor_map.slots.values():
-        weights[choices[slot.name].type] += slot.shape[0] * slot.shape[-1] if slot.shape[1:] else 0
+    for name, stack in planner.tensor_map.stacks.items():
+        weights[choices[name].type] += math.prod(planner.tensor_map.shape(name)) if stack[0].shape[1:] else 0
     main = weights.most_common(1)[0][0]
     file_type = next(mix.file_type for mix in reversed(MIXES.values()) if mix.default == main)
     return planner.with_types(choices, file_type)
@@ -73,10 +74,11 @@ def plan_target(planner: VariantPlanner) -> PlannedVariant:
         return GgufPolicy(model, tensor_map, mix, rules, False, True).choose_all()
 
     narrowest = mixed(_FIXED_MIXES[-1])
+    other_tables = model.network.tables[1:] if model.can_run else ()  # No gradient is kept for them.
     options = {
         name: {kind: size_of(name, kind) for kind in ladder(stack[0].shape[-1])}
         for name, stack in tensor_map.stacks.items()
-        if stack[0].spec.is_reached and not narrowest[name].is_fixed
+        if stack[0].is_reached and not narrowest[name].is_fixed and stack[0].spec.module not in other_tables
     }
     smallest = narrowest | {name: Choice(next(iter(types)), "") for name, types in options.items()}
     least = _lay_out(planner, smallest)

@@ -76,7 +76,9 @@ class PlannedVariant:
 
     def tensor(self, name: str) -> PlannedTensor:
         """By TensorSpec.name."""
-        slot = self.tensor_map.slots[name]
+        return self.tensor_in(self.tensor_map.slots[name])
+
+    def tensor_in(self, slot: Slot) -> PlannedTensor:
         return PlannedTensor(slot, *self.tensors[slot.name][1:])
 
     def parameters(self, tensor: PlannedTensor) -> int:

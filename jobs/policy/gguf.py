@@ -6,6 +6,7 @@ from functools import cached_property
 
 from cluster.errors import InputError
 from jobs.policy.mixes import MIXES, ROW_FALLBACKS, Place
+from jobs.policy.places import places
 from jobs.policy.rules import Choice, TypeRule, matches_nothing
 from quantfleet_kernels.formats import FORMATS
 from workers.containers.base import Slot, TensorMap
@@ -48,26 +49,35 @@ class GgufPolicy:
                 )
 
     @cached_property
-    def _blocks(self) -> int:
-        return 1 + max(slot.spec.block or 0 for slot in self.tensor_map.slots.values())
+    def _places(self) -> dict[str, Place]:
+        return places(self.tensor_map, self.is_calibrated)
 
     def choose_all(self) -> dict[str, Choice]:
         return {name: self._choose(stack[0]) for name, stack in self.tensor_map.stacks.items()}
+
+    def _is_like_head(self, slot: Slot) -> bool:
+        """Where the head is tied, llama-quantize treats every table of embeddings as it."""
+        return self.model.head is not None and slot.spec.role == self.model.head.role
 
     def _choose(self, slot: Slot) -> Choice:
         if _is_always_f32(slot):
             return Choice("F32", "always F32", is_fixed=True)
         spec, choice = slot.spec, self._wanted(slot)
-        wanted, columns, is_head = choice.type, spec.shape[-1], spec == self.model.head
+        wanted, columns, is_head = choice.type, slot.shape[-1], self._is_like_head(slot)
         if columns % FORMATS[wanted].block_size:
             # llama-quantize keeps a head that misfits at eight bits, whatever the mix.
             chosen = "Q8_0" if is_head and not self.is_pure else ROW_FALLBACKS.get(wanted, "F16")
             chosen = "F16" if columns % FORMATS[chosen].block_size else chosen
             note = f"{wanted} needs a multiple of {FORMATS[wanted].block_size} columns, not {columns}"
             choice = replace(choice, type=chosen, fallbacks=(note,))
+        is_no_narrower = FORMATS[choice.type].bits >= FORMATS["MXFP4"].bits and not choice.pinned_by
+        if self.model.is_mxfp4_expert(spec) and (is_no_narrower or choice.type == "MXFP4"):
+            return replace(
+                choice, type="MXFP4", rule="as published", fallbacks=(), is_fixed=True, is_as_published=True
+            )
         if not FORMATS[choice.type].has_tensor_scale:
             return choice
-        if is_head and spec.role == Role.EMBEDDING:
+        if spec == self.model.head and spec.role == Role.EMBEDDING:
             raise InputError(
                 f"{slot.name} is also the output head, and llama.cpp aborts when that is {choice.type} "
                 f"(chosen by {choice.rule}). Put a rule such as token_embd=Q8_0 first."
@@ -82,7 +92,7 @@ class GgufPolicy:
             return "F32"
         is_caught = bool(matching) and matching[0].type == "NVFP4"
         if (mix.protects_ends or is_caught) and spec.role != Role.MATRIX:
-            return mix.head if spec == self.model.head else mix.embedding or mix.default
+            return mix.head if self._is_like_head(slot) else mix.embedding or mix.default
         return None
 
     def _wanted(self, slot: Slot) -> Choice:
@@ -96,15 +106,16 @@ class GgufPolicy:
             matching = naming
         if matching:
             return Choice.pinned(matching[0].type, matching[0])
+        if stem == "per_layer_model_proj" and not FORMATS[mix.default].is_float:
+            return Choice(model.source_type(spec), "llama-quantize leaves it alone", is_fixed=True)
         if self.is_pure:
             return Choice(mix.default, f"{name}: pure")
-        if spec == model.head:
+        if self._is_like_head(slot):
             return Choice(mix.head, f"{name}: output head")
         if spec.role == Role.EMBEDDING and mix.embedding:
             return Choice(mix.embedding, f"{name}: embeddings")
-        if spec.block is not None:
-            place = Place(spec.block, self._blocks, model.queries_per_key, self.is_calibrated, model.experts)
-            for widen in mix.widen:
-                if stem in widen.stems and widen.where.holds(place):
-                    return Choice(widen.type, f"{name}: wider {widen.where.description}")
+        for widen in mix.widen if spec.block is not None else ():
+            if stem in widen.stems and widen.where.holds(self._places[slot.name]):
+                change = "wider" if FORMATS[widen.type].bits >= FORMATS[mix.default].bits else "narrower"
+                return Choice(widen.type, f"{name}: {change} {widen.where.description}")
         return Choice(mix.default, f"{name}: default")

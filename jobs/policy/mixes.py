@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 class Place:
     """Where a matrix sits, as far as the mixes care."""
 
+    # llama-quantize counts the matrices of a kind, so in a hybrid these are not the blocks.
     block: int
     blocks: int
-    queries_per_key: int
+    queries_per_key: int  # In the first block. Zero if that has no attention.
     is_calibrated: bool
     experts: int
+    is_70b: bool
 
 
 @dataclass(frozen=True)
@@ -56,25 +58,26 @@ _EARLY_WITHOUT_DATA = Where(
     "in the first eighth, without data", lambda at: not at.is_calibrated and _FIRST_EIGHTH.holds(at)
 )
 _SHARED_KEYS = Where("where four or more query heads share a key", lambda at: at.queries_per_key >= 4)
-_LIKE_70B = Where("in 80-block grouped-query models", lambda at: at.blocks == 80 and at.queries_per_key > 1)
+_LIKE_70B = Where("in models of the 70B class", lambda at: at.is_70b)
 _EIGHT_EXPERTS = Where("in mixtures of eight experts", lambda at: at.experts == 8)
 
-_VALUES, _OUT = ("attn_v", "attn_qkv", "attn_kv_b"), ("attn_output",)
-_DOWN = ("ffn_down", "ffn_down_exps", "ffn_down_shexp")
-_VALUES_OF_70B = Widen(_VALUES, "Q5_K", _LIKE_70B)
-_SENSITIVE_TO_Q6_K = Widen(_VALUES + _DOWN, "Q6_K", _SENSITIVE)
-_IQ4 = (Widen(_VALUES, "Q5_K", _SHARED_KEYS), Widen(_DOWN, "Q5_K", _EARLY_WITHOUT_DATA))
-_SHARED_VALUES_TO_Q4_K = Widen(_VALUES, "Q4_K", _SHARED_KEYS)
+VALUES, _OUT = ("attn_v", "attn_qkv", "attn_kv_b"), ("attn_output",)
+DOWN = ("ffn_down", "ffn_down_exps", "ffn_down_shexp")
+_STACKS = ("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps", "ffn_down_exps", "attn_k_b", "attn_v_b")
+_VALUES_OF_70B = Widen(VALUES, "Q5_K", _LIKE_70B)
+_SENSITIVE_TO_Q6_K = Widen(VALUES + DOWN, "Q6_K", _SENSITIVE)
+_IQ4 = (Widen(VALUES, "Q5_K", _SHARED_KEYS), Widen(DOWN, "Q5_K", _EARLY_WITHOUT_DATA))
+_SHARED_VALUES_TO_Q4_K = Widen(VALUES, "Q4_K", _SHARED_KEYS)
 _SHARED_VALUES_OF_70B = Widen(
-    _VALUES, "Q5_K", Where(_LIKE_70B.description, lambda at: _LIKE_70B.holds(at) and _SHARED_KEYS.holds(at))
+    VALUES, "Q5_K", Where(_LIKE_70B.description, lambda at: _LIKE_70B.holds(at) and _SHARED_KEYS.holds(at))
 )
 
 MIXES: dict[str, Mix] = {
     "Q2_K_S": Mix(
-        21, "Q2_K", (_SHARED_VALUES_OF_70B, _SHARED_VALUES_TO_Q4_K, Widen(_DOWN, "Q4_K", _FIRST_EIGHTH))
+        21, "Q2_K", (_SHARED_VALUES_OF_70B, _SHARED_VALUES_TO_Q4_K, Widen(DOWN, "Q4_K", _FIRST_EIGHTH))
     ),
     "Q2_K": Mix(
-        10, "Q2_K", (_VALUES_OF_70B, _SHARED_VALUES_TO_Q4_K, Widen(_VALUES + _DOWN + _OUT, "Q3_K", _ALL))
+        10, "Q2_K", (_VALUES_OF_70B, _SHARED_VALUES_TO_Q4_K, Widen(VALUES + DOWN + _OUT, "Q3_K", _ALL))
     ),
     "Q3_K_S": Mix(11, "Q3_K", (_VALUES_OF_70B,)),
     "Q3_K_M": Mix(
@@ -82,25 +85,28 @@ MIXES: dict[str, Mix] = {
         "Q3_K",
         (
             _VALUES_OF_70B,
-            Widen(_VALUES, "Q5_K", _FIRST_TWO),
-            Widen(_DOWN, "Q5_K", _FIRST_SIXTEENTH),
-            Widen(_VALUES + _DOWN + _OUT, "Q4_K", _ALL),
+            Widen(VALUES, "Q5_K", _FIRST_TWO),
+            Widen(DOWN, "Q5_K", _FIRST_SIXTEENTH),
+            Widen(VALUES + DOWN + _OUT, "Q4_K", _ALL),
         ),
     ),
-    "Q3_K_L": Mix(13, "Q3_K", (Widen(_VALUES + _DOWN + _OUT, "Q5_K", _ALL),)),
+    "Q3_K_L": Mix(13, "Q3_K", (Widen(VALUES + DOWN + _OUT, "Q5_K", _ALL),)),
     "IQ4_XS": Mix(30, "IQ4_XS", _IQ4),
     "IQ4_NL": Mix(25, "IQ4_NL", _IQ4),
-    "Q4_0": Mix(2, "Q4_0", (Widen(_DOWN, "Q4_1", _EARLY_WITH_DATA),)),
+    "Q4_0": Mix(2, "Q4_0", (Widen(DOWN, "Q4_1", _EARLY_WITH_DATA),)),
     "Q4_1": Mix(3, "Q4_1"),
     "Q4_K_S": Mix(
-        14, "Q4_K", (_VALUES_OF_70B, Widen(_VALUES, "Q5_K", _FIRST_FOUR), Widen(_DOWN, "Q5_K", _FIRST_EIGHTH))
+        14, "Q4_K", (_VALUES_OF_70B, Widen(VALUES, "Q5_K", _FIRST_FOUR), Widen(DOWN, "Q5_K", _FIRST_EIGHTH))
     ),
     "Q4_K_M": Mix(15, "Q4_K", (_SENSITIVE_TO_Q6_K, _VALUES_OF_70B)),
-    "Q5_0": Mix(8, "Q5_0", (Widen(_DOWN, "Q5_1", _EARLY_WITH_DATA),)),
+    "Q5_0": Mix(8, "Q5_0", (Widen(DOWN, "Q5_1", _EARLY_WITH_DATA),)),
     "Q5_1": Mix(9, "Q5_1"),
     "Q5_K_S": Mix(16, "Q5_K"),
     "Q5_K_M": Mix(17, "Q5_K", (_SENSITIVE_TO_Q6_K,)),
     "Q6_K": Mix(18, "Q6_K"),
+    "MXFP4_MOE": Mix(
+        38, "Q8_0", (Widen(_STACKS, "MXFP4", Where("in stacks", lambda at: True)),), head="Q8_0"
+    ),
     "Q8_0": Mix(7, "Q8_0", head="Q8_0"),
     "MXFP4": Mix(38, "MXFP4", embedding="Q6_K"),
     "NVFP4": Mix(39, "NVFP4", embedding="F16", protects_ends=True),
@@ -112,11 +118,11 @@ MIXES: dict[str, Mix] = {
 
 def _for_eight_experts(name: str, mix: Mix) -> Mix:
     """llama-quantize widens these first. Its other rule for `attn_output` then does not apply."""
-    if name in ("NVFP4", "MXFP4", "F16", "BF16", "F32"):
+    if name in ("NVFP4", "MXFP4", "MXFP4_MOE", "F16", "BF16", "F32"):
         return mix
     is_narrow = name in ("Q2_K", "Q3_K_S", "Q3_K_M", "IQ4_XS", "IQ4_NL", "Q4_K_S", "Q4_K_M")
     first = (
-        Widen((*_VALUES, "attn_k"), "Q8_0", _EIGHT_EXPERTS),
+        Widen((*VALUES, "attn_k"), "Q8_0", _EIGHT_EXPERTS),
         Widen(_OUT, "Q5_K" if is_narrow else mix.default, _EIGHT_EXPERTS),
     )
     return replace(mix, widen=first + mix.widen)

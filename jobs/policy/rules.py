@@ -84,6 +84,7 @@ class Choice(TensorType):
     is_fixed: bool = False  # By a rule or by protection, so a target size must leave it alone.
     pinned_by: TypeRule | None = None
     spared_from: TypeRule | None = None
+    is_as_published: bool = False  # The source has it in this type already, and no value changes.
 
     @classmethod
     def pinned(cls, kind: str, rule: TypeRule) -> "Choice":

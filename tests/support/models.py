@@ -6,46 +6,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support.sizes import SETTINGS
 from tests.support.vocabularies import VOCABULARY, write_tokenizer
 from workers.containers.safetensors.header import pack_safetensors_header
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DENSE = {"intermediate_size": 512, "num_key_value_heads": 2}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
-# Two key heads with four value heads each, so that their order in GGUF is not its own inverse.
-DELTA_NET = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 8,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "rope_parameters": {"rope_theta": 1e4, "mrope_section": [3, 3, 2], "mrope_interleaved": True},
-}
-MULTIPLIERS = {
-    "embedding_multiplier": 12,
-    "residual_multiplier": 0.3,
-    "attention_multiplier": 0.05,
-    "logits_scaling": 1.5,
-}
-SETTINGS = {
-    "gpt2": {},
-    "granite": DENSE | MULTIPLIERS,
-    "granitemoe": DENSE
-    | MULTIPLIERS
-    | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 256},
-    "llama": DENSE,
-    "olmo2": DENSE,
-    "olmo3": DENSE | {"num_hidden_layers": 4, "sliding_window": 16},
-    "smollm3": DENSE | {"num_hidden_layers": 4, "pad_token_id": None},
-    "mistral": DENSE,
-    "qwen2": DENSE,
-    "qwen3": DENSE | {"head_dim": 32},
-    "qwen3_moe": DENSE | EXPERTS | {"norm_topk_prob": True},
-    "qwen3_5_text": DENSE | DELTA_NET,
-    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 256},
-}
 TOWER = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 256}
 
 
@@ -53,10 +18,10 @@ def _spread(name, parameter, architecture):
     """The mean and deviation of a parameter."""
     if name.endswith(("A_log", "dt_bias")):
         return -1, 0.5
-    if parameter.ndim == 1 and name.endswith("weight"):
-        adds_one = architecture.startswith("qwen3_5") and "linear_attn" not in name
+    if parameter.ndim == 1 and name.endswith(("weight", "scale", "scalar", ".D")):
+        adds_one = architecture.startswith(("qwen3_5", "qwen3_next", "gemma3")) and "linear_attn" not in name
         return 0 if adds_one else 1, 0.2
-    return 0, 0.4 if "conv1d" in name else 0.08
+    return 0, 0.4 if name.endswith(("conv1d.weight", "conv.conv.weight", "sinks")) else 0.08
 
 
 def make_model(
@@ -86,7 +51,10 @@ def make_model(
             f"{kind}_token_id": 636 + i
             for i, kind in enumerate(["image", "video", "vision_start", "vision_end"])
         }
-        parts = {"text_config": config.to_dict(), "vision_config": TOWER | {"num_position_embeddings": 16}}
+        parts = {
+            "text_config": config.to_dict(),
+            "vision_config": TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+        }
         config = transformers.AutoConfig.for_model(architecture.removesuffix("_text"), **parts | markers)
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
@@ -94,6 +62,9 @@ def make_model(
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(*_spread(name, parameter, architecture))
+        for name, buffer in model.named_buffers():
+            if name.endswith(("bias", "scalar")) and buffer.ndim == 1:
+                buffer.normal_(*_spread(name, buffer, architecture))
     transformers.logging.disable_progress_bar()
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder, tokenizer, bos)

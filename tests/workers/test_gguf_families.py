@@ -1,118 +1,160 @@
 """llama.cpp must compute from our GGUF what transformers computes from the source."""
 
+import math
+import re
 import shutil
 
+import numpy as np
 import pytest
+import torch
 import transformers
 from gguf import GGUFReader
 
 from benchmarks import llama_cpp as judge
-from benchmarks.tiny_models import transformers_perplexity
+from benchmarks.tiny_models import load_model, transformers_perplexity
 from jobs import InputError, dry_run, load_recipe
 from jobs.planner.plan import make_plan
 from jobs.planner.request import pin
-from tests.support.checkpoints import tensors_in
+from tests.support.families import LLAMA3_ROPE, MODELS, YARN
 from tests.support.models import add_mtp, edit_json, edit_weights, make_model
 from tests.support.runs import gguf_bytes, gguf_tensors, gguf_types, manifest_of, release_digests
-from tests.support.vocabularies import EVALUATION_TEXT
-from workers.containers.gguf.names import stem_of
+from tests.support.vocabularies import EVALUATION_TEXT, VOCABULARY
+from workers.containers.gguf.families import FAMILIES, READ_BACK
+from workers.containers.gguf.transforms import Share
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
-MODELS = {
-    "llama in shards": {"shard_size": "1MB"},
-    "tied, with biases": {
-        "tie_word_embeddings": True,
-        "attention_bias": True,
-        "mlp_bias": True,
-        "head_dim": 32,
-    },
-    "llama 3": {"rope_parameters": LLAMA3_ROPE, "tokenizer": "llama-bpe", "bos": True},
-    "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
-    "sentencepiece, two ranges": {"tokenizer": "sentencepiece", "num_hidden_layers": 9},
-    "gpt2": {"architecture": "gpt2", "tokenizer": "gpt-2"},
-    "mistral": {"architecture": "mistral", "tokenizer": "tekken"},
-    "qwen2, yarn": {"architecture": "qwen2", "tokenizer": "qwen2", "rope_parameters": YARN},
-    "granite": {"architecture": "granite"},
-    "granite moe": {"architecture": "granitemoe", "tie_word_embeddings": True},
-    "smollm3, yarn of its own strength": {
-        "architecture": "smollm3",
-        "rope_parameters": YARN | {"attention_factor": 1.1},
-    },
-    "olmo 2": {"architecture": "olmo2"},
-    "olmo 3, sliding, yarn": {
-        "architecture": "olmo3",
-        "rope_parameters": {
-            "full_attention": YARN,
-            "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
-        },
-    },
-    "qwen3": {"architecture": "qwen3", "tokenizer": "qwen2", "tie_word_embeddings": True},
-    "qwen3 moe": {"architecture": "qwen3_moe", "tokenizer": "qwen2"},
-    "qwen3.5, nested, with a tower and mtp": {
-        "architecture": "qwen3_5_text",
-        "tokenizer": "qwen35",
-        "tower": True,
-    },
-    "qwen3.5 moe, with mtp": {"architecture": "qwen3_5_moe_text", "tokenizer": "qwen35"},
-}
+CLOSE = 0.01
+COMPUTED = ("rope_freqs.weight", "rope_factors_short.weight")
+TRANSFORMED = [
+    *("llama 3", "qwen3.5, nested, with a tower and mtp", "qwen3 next", "gemma 3", "gemma 4 moe", "gpt oss"),
+    *("deepseek v3", "nemotron h", "granite hybrid", "phi 4 mini, longrope"),
+]
+GATES = {"require": ["structure", "kl", "runtime", "token_ids", "panel"]}
+
+
+@pytest.fixture
+def with_gates(llama_cpp, monkeypatch):
+    monkeypatch.setenv("QUANTFLEET_LLAMA_CPP", str(llama_cpp))
+
+
+def predictions(file, texts, saved):
+    """llama.cpp's windows, and its log-probabilities in the second half of each."""
+    exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+    sizes = ("-c", 64, "-b", 64, "--chunks", 4)
+    text = ("-f", texts / "evaluation.txt", "--no-escape", "--no-warmup")
+    judge.run("llama-perplexity", "-m", file, *text, *sizes, *exact, "--kl-divergence-base", saved)
+    windows = np.fromfile(saved, "<i4", 256, offset=20).reshape(4, 64)
+    rows = np.fromfile(saved, [("step", "<f4"), ("floor", "<f4"), ("codes", "<u2", VOCABULARY)], offset=1044)
+    return windows, rows["floor"][:, None] + rows["step"][:, None] * rows["codes"]
+
+
+def transformers_predictions(folder, windows):
+    tokens = torch.tensor(windows).long()
+    start = transformers.AutoTokenizer.from_pretrained(folder)("").input_ids
+    tokens[:, : len(start)] = torch.tensor(start)  # llama-perplexity puts BOS in place of the first token.
+    model = load_model(folder)
+    for gelu in (module for module in model.modules() if "GELU" in type(module).__name__):
+        gelu.register_forward_pre_hook(
+            lambda _, inputs: inputs[0].half().float()
+        )  # ggml's is a table of these.
+        gelu.register_forward_hook(lambda _, __, outputs: outputs.half().float())
+    with torch.no_grad():
+        logs = model(input_ids=tokens, use_cache=False).logits[:, 32:-1].log_softmax(-1)
+    perplexity = (-logs.gather(2, tokens[:, 33:, None]).mean()).exp().item()
+    logs = logs.flatten(0, 1).numpy()
+    return np.maximum(logs, logs.max(axis=1, keepdims=True) - 16), perplexity  # So its file is clipped.
+
+
+def replying_in_text(folder):
+    """llama-server refuses a reply that is not UTF-8, and our way around that is slow."""
+    decode = transformers.AutoTokenizer.from_pretrained(folder).decode
+    partial = [token for token in range(VOCABULARY - 16) if "\ufffd" in decode([token])]
+
+    def damp(weights):
+        tables = (name for name, each in weights.items() if each.shape == (VOCABULARY, 256))
+        weights[max(tables, key=lambda name: "head" in name)][partial] /= 4
+
+    if (folder / "model.safetensors").exists():
+        edit_weights(folder, damp)
+    return folder
+
+
+def test_every_family_has_a_tiny_model():
+    assert {each.get("architecture", "llama") for each in MODELS.values()} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_agrees_with_transformers_and_with_our_evaluation(
-    name, quantize, texts, llama_cpp, tmp_path
+    name, quantize, texts, with_gates, tmp_path
 ):
-    folder = make_model(tmp_path / "model", **MODELS[name])
+    folder = replying_in_text(make_model(tmp_path / "model", **MODELS[name]))
     if "mtp" in name:
         add_mtp(folder)
-    data_free = {"type": "NVFP4", "method": "rtn"}
-    result = quantize(folder, "F32", {"type": "Q4_K_M", "method": "awq+gptq"}, data_free, shard_windows=8)
+    unrounded = {"type": "F32", "gates": {"skip": ["runtime", "token_ids", "template", "stops", "panel"]}}
+    calibrated = {"type": "Q4_K_M", "method": "awq+gptq", "gates": GATES}, {"type": "NVFP4", "gates": GATES}
+    result = quantize(folder, unrounded, *calibrated, shard_windows=8, text_only=True)
     full, *quantized = manifest_of(result.release).variants
     file, logits = result.variants[0].files[0], tmp_path / "logits"
 
-    tokens = judge.tokenize(file, EVALUATION_TEXT)
-    windows = [tokens[start : start + 64] for start in range(0, 256, 64)]
-    if MODELS[name].get("tokenizer") in ("llama-bpe", "sentencepiece"):
-        windows = [[tokens[0], *window[1:]] for window in windows]
-    expected = transformers_perplexity(folder, windows)
-    assert judge.perplexity(file, texts / "evaluation.txt", 4, 64, logits) == pytest.approx(
-        expected, rel=2e-3
-    )
-    assert full.quality.source_perplexity == pytest.approx(expected, rel=1e-4)
+    windows, theirs = predictions(file, texts, logits)
+    expected, perplexity = transformers_predictions(folder, windows)
+    assert np.abs(theirs - expected).max() < CLOSE
+    assert full.quality.source_perplexity == pytest.approx(perplexity, rel=5e-4)
     assert full.quality.kl_mean < 1e-6
     for variant, summary in zip(quantized, result.variants[1:], strict=True):
         theirs = judge.kl_divergence(summary.files[0], logits, 64)
         assert variant.quality.kl_mean == pytest.approx(theirs.mean, rel=0.08), variant.name
 
-    from_gguf = quantize(file, data_free, name="again", shard_windows=8)
-    assert gguf_bytes(from_gguf.variants[0].files[0]) == gguf_bytes(result.variants[2].files[0])
-    quality = manifest_of(from_gguf.release).variants[0].quality
-    assert quality.source_perplexity == pytest.approx(expected, rel=1e-4)
-    assert quality.kl_mean == pytest.approx(quantized[1].quality.kl_mean, rel=1e-3)
+
+@pytest.mark.parametrize("name", [n for n in MODELS if MODELS[n].get("architecture", "llama") in READ_BACK])
+def test_a_gguf_source_gives_what_its_checkpoint_gives(name, quantize, tmp_path):
+    folder = make_model(tmp_path / "model", **MODELS[name])
+    if "mtp" in name:
+        add_mtp(folder)
+    data_free = {"type": "NVFP4", "method": "rtn"}
+    first = quantize(
+        folder, {"type": "F32", "gates": {"skip": ["evaluation"]}}, data_free, shard_windows=8, text_only=True
+    )
+    again = quantize(first.variants[0].files[0], data_free, name="again", shard_windows=8)
+    assert gguf_bytes(again.variants[0].files[0]) == gguf_bytes(first.variants[1].files[0])
+    ours, expected = (manifest_of(each.release).variants[-1].quality for each in (again, first))
+    assert ours.source_perplexity == pytest.approx(expected.source_perplexity, rel=1e-4)
+    assert ours.kl_mean == pytest.approx(expected.kl_mean, rel=1e-3)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
-def test_leaving_out_any_transform_would_show(architecture, quantize, texts, llama_cpp, tmp_path):
-    folder = make_model(tmp_path / "model", architecture)
-    file, source = quantize(folder, "F32", eval_tokens=0).variants[0].files[0], tensors_in(folder)
-    sound = judge.perplexity(file, texts / "evaluation.txt", 4, 64)
-    slots = make_plan(pin(load_recipe(model=str(folder)))).variants[0].tensor_map.slots.values()
-    transformed = {stem_of(slot.name): slot for slot in slots if slot.transform}
-    assert transformed
-    for slot in transformed.values():
-        broken = shutil.copy(file, tmp_path / "broken.gguf")
-        tensor = next(each for each in GGUFReader(broken, "r+").tensors if each.name == slot.name)
-        tensor.data[:] = source[slot.spec.name].float().reshape(tensor.data.shape)
-        assert judge.perplexity(broken, texts / "evaluation.txt", 4, 64) != pytest.approx(sound, rel=2e-3), (
-            slot.name
-        )
+def untransformed(slot, source):
+    """A share is then the rows that come first, or last, as they lie."""
+    size, values = math.prod(slot.shape), source.ravel()
+    is_first = not isinstance(slot.transform, Share) or slot.transform.spans[0][0] == 0
+    return values[:size] if is_first else values[-size:]
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_leaving_out_any_transform_would_show(name, quantize, texts, llama_cpp, tmp_path):
+    folder = make_model(tmp_path / "model", **MODELS[name] | {"tie_word_embeddings": False})
+    file = quantize(folder, "F32", eval_tokens=0, text_only=True).variants[0].files[0]
+    file, model = shutil.copy(file, tmp_path / "copy.gguf"), load_model(folder)
+    stored = {tensor.name: tensor.data for tensor in GGUFReader(file, "r+").tensors}
+    sound = predictions(file, texts, tmp_path / "logits")[1]
+    stacks = make_plan(pin(load_recipe(model=str(folder), text_only=True))).variants[0].tensor_map.stacks
+
+    def source(spec):
+        if spec.expert is None:
+            return model.state_dict()[spec.name].numpy()
+        stack = re.sub(r"\.\d+\.gate_up_proj\.", ".gate_up_proj_", spec.name).removesuffix("_weight")
+        return model.state_dict()[stack][spec.expert].numpy().T
+
+    left_out = {name: np.ones_like(data) for name, data in stored.items() if name in COMPUTED}
+    for name, stack in {re.sub(r"\d+", "", name, count=1): (name, s) for name, s in stacks.items()}.values():
+        if stack[0].transform:
+            left_out[name] = np.stack([untransformed(slot, source(slot.spec)) for slot in stack])
+    # The rest change only a shape, and llama.cpp checks shapes as it loads.
+    changed = {name: v for name, v in left_out.items() if not np.array_equal(v.ravel(), stored[name].ravel())}
+    assert changed
+    for name, values in changed.items():
+        right = stored[name].copy()
+        stored[name][:] = values.reshape(right.shape)
+        assert not np.abs(predictions(file, texts, tmp_path / "logits")[1] - sound).max() < 2 * CLOSE, name
+        stored[name][:] = right
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "qwen2", "qwen3_5_moe_text"])

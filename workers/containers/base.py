@@ -1,5 +1,6 @@
 """What every container does: name tensors, lay them out in files to the byte, and read them back."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,9 +11,10 @@ import numpy as np
 
 from cluster.documents import Value
 from cluster.outputs import Context
-from workers.containers.gguf.transforms import Transform
+from workers.containers.gguf.transforms import Share, Transform
 from workers.model.model import Model
-from workers.model.specs import TensorSpec, parameters
+from workers.model.specs import TensorSpec
+from workers.model.stacks import unstack
 from workers.tensors import ReadRange, StoredTensor, TensorEntry, TensorInfo
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ class Slot:
     transform: Transform | None = None
     is_stacked: bool = False  # A block's experts share the name.
     no_scale_because: str | None = None  # Set if the runtime would mishandle a tensor scale here.
+    others: tuple["Slot", ...] = ()  # Where the rest of its rows go. Then each transform is a Share.
 
     @property
     def key(self) -> str:
@@ -46,6 +49,15 @@ class Slot:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.transform.gguf_shape(self.spec.shape) if self.transform else self.spec.shape
+
+    @property
+    def is_transposed(self) -> bool:
+        return isinstance(self.transform, Share) and self.transform.is_transposed
+
+    @property
+    def is_reached(self) -> bool:
+        """Whether calibration sees its inputs. A transposed matrix has others than the model's."""
+        return self.spec.is_reached and not self.is_transposed
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,17 +73,23 @@ class TensorMap:
     def stacks(self) -> dict[str, list[Slot]]:
         """By name in the files: one tensor, or all the experts that share it."""
         stacks: dict[str, list[Slot]] = {}
-        for slot in self.slots.values():
+        for slot in (each for first in self.slots.values() for each in (first, *first.others)):
             stacks.setdefault(slot.name, []).append(slot)
         return stacks
 
     @cached_property
     def parameters(self) -> int:
-        return parameters(slot.spec for slot in self.slots.values())
+        return sum(math.prod(self.shape(name)) for name in self.stacks)
 
     def shape(self, name: str) -> tuple[int, ...]:
         stack = self.stacks[name]
         return (len(stack), *stack[0].shape) if stack[0].is_stacked else stack[0].shape
+
+    def apart(self, entries: Iterable[TensorEntry]) -> Iterator[TensorEntry]:
+        """A file's entries, with one for each Slot.key."""
+        for entry in entries:
+            is_stacked = entry.name in self.stacks and self.stacks[entry.name][0].is_stacked
+            yield from unstack(entry) if is_stacked else [entry]
 
 
 class Filling(NamedTuple):
@@ -134,10 +152,6 @@ class Container(Value):
     def scales_type(self, model: Model) -> str | None:
         """The float type of scales, where files keep them apart from the codes."""
         return None
-
-    def apart(self, entries: Iterable[TensorEntry]) -> list[TensorEntry]:
-        """The same bytes, with an entry for each Slot.key."""
-        return list(entries)
 
     @abstractmethod
     def decode(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> Iterator[np.ndarray]:

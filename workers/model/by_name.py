@@ -36,8 +36,13 @@ _FUSIONS = {
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
 _FUSED_INTO = {member: fused for fused, members in _FUSIONS.items() for member in members}
+_ENDS_IN_GGUF = {
+    "token_embd.weight": Role.EMBEDDING,
+    "per_layer_token_embd.weight": Role.EMBEDDING,
+    "output.weight": Role.HEAD,
+}
 _NEVER_QUANTIZED_IN_GGUF = (
-    r"_norm\.weight$|conv|altup|laurel|per_layer_model_proj|position_embd|token_types|attn_rel_b"
+    r"_norm\.weight$|conv(?!\.(in|out)_proj)|altup|laurel|position_embd|token_types|attn_rel_b"
     r"|time_mix_(first|lerp\w*|decay\w*|[wvag]\d)\.|(?<!weight)$"
 )
 
@@ -109,7 +114,7 @@ def specs_from_names(entries: Iterable[TensorEntry]) -> list[TensorSpec]:
 def spec_from_gguf_name(entry: TensorEntry) -> TensorSpec:
     stacked = re.fullmatch(r"(.*)\[(\d+)\]", entry.name)
     name, expert = (stacked[1], int(stacked[2])) if stacked else (entry.name, None)
-    role = {"token_embd.weight": Role.EMBEDDING, "output.weight": Role.HEAD}.get(name, Role.MATRIX)
+    role = _ENDS_IN_GGUF.get(name, Role.MATRIX)
     if "ffn_gate_inp" in name:
         role = Role.ROUTER
     elif len(entry.shape) != 2 or re.search(_NEVER_QUANTIZED_IN_GGUF, name):

@@ -133,6 +133,7 @@ def describe(config: dict[str, Any], model: str, rope_divisors: tuple[float, ...
             f"The architecture of {model}, {model_type!r}, is not supported: "
             f"transformers {library.VERSION} has no such language model."
         )
+    config = config | {"model_type": library.RUNS_AS.get(model_type, model_type)}
     try:
         return _described(json.dumps(forward_settings(config, f"config.json of {model}")), rope_divisors)
     except Unsupported as error:

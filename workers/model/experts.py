@@ -10,16 +10,10 @@ from torch import Tensor, nn
 
 from workers.model.library import Destination, Tf32Linear
 from workers.model.network import Unstreamable
-from workers.model.stacks import cut_apart, expert_name, is_stack, unstack
+from workers.model.stacks import FUSED_IN_VLLM, cut_apart, expert_name, is_stack, unstack
 from workers.tensors import TensorEntry
 
 _KNOWN_OPERATIONS = {"MergeModulelist", "Concatenate", "Transpose", "Interleave"}
-_FUSED_IN_VLLM = {
-    "gate_up_proj.weight": "w13_weight",
-    "gate_up_proj.bias": "w13_bias",
-    "down_proj.weight": "w2_weight",
-    "down_proj.bias": "w2_bias",
-}
 
 
 def is_mixture(module: nn.Module) -> bool:
@@ -65,7 +59,7 @@ def saved_experts(mixture: nn.Module, entry: TensorEntry, to: Destination) -> di
         own = re.findall(r"\.(\d+)\.", entry.name)[-1]
         return {f"{own}.{parts[0]}": cut_apart(entry, [entry.name], **layout)[0]}
     experts: dict[str, TensorEntry] = {}
-    written = [_FUSED_IN_VLLM[part] for part in parts] if holds_interleaved(mixture) else parts
+    written = [FUSED_IN_VLLM[part] for part in parts] if holds_interleaved(mixture) else parts
     for number, run in enumerate(unstack(entry)):
         pieces = cut_apart(run, [expert_name(entry.name, number, part) for part in written], **layout)
         experts |= {f"{number}.{part}": piece for part, piece in zip(parts, pieces, strict=True)}

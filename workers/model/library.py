@@ -29,6 +29,7 @@ VERSION = transformers.__version__
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 _CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _MULTIMODAL = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+RUNS_AS = {"kimi_k2": "deepseek_v3"}  # Its own code is a copy of that family's.
 _our_configs: WeakValueDictionary[int, Any] = WeakValueDictionary()  # By id: they are not hashable.
 
 
@@ -81,7 +82,7 @@ def causal_class(model_type: str) -> str | None:
 
 
 def is_known(model_type: str) -> bool:
-    return model_type in _CAUSAL or model_type in _MULTIMODAL
+    return model_type in _CAUSAL or model_type in _MULTIMODAL or model_type in RUNS_AS
 
 
 def is_transposed(module: nn.Module) -> bool:

@@ -75,7 +75,7 @@ class Model:
     @cached_property
     def head(self) -> TensorSpec | None:
         """The matrix that makes the logits: the embeddings, if they are tied."""
-        by_role = {spec.role: spec for spec in reversed(self.tensors)}
+        by_role = {spec.role: spec for spec in reversed(self.tensors) if "per_layer" not in spec.name}
         return by_role.get(Role.HEAD) or by_role.get(Role.EMBEDDING)
 
     @cached_property
@@ -109,12 +109,8 @@ class Model:
 
     @cached_property
     def queries_per_key(self) -> int:
-        if self.header:
-            stated = self.header.metadata
-            heads, keys = (stated.get(f"{self.model_type}.attention.head_count{s}") for s in ("", "_kv"))
-        else:
-            config = self.description.config if self.can_run else None
-            heads, keys = (getattr(config, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
+        config = self.description.config.per_layer_config[0]
+        heads, keys = (getattr(config, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
         return heads // keys if isinstance(heads, int) and isinstance(keys, int) and keys else 1
 
     @cached_property
@@ -146,6 +142,17 @@ class Model:
     def input_module(self, spec: TensorSpec) -> str:
         """Where a matrix's input is measured. For tied embeddings, that is the head."""
         return self.network.head if spec == self.head else spec.module
+
+    @cached_property
+    def cuts(self) -> dict[str, list[TensorEntry]]:
+        """What ingest reads a file's tensors as. Quantized ones are read as the parts that decoding needs."""
+        parts: dict[str, dict[str, TensorEntry]] = defaultdict(dict)
+        for part in (part for own in self.packed.values() for part in own.values()):
+            parts[part.name.partition("[")[0]][part.name] = part
+        return self.checkpoint.cuts | {name: list(own.values()) for name, own in parts.items()}
+
+    def is_mxfp4_expert(self, spec: TensorSpec) -> bool:
+        return spec.expert is not None and self.checkpoint.entries[spec.name].type == "MXFP4"
 
     def source_name(self, spec: TensorSpec) -> str:
         return self.checkpoint.entries[spec.name].name

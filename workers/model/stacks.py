@@ -6,6 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from workers.model.config import MAX_EXPERTS
 from workers.tensors import Cut, TensorEntry
 
+FUSED_IN_VLLM = {
+    "gate_up_proj.weight": "w13_weight",
+    "gate_up_proj.bias": "w13_bias",
+    "down_proj.weight": "w2_weight",
+    "down_proj.bias": "w2_bias",
+}
+
 
 def cut_apart(
     entry: TensorEntry, names: Sequence[str], *, is_transposed: bool = False, is_interleaved: bool = False

@@ -6,6 +6,7 @@ from typing import Any
 
 from cluster.errors import InputError
 from workers.containers.safetensors.packed import INPUT_PARTS, WEIGHT_PARTS, unpacked_shape
+from workers.model.stacks import FUSED_IN_VLLM, expert_name, is_stack, unstack
 from workers.tensors import FLOAT_TYPES, TensorEntry, can_decode
 
 _UNUSED_SCALE = "a scale for activations of the quantized source"
@@ -33,7 +34,8 @@ def unpack_gguf(entries: Mapping[str, TensorEntry], model: str, allowed: bool) -
     for name, entry in entries.items():
         if entry.type in FLOAT_TYPES:
             continue
-        if not (allowed and can_decode(entry.type)):
+        may_be_kept = entry.type == "MXFP4" and "_exps." in name
+        if not ((allowed or may_be_kept) and can_decode(entry.type)):
             raise _refuse(model, f"{name} is {entry.type}", can_be_decoded=can_decode(entry.type))
         stem = name.partition("[")[0].removesuffix(".weight")
         found.parts[name] = {key: entries[key] for key in (name, f"{stem}.scale") if key in entries}
@@ -60,10 +62,31 @@ def _is_decodable(declared: Any) -> bool:
     return has_usual_blocks and kinds <= {("int", 4), ("float", 4), ("float", 8)}
 
 
+def _unpack_mxfp4(entries: Mapping[str, TensorEntry], model: str) -> Unpacking:
+    """gpt-oss's stacks of experts, as if they were floats of [experts, inputs, outputs]."""
+    found = Unpacking(dict(entries))
+    for stack in (name.removesuffix("_blocks") for name in entries if name.endswith("_proj_blocks")):
+        blocks, scales = found.entries.pop(f"{stack}_blocks"), found.entries.pop(f"{stack}_scales", None)
+        fits = scales and blocks.type == scales.type == "U8" and blocks.shape == (*scales.shape, 16)
+        if not (scales and fits and len(scales.shape) == 3 and is_stack(blocks)):
+            raise InputError(
+                f"{blocks.name} of {model} lacks its scales, or does not fit them. Copy the model again."
+            )
+        experts, rows, groups = scales.shape
+        shape = experts, 32 * groups, rows
+        found.entries[stack] = TensorEntry(name=stack, type="MXFP4", shape=shape, offset=0, size=blocks.size)
+        part = FUSED_IN_VLLM.get(f"{stack.rpartition('.')[2]}.weight", "")
+        for number, pair in enumerate(zip(unstack(blocks), unstack(scales), strict=True)):
+            found.parts[expert_name(stack, number, part)] = dict(zip(("blocks", "scales"), pair, strict=True))
+    return found
+
+
 def unpack_safetensors(
     entries: Mapping[str, TensorEntry], declared: Any, model: str, allowed: bool
 ) -> Unpacking:
     """`declared` is the config's quantization_config."""
+    if isinstance(declared, dict) and declared.get("quant_method") == "mxfp4":
+        return _unpack_mxfp4(entries, model)
     found = Unpacking(dict(entries))
     foreign = next((name for name in entries if name.endswith((*_OTHER_PACKINGS, ".pre_quant_scale"))), None)
     scales = (name for name in entries if name.endswith((".weight_scale", ".weight_scale_inv")))
@@ -89,6 +112,6 @@ def unpack_safetensors(
         found.entries[name] = TensorEntry(name=name, type="F32", shape=shapes[module], offset=0, size=0)
         found.parts[name] = own
     for name in entries:
-        if name.rpartition(".")[2] in (*INPUT_PARTS, "k_scale", "v_scale"):
+        if name.rpartition(".")[2] in (*INPUT_PARTS, "activation_scale", "k_scale", "v_scale"):
             found.dropped[found.entries.pop(name).name] = _UNUSED_SCALE
     return found

@@ -35,6 +35,10 @@ class Candidates(Value):
     index: int  # In their batch.
     encoded: dict[str, Ref]  # By type.
 
+    @property
+    def module(self) -> str:
+        return self.values.batch.modules[self.index]
+
 
 class Costs(Value):
     by_tensor: dict[str, dict[str, float]]  # By Candidates.name, then type.
@@ -74,7 +78,7 @@ def _as_stored(values: Values, inputs: "Tensor", outputs: "Tensor") -> tuple["Te
     if order := column_order(values.to_gguf):
         return inputs[:, order.to_gguf(np.arange(inputs.shape[1]))], outputs
     if values.to_gguf:
-        return inputs, outputs[:, values.to_gguf.to_gguf(np.arange(outputs.shape[1]))]
+        return inputs, outputs[:, values.to_gguf.to_gguf(np.arange(outputs.shape[1])).ravel()]
     return inputs, outputs
 
 
@@ -84,13 +88,14 @@ class EstimateBlockCosts(ModelOutput):
     block: int
     inputs: tuple[Ref, ...]  # BlockInputs, for each shard.
     gradients: tuple[Ref, ...]
-    candidates: dict[str, Candidates]  # By module.
+    candidates: tuple[Candidates, ...]
 
     def make(self, context: Context) -> Costs:
         totals: dict[str, dict[str, float]] = defaultdict(dict)
         with running(self.network, self.weights, context) as runner:
-            for module, seen in self._replay(runner, context).items():
-                own = self.candidates[module]
+            by_module = self._replay(runner, context)
+            for own in self.candidates:
+                seen = [_as_stored(own.values, *window) for window in by_module[own.module]]
                 for kind, cost in _costs(
                     own, partial(_matrix_gradients, seen), context, runner.device
                 ).items():
@@ -99,13 +104,11 @@ class EstimateBlockCosts(ModelOutput):
 
     def _replay(self, runner: "BlockRunner", context: Context) -> dict[str, list[tuple["Tensor", "Tensor"]]]:
         """Each matrix's inputs, and the gradient at its outputs, in each window that reaches it."""
-        seen: dict[str, list[tuple[Tensor, Tensor]]] = {module: [] for module in self.candidates}
+        seen: dict[str, list[tuple[Tensor, Tensor]]] = {own.module: [] for own in self.candidates}
 
         def watch(module: str, _: Any, inputs: tuple["Tensor", ...], outputs: "Tensor") -> None:
-            entering, values = inputs[0].detach(), self.candidates[module].values
-            outputs.register_hook(
-                lambda gradient: seen[module].append(_as_stored(values, entering, gradient))
-            )
+            entering = inputs[0].detach()
+            outputs.register_hook(lambda gradient: seen[module].append((entering, gradient)))
 
         with ExitStack() as hooks:
             for block in runner.blocks([self.block]):

@@ -16,6 +16,7 @@ from cluster.outputs import Context, Output, Ref
 from cluster.packs import Packer
 from workers.containers.base import Container, Field
 from workers.encodings import EncodedTensor, Encodings, Outcome
+from workers.model.stacks import unstack
 from workers.stages.smooth import InputScale
 from workers.tensors import Batch, StoredFile, StoredTensor, TensorEntry
 
@@ -78,8 +79,9 @@ class Export(Output):
         tensors, gaps, outcomes, position = {}, dict[str, int](), dict[str, Outcome](), len(header)
         row_sizes: dict[str, Span | None] = {}
         for whole in listed:
-            found = (each for part in self.parts.get(whole.name, ()) for each in part.tensors(context))
-            for entry in self.container.apart([whole]):
+            parts = self.parts.get(whole.name, ())
+            found = (each for part in parts for each in part.tensors(context))
+            for entry in unstack(whole) if parts and parts[0].index is None else [whole]:
                 own: tuple[Span, ...] = pieces.get(entry.name, ())
                 part, tensor = (None, None) if own else next(found)
                 if isinstance(tensor, StoredTensor):

@@ -44,6 +44,8 @@ class ImportanceReader:
         imatrix, expert = self._imatrix(wanted.imatrix), (batch.first_expert or 0) + index
         rows = self._rows(wanted.imatrix, wanted.entry).reshape(-1, batch.columns)
         counts = imatrix.counts[wanted.entry]
+        if batch.first_expert is None and len(rows) > 1:  # Latent attention has a row for each head.
+            return rows.mean(axis=0)
         if not counts[expert % len(counts)]:
             return None
         row = rows[expert % len(rows)]

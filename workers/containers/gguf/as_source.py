@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from cluster.errors import InputError
-from workers.containers.gguf.families import FAMILIES
-from workers.containers.gguf.names import family_of, named_slots
+from workers.containers.gguf.families import FAMILIES, READ_BACK
+from workers.containers.gguf.names import named_slots
 from workers.containers.gguf.rope import ROPE_DIVISORS
 from workers.containers.gguf.tokenizer import tokenizer_of_gguf
 from workers.model.by_name import spec_from_gguf_name
@@ -20,10 +20,12 @@ from workers.model.specs import Part, TensorSpec
 
 def _config(metadata: Mapping[str, Any], names: Mapping[str, object], model: str) -> dict[str, Any]:
     name = metadata["general.architecture"]
-    model_type = next((key for key, family in FAMILIES.items() if family.name == name), None)
+    model_type = next((key for key, family in READ_BACK.items() if family.name == name), None)
     if model_type is None:
-        known = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
-        raise Unsupported(f"The architecture of {model}, {name!r}, is not supported. These are: {known}.")
+        known = ", ".join(dict.fromkeys(family.name for family in READ_BACK.values()))
+        raise Unsupported(
+            f"The architecture of {model}, {name!r}, is not supported in a GGUF source. These are: {known}."
+        )
     settings = {key.removeprefix(f"{name}."): value for key, value in metadata.items()}
     try:
         config = FAMILIES[model_type].config_from_gguf(settings, names)
@@ -48,8 +50,7 @@ def described_gguf(model: Model) -> Model:
     from workers.model.description import describe  # Slow to import, and of no use for an unknown family.
 
     description = describe(config, name, tuple(metadata.get(ROPE_DIVISORS, ())))
-    family = family_of(description)
-    assert family is not None
+    family = FAMILIES[description.config.model_type](description, config)
     if reason := family.refusal():
         raise Unsupported(f"The header of {name} has unsupported settings: {reason}.")
     slots = named_slots(description.specs.values(), family, description)

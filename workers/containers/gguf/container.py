@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gguf import GGUFValueType
@@ -24,8 +24,8 @@ from workers.containers.gguf.rope import ROPE_DIVISORS
 from workers.containers.gguf.tokenizer import tokenizer_metadata, tokenizer_warnings
 from workers.model.checkpoint import no_place_for
 from workers.model.model import Model
+from workers.model.network import Unsupported
 from workers.model.specs import Part
-from workers.model.stacks import gguf_cuts, with_cuts
 from workers.tensors import (
     ELEMENT_BYTES,
     ReadRange,
@@ -51,9 +51,19 @@ def scale_names(name: str) -> list[str]:
 
 
 def computed_tensors(model: Model) -> dict[str, tuple[float, ...]]:
-    if not model.can_run or not (family := family_of(model.description)):
+    if not (family := family_of(model)):
         return {}
     return {ROPE_DIVISORS: stated} if (stated := model.network.rope_divisors) else family.computed_tensors()
+
+
+def stated_settings(model: Model) -> tuple[str, dict[str, Any]]:
+    """The architecture, and what a header says of it, without that prefix."""
+    if model.header:
+        name, stated = model.model_type, model.header.metadata
+        return name, {key.removeprefix(f"{name}."): value for key, value in stated.items()}
+    family = family_of(model)
+    assert family is not None
+    return family.name, {key: v.value if isinstance(v, Typed) else v for key, v in family.settings().items()}
 
 
 @lru_cache(maxsize=1)
@@ -66,7 +76,7 @@ def _source_fields(model: Model) -> Metadata:
 def model_metadata(tensor_map: TensorMap, naming: Naming) -> Metadata:
     ours: Metadata = {"general.file_type": naming.file_type, "general.quantization_version": 2}
     model = tensor_map.model
-    family = family_of(model.description) if model.can_run else None
+    family = family_of(model)
     if model.header:
         metadata = _source_fields(model) | ours
     else:
@@ -131,26 +141,29 @@ class Gguf(Container):
     def map_tensors(self, model: Model, *, text_only: bool = True) -> TensorMap:
         if model.header:
             return TensorMap(model, gguf_slots(model))
-        if not (family := family_of(model.description)):
+        if isinstance(model.runnable, Unsupported):
+            raise model.runnable
+        if not (family := family_of(model)):
             raise InputError(
                 f"The architecture of {model.source.id}, {model.model_type!r}, is not supported in GGUF. "
-                f"These are: {', '.join(FAMILIES)}. Make a safetensors variant, such as W4A16."
+                f"These are: {', '.join(sorted(FAMILIES))}. Make a safetensors variant, such as W4A16."
             )
         if reason := family.refusal():
             raise InputError(
                 f"llama.cpp would run {model.source.id} wrongly: {reason}. Make a safetensors variant."
             )
         slots, everything = gguf_slots(model), [*model.tensors, *model.checkpoint.others]
-        in_towers = (spec.name for spec in everything if spec.part == Part.TOWER)
-        towers = dict.fromkeys(in_towers, "a GGUF holds no tower; attach an mmproj file")
-        if lost := [spec.name for spec in everything if spec.name not in slots and spec.name not in towers]:
+        why: dict[Part | None, str] = {
+            Part.TOWER: "a GGUF holds no tower; attach an mmproj file",
+            Part.UNUSED: "the model does not use it",
+        }
+        if not any(slot.spec.part == Part.PREDICTION for slot in slots.values()):
+            why[Part.PREDICTION] = "llama.cpp runs this family without its MTP layer"
+        rest = [spec for spec in everything if spec.name not in slots]
+        if lost := [spec.name for spec in rest if spec.part not in why]:
             raise no_place_for(lost, model.source.id, model.model_type)
-        warnings = tokenizer_warnings(model.tokenizer)
-        if (span := family.ignored_window()) and span < model.description.context_length:
-            warnings.append(
-                f"llama.cpp ignores the sliding window, so it differs from the source after {span:,} tokens."
-            )
-        return TensorMap(model, slots, towers, warnings)
+        dropped = {spec.name: why[spec.part] for spec in rest}
+        return TensorMap(model, slots, dropped, [*tokenizer_warnings(model.tokenizer), *family.warnings()])
 
     def lay_out(self, tensor_map: TensorMap, types: Mapping[str, TensorType], naming: Naming) -> Layout:
         contents: dict[str, Filling | tuple[float, ...]] = dict(
@@ -174,10 +187,6 @@ class Gguf(Container):
 
     def read_header(self, read: ReadRange, size: int, where: str) -> list[TensorEntry]:
         return read_gguf_header(read, size, where).tensors
-
-    def apart(self, entries: Iterable[TensorEntry]) -> list[TensorEntry]:
-        by_name = {entry.name: entry for entry in entries}
-        return list(with_cuts(by_name, gguf_cuts(by_name.values())).values())
 
     def decode(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> Iterator[np.ndarray]:
         scale = _tensor_scale(tensors, key, context)

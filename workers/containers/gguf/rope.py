@@ -18,12 +18,18 @@ def _magnitude(factor: float, weight: float = 1) -> float:
 
 
 def rope_refusal(rope: Mapping[str, Any]) -> str | None:
-    if (kind := rope["rope_type"]) not in ("default", "linear", "llama3", "yarn"):
-        return f"it has no {kind} rope scaling here"
-    odd = (
-        key for key, usual in _FIXED_IN_YARN.items() if kind == "yarn" and rope.get(key) not in (None, usual)
-    )
-    return next((f"it takes YaRN's {key} to be {_FIXED_IN_YARN[key]}" for key in odd), None)
+    kind = rope["rope_type"]
+    return None if kind in ("default", "linear", "llama3", "yarn") else f"it has no {kind} rope scaling here"
+
+
+def yarn_differences(rope: Mapping[str, Any]) -> dict[str, str]:
+    """By the setting that llama.cpp ignores."""
+    fixed = _FIXED_IN_YARN.items() if rope["rope_type"] == "yarn" else ()
+    return {
+        key: f"it takes YaRN's {key} to be {usual}"
+        for key, usual in fixed
+        if rope.get(key) not in (None, usual)
+    }
 
 
 def _yarn_settings(rope: Mapping[str, Any], context_length: int) -> Metadata:

@@ -1,4 +1,4 @@
-"""Changes between a tensor's form in transformers and its form in GGUF. Only the last two can round."""
+"""Changes between a tensor's form in transformers and its form in GGUF. Only the last three can round."""
 
 from abc import abstractmethod
 
@@ -76,6 +76,49 @@ class Squeezed(Transform):
         return np.expand_dims(tensor, self.axis)
 
 
+class InRows(Transform):
+    """A vector that GGUF holds as a matrix."""
+
+    rows: int
+
+    def gguf_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self.rows, shape[0] // self.rows
+
+    def to_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor.reshape(self.rows, -1)
+
+    def from_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor.ravel()
+
+
+class Share(Transform):
+    """Some rows of a tensor that GGUF holds as several. `from_gguf` gives only these rows."""
+
+    period: int  # The rows come in runs of this length: one for each head, say.
+    spans: tuple[tuple[int, int], ...]  # The first span of every run, then the second of every run.
+    by_head: bool = False  # Each run's rows are a matrix of their own.
+    is_transposed: bool = False  # Each of those matrices is.
+
+    def rows(self, count: int) -> np.ndarray:
+        runs = np.arange(count).reshape(-1, self.period)
+        return np.concatenate([runs[:, start:stop].ravel() for start, stop in self.spans])
+
+    def gguf_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        runs, each = shape[0] // self.period, (sum(stop - start for start, stop in self.spans), *shape[1:])
+        if not self.by_head:
+            return runs * each[0], *each[1:]
+        return runs, *(reversed(each) if self.is_transposed else each)
+
+    def to_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        own = tensor[self.rows(len(tensor))]
+        own = own.reshape(len(tensor) // self.period, -1, *tensor.shape[1:]) if self.by_head else own
+        return own.swapaxes(1, 2) if self.is_transposed else own
+
+    def from_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        own = tensor.swapaxes(1, 2) if self.is_transposed else tensor
+        return own.reshape(-1, own.shape[-1]) if self.by_head else own
+
+
 class Chain(Transform):
     first: SerializeAsAny[Transform]
     then: SerializeAsAny[Transform]
@@ -98,6 +141,16 @@ class PlusOne(Transform):
 
     def from_gguf(self, tensor: np.ndarray) -> np.ndarray:
         return tensor - 1
+
+
+class Times(Transform):
+    factor: float
+
+    def to_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor * self.factor
+
+    def from_gguf(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor / self.factor
 
 
 class NegativeExp(Transform):

@@ -3,14 +3,15 @@
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
-from workers.containers.gguf.families.base import FEED_FORWARD, Family
-from workers.containers.gguf.header import Metadata
+from workers.containers.gguf.families.base import FEED_FORWARD, Family, by_block
+from workers.containers.gguf.header import Metadata, Typed
 from workers.containers.gguf.rope import (
     ROPE_DIVISORS,
     rope_divisors,
     rope_from_gguf,
     rope_refusal,
     rope_settings,
+    yarn_differences,
 )
 from workers.containers.gguf.transforms import RotaryPairs, Transform
 
@@ -31,6 +32,8 @@ class Llama(Family):
     fixed: ClassVar[dict[str, tuple[Any, ...]]] = {"hidden_act": ("silu",)}
     pairs_rotary: ClassVar[bool] = True
     rotates_part: ClassVar[bool] = False  # Of each head.
+    # YaRN's settings that llama.cpp ignores and the family is published with. They get a warning.
+    published_yarn: ClassVar[tuple[str, ...]] = ()
 
     @property
     def head_size(self) -> int:
@@ -44,13 +47,28 @@ class Llama(Family):
     def refusal(self) -> str | None:
         if self.rope.get("partial_rotary_factor", 1) != 1 and not self.rotates_part:
             return "partial_rotary_factor must be 1"
-        if self.computed_tensors() and not self.pairs_rotary:  # Those families load no divisors.
+        if self.rope["rope_type"] == "llama3" and not self.pairs_rotary:  # Those families load no divisors.
             return "it has no llama3 rope scaling here"
-        return rope_refusal(self.rope) or super().refusal()
+        odd = (said for key, said in yarn_differences(self.rope).items() if key not in self.published_yarn)
+        return rope_refusal(self.rope) or next(odd, None) or super().refusal()
 
-    def ignored_window(self) -> int | None:
-        slides = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
-        return getattr(self.config, "sliding_window", None) if slides else None
+    def warnings(self) -> list[str]:
+        config = self.config
+        found = [f"llama.cpp differs a little: {said}." for said in yarn_differences(self.rope).values()]
+        slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        span = (
+            getattr(config, "sliding_window", None) if slides and "sliding_window" not in self.keys else None
+        )
+        if span and span < config.max_position_embeddings:
+            found.append(
+                f"llama.cpp ignores the sliding window, so it differs from the source after {span:,} tokens."
+            )
+        return found
+
+    def key_heads_by_block(self) -> Typed:
+        """In a hybrid, none means that a block has no attention."""
+        heads = self.config.num_key_value_heads
+        return by_block([heads * (kind == "full_attention") for kind in self.config.layer_types])
 
     def unscaled_stems(self) -> tuple[str, ...]:
         # llama.cpp applies a feed-forward scale after the bias, which all but erases the bias.

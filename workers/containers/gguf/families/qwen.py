@@ -4,13 +4,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from workers.containers.gguf.families.base import FEED_FORWARD
+from workers.containers.gguf.families.experts import EXPERT_KEYS
 from workers.containers.gguf.families.llama import Llama
 
-EXPERT_KEYS = {
-    "num_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
-}
+SHARED_EXPERT_KEYS = EXPERT_KEYS | {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
 
 
 class Qwen3(Llama):
