@@ -1,6 +1,7 @@
 """Runs stock llama.cpp's programs and reads what they print. Tests and benchmarks both judge by them."""
 
 import json
+import os
 import re
 import subprocess
 from dataclasses import dataclass
@@ -17,8 +18,11 @@ def run(program: str, *arguments: object, stdin: str = "") -> subprocess.Complet
         raise SystemExit(
             f"{program} is not installed. bin/test installs it; QUANTFLEET_TOOLS can name another."
         )
+    # Only so does a newer llama-tokenize list the vocabulary's end tokens, as build 9222 does.
+    environment = os.environ | ({"LLAMA_ARG_LOG_VERBOSITY": "4"} if program == "llama-tokenize" else {})
+    command = [str(path), *map(str, arguments)]
     done = subprocess.run(
-        [path, *map(str, arguments)], input=stdin, capture_output=True, text=True, errors="replace"
+        command, input=stdin, capture_output=True, text=True, errors="replace", env=environment
     )
     if done.returncode:
         raise RuntimeError(f"{program} exited with {done.returncode}:\n{done.stderr[-3000:]}")

@@ -33,6 +33,7 @@ os.environ.update(
     # Jobs start a runtime only in the tests that ask for one.
     QUANTFLEET_LLAMA_CPP="none",
     QUANTFLEET_VLLM="",
+    QUANTFLEET_CONVERT_HF_TO_GGUF="none",
     # Workers unpickle the outputs that tests define.
     PYTHONPATH=str(Path(__file__).parent.parent),
 )

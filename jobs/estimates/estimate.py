@@ -16,6 +16,7 @@ from jobs.estimates.work import Costs, Work
 from jobs.graphs import needs
 from jobs.graphs.job import JobGraph
 from jobs.running.results import STAGES, Estimate, StageEstimate
+from workers.stages.llama_text import WriteInLlamaCpp
 from workers.stages.publish import PlaceFile
 from workers.stages.write_text import WriteText
 
@@ -68,7 +69,7 @@ class _Play:
 
 def _phase(task: Task, batch: list[Output]) -> int:
     """The driver waits for the source, then the model's own text, then all else, and then publishes."""
-    if isinstance(batch[0], WriteText):
+    if isinstance(batch[0], WriteText | WriteInLlamaCpp):
         return 1
     return {"ingest": 0, "calibrate": 0, "publish": 3}.get(task.stage, 2)
 

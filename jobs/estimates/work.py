@@ -11,15 +11,21 @@ from cluster.packs import PACK_BYTES
 from cluster.store.base import CHUNK_BYTES, REMOTE_STREAMS
 from jobs.estimates import rates
 from jobs.graphs.job import JobGraph
+from jobs.planner.model import model_tokens
 from quantfleet_kernels.formats import ALL_FORMATS
 from workers.model.specs import Role, parameters
+from workers.runtimes.llama_tools import logits_bytes
 from workers.stages.collect import Collect, MergeShards
+from workers.stages.convert import Convert
 from workers.stages.costs import EstimateBlockCosts, EstimateVocabularyCosts
 from workers.stages.dequantize import Dequantize
 from workers.stages.evaluate import Score
 from workers.stages.export import Export
 from workers.stages.gradients import PassBack, SampleLabels
 from workers.stages.ingest import FromOutside
+from workers.stages.llama_evaluate import CompareLogits, SaveLogits
+from workers.stages.llama_imatrix import CollectInLlamaCpp
+from workers.stages.llama_text import WriteInLlamaCpp
 from workers.stages.merge import MergeAdapter
 from workers.stages.passes import Pass
 from workers.stages.publish import PlaceFile
@@ -33,6 +39,7 @@ from workers.tensors import stored_bytes
 
 _RECORD_BYTES = 1000
 _REPLY_TOKENS = 300  # In all of a runtime's replies and their prompts.
+_SCRIPT_START_SECONDS = 10
 _AWQ_ROWS = 256 * 10  # Rows that the search for one matrix's scales encodes, over all its trials.
 
 
@@ -260,6 +267,39 @@ class Costs:
             work.cpu_seconds += _REPLY_TOKENS * size * active / rates.DEVICES["cpu"].memory_bytes
             self._read_blocks(blocks, work)  # The source then reads the replies.
             self._forward(blocks, _REPLY_TOKENS, work)
+
+    @_add.register
+    def _(self, output: Convert, work: Work) -> None:
+        size = stored_bytes(output.float_type, (self._model.parameters,))
+        work.read(
+            output.key, 2 * sum(file.size for file in self._model.source.weights), self._model.parameters
+        )
+        work.idle_seconds += _SCRIPT_START_SECONDS + size / rates.COPIED_BYTES
+        work.store(size, math.ceil(size / PACK_BYTES))
+
+    @_add.register
+    def _(self, output: WriteInLlamaCpp | CollectInLlamaCpp | SaveLogits | CompareLogits, work: Work) -> None:
+        model, cpu = self._model, rates.DEVICES["cpu"]
+        variant = self._variants.get(
+            next(each.key for each in output.files.values() if isinstance(each, Ref))
+        )
+        size = variant.size if variant else sum(file.size for file in model.source.weights)
+        work.read(tuple(output.files.values()), 2 * size)
+        work.idle_seconds += rates.RUNTIME_START_SECONDS["llama.cpp"]
+        routed = parameters(spec for spec in model.tensors if spec.expert is not None)
+        active = model.parameters - routed * (1 - model.active_experts / model.experts)
+        if isinstance(output, WriteInLlamaCpp):
+            read = size * active / model.parameters
+            work.cpu_seconds += len(output.openings) * output.width * read / cpu.memory_bytes
+            return
+        work.cpu_seconds += output.count * output.width * 2 * active / cpu.flops
+        logits = output.count * logits_bytes(len(model_tokens(model)), output.width)
+        if isinstance(output, SaveLogits):
+            work.store(logits)
+        elif isinstance(output, CompareLogits):
+            work.read(output.logits, logits)
+        else:
+            work.store(4 * sum(spec.shape[-1] for spec in model.tensors if spec.role == Role.MATRIX))
 
     @_add.register
     def _(self, output: PlaceFile, work: Work) -> None:

@@ -51,7 +51,7 @@ def _stand_in_tensors(
     return tensors
 
 
-def _credit(draft: Draft, ref: Ref, tensors: Iterable[StoredTensor]) -> None:
+def credit(draft: Draft, ref: Ref, tensors: Iterable[StoredTensor]) -> None:
     draft.graph.credit(ref, (piece.pack for tensor in tensors for piece in tensor.pieces))
 
 
@@ -62,7 +62,7 @@ def add_file(draft: Draft, file: WeightFile, entries: Iterable[TensorEntry]) -> 
     if not (ingested := draft.result(ref, IngestedFile, stands_alone=True)):
         tensors = _stand_in_tensors(draft, file.identity, ((e.name, e.type, e.shape) for e in output.tensors))
         ingested = IngestedFile(sha256="", size=file.size, tensors=tensors, peaks=dict.fromkeys(tensors, 1.0))
-    _credit(draft, ref, ingested.tensors.values())
+    credit(draft, ref, ingested.tensors.values())
     return ref, ingested
 
 
@@ -77,7 +77,7 @@ def _add_floats(draft: Draft, output: Output, task: Task, made: list[TensorInfo]
     if not (found := draft.result(ref := draft.graph.add(output, task), FloatTensors)):
         tensors = _stand_in_tensors(draft, ref.key, made)
         found = FloatTensors(tensors=tensors, peaks=dict.fromkeys(tensors, 1.0))
-    _credit(draft, ref, found.tensors.values())
+    credit(draft, ref, found.tensors.values())
     draft.tensors |= found.tensors
     draft.peaks |= found.peaks
 
@@ -118,7 +118,7 @@ def _add_merged(draft: Draft) -> None:
         _add_floats(draft, MergeAdapter(tensors=tensors), task, made)
 
 
-def add_source(draft: Draft) -> list[IngestedFile]:
+def add_source(draft: Draft, converted: IngestedFile | None) -> list[IngestedFile]:
     model, checkpoint, files = draft.model, draft.model.checkpoint, []
     packed = (entry for parts in model.packed.values() for entry in parts.values())
     needed = [*checkpoint.entries.values(), *checkpoint.tied_copies.values(), *packed]
@@ -126,7 +126,7 @@ def add_source(draft: Draft) -> list[IngestedFile]:
     wanted = {entry.name for entry in needed}
     for file in model.source.weights:
         entries = with_cuts({entry.name: entry for entry in file.tensors}, model.cuts).values()
-        files.append(add_file(draft, file, (entry for entry in entries if entry.name in wanted))[1])
+        files.append(converted or add_file(draft, file, (e for e in entries if e.name in wanted))[1])
         draft.tensors |= files[-1].tensors
         draft.peaks |= files[-1].peaks
     draft.next_phase()

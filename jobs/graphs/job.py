@@ -1,24 +1,29 @@
 """The whole graph of a job, stage by stage."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from cluster.cache import Cache
 from cluster.graph import Task
 from cluster.memory import without_collecting
 from cluster.outputs import Output, Ref
-from jobs.graphs.draft import Draft
+from jobs.graphs.conversion import add_converted, await_conversion
+from jobs.graphs.draft import Draft, WeightsOf
 from jobs.graphs.exports import Exported, add_export, add_imatrix_files
 from jobs.graphs.ingest import add_candidate, add_source
+from jobs.graphs.llama_cpp import InLlamaCpp
 from jobs.graphs.passes import Statistics, add_evaluations, add_statistics
 from jobs.graphs.runtimes import Evidence, add_runtime, add_structure_checks
 from jobs.graphs.targets import add_measured_mixes
 from jobs.graphs.tokens import Tokens, add_tokens
 from jobs.graphs.units import QuantizeTasks
 from jobs.planner.corpus import Corpus
-from jobs.planner.plan import Plan, make_plan
+from jobs.planner.plan import Plan, make_plan, plan_converted
 from jobs.planner.variants import PlannedVariant
 from workers.sources.tying import HeadDiffers
-from workers.stages.ingest import IngestedFile
+from workers.stages.convert import Converted
+from workers.tensors import TensorFile
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,8 @@ class JobGraph:
     """What each stage left in a draft. Tables are by variant, or by corpus."""
 
     draft: Draft
-    source_files: list[IngestedFile]
-    candidate_files: list[IngestedFile]
+    source_files: Sequence[TensorFile]
+    candidate_files: Sequence[TensorFile]
     calibration: dict[Corpus, Tokens]
     evaluation: Tokens | None
     statistics: dict[Corpus, Statistics]
@@ -37,6 +42,7 @@ class JobGraph:
     evidence: dict[str, Evidence | None]
     files: list[Ref]  # What is published.
     targets: list[Ref]  # Those, and all that the manifest is written from.
+    converted: Converted | None = None
 
     @property
     def variants(self) -> list[PlannedVariant]:
@@ -49,34 +55,56 @@ class JobGraph:
         return draft.graph.missing([*draft.waiting, *draft.later, *self.targets], draft.cache)
 
 
+class _InTransformers:
+    """The stages that run the model, where we can. InLlamaCpp has the same."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self._candidate = draft, dict[str, WeightsOf]()
+        self.add_tokens, self.add_statistics = partial(add_tokens, draft), partial(add_statistics, draft)
+        self.add_imatrix_files = add_imatrix_files
+
+    def add_candidate(self) -> Sequence[TensorFile]:
+        files, self._candidate = add_candidate(self._draft)
+        return files
+
+    def add_evaluations(self, tokens: Tokens, exports: dict[str, Exported]) -> dict[str, Ref]:
+        subjects = self._candidate | {name: each.weights for name, each in exports.items()}
+        return add_evaluations(self._draft, tokens, subjects)
+
+
 @without_collecting()
 def draft_job(plan: Plan, cache: Cache, device: str) -> JobGraph:
-    """The draft's plan is another, if the source's tensors have shown that this one was wrong."""
+    """The draft's plan is another, once a conversion is made, or if tensors have shown this one wrong."""
     draft = Draft(plan, cache, device)
+    if plan.conversion and plan.awaits_conversion:
+        if found := await_conversion(draft, plan.conversion):
+            return draft_job(plan_converted(plan, *found), cache, device)
+        return JobGraph(draft, [], [], {}, None, {}, {}, {}, {}, {}, [], [])
+    converted, originals = add_converted(draft, plan.conversion) if plan.conversion else (None, [])
     try:
-        source_files = add_source(draft)
+        ingested = add_source(draft, converted)
     except HeadDiffers:
         request = plan.inputs.request
         request = request.model_copy(
             update={"source": request.source.model_copy(update={"has_own_head": True})}
         )
         return draft_job(make_plan(replace(plan.inputs, request=request)), cache, device)
-    candidate_files, subjects = add_candidate(draft)
+    runs = InLlamaCpp(draft, plan.llama_cpp, ingested) if plan.llama_cpp else _InTransformers(draft)
+    candidate_files = runs.add_candidate()
 
-    calibration = {corpus: add_tokens(draft, corpus) for corpus in plan.calibrations}
-    evaluation = add_tokens(draft, plan.evaluation) if plan.evaluation else None
-    statistics = {corpus: add_statistics(draft, tokens) for corpus, tokens in calibration.items()}
+    calibration = {corpus: runs.add_tokens(corpus) for corpus in plan.calibrations}
+    evaluation = runs.add_tokens(plan.evaluation) if plan.evaluation else None
+    statistics = {corpus: runs.add_statistics(tokens) for corpus, tokens in calibration.items()}
 
     tasks = QuantizeTasks(draft, statistics)
     variants = add_measured_mixes(tasks, calibration)
     exports = {variant.name: add_export(tasks, variant) for variant in variants}
-    files = [ref for export in exports.values() for ref in export.refs] + add_imatrix_files(tasks)
+    files = [ref for export in exports.values() for ref in export.refs]
+    files += runs.add_imatrix_files(tasks) if plan.inputs.request.kind == "imatrix" else []
 
     structure = {name: add_structure_checks(draft, export) for name, export in exports.items()}
-    subjects |= {
-        name: each.weights for name, each in exports.items() if "evaluation" not in each.variant.gates.skip
-    }
-    quality = add_evaluations(draft, evaluation, subjects) if evaluation else {}
+    judged = {name: each for name, each in exports.items() if "evaluation" not in each.variant.gates.skip}
+    quality = runs.add_evaluations(evaluation, judged) if evaluation else {}
     targets = [*files, *(ref for refs in structure.values() for ref in refs), *quality.values()]
     if plan.model.experts > 1:  # For the manifest's coverage.
         targets += [ref for each in statistics.values() for ref in each.merged]
@@ -87,7 +115,5 @@ def draft_job(plan: Plan, cache: Cache, device: str) -> JobGraph:
         draft.waiting += targets  # They need not wait for the runtimes.
     targets += [each.opinions for each in evidence.values() if each and each.opinions]
 
-    tokens = calibration, evaluation, statistics
-    return JobGraph(
-        draft, source_files, candidate_files, *tokens, exports, structure, quality, evidence, files, targets
-    )
+    read = originals or ingested, candidate_files, calibration, evaluation, statistics
+    return JobGraph(draft, *read, exports, structure, quality, evidence, files, targets, converted)

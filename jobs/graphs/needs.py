@@ -8,7 +8,7 @@ from cluster.graph import Needs
 from cluster.packs import PACK_BYTES
 from workers.model.model import Model
 from workers.model.specs import TensorSpec, input_groups, parameters
-from workers.tensors import PIECE_ELEMENTS
+from workers.tensors import PIECE_ELEMENTS, stored_bytes
 
 _MIB = 2**20
 _PLAIN_PROCESS = 300 * _MIB
@@ -74,6 +74,27 @@ def estimating_costs(specs: list[TensorSpec], tokens: int, device: str) -> Needs
 def running_llama_cpp(size: int) -> Needs:
     """It maps the file, so a node with less memory than that is only slower."""
     return Needs(memory=_TORCH_PROCESS + min(size, 4096 * _MIB), cpus=min(16, 1 + size // 10**9), disk=size)
+
+
+def passing_in_llama_cpp(size: int, vocabulary: int, saved: int) -> Needs:
+    """It holds a batch's logits a few times over. `saved` is what they take on disk."""
+    running = running_llama_cpp(size)
+    return replace(running, memory=running.memory + 3 * 4 * 512 * vocabulary, disk=size + saved)
+
+
+def merging_imatrices(model: Model) -> Needs:
+    columns = sum(spec.shape[-1] for spec in model.tensors if spec.shape)
+    return Needs(memory=_PLAIN_PROCESS + 32 * columns)
+
+
+def converting(model: Model) -> Needs:
+    """The script holds a few copies of a tensor, or of a block's experts, in float32."""
+    largest = max(parameters(specs) for specs in model.blocks.values())
+    given, made = (
+        sum(file.size for file in model.source.weights),
+        stored_bytes(model.dtype, (model.parameters,)),
+    )
+    return Needs(memory=2 * _TORCH_PROCESS + 8 * largest, disk=given + made + COPYING.disk)
 
 
 def loading_in_vllm(size: int) -> Needs:

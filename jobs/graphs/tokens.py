@@ -12,6 +12,7 @@ from cluster.graph import Task
 from jobs.graphs import needs
 from jobs.graphs.draft import Draft
 from jobs.planner.corpus import Corpus
+from jobs.planner.model import model_tokens
 from workers.data.windows import Windows
 from workers.model.specs import Part
 from workers.stages.tokenize import Text, TokenizeText
@@ -25,6 +26,7 @@ class KeptCorpus(Document):
     """Evaluation text that a model wrote, kept so that later releases of the same name compare."""
 
     windows: Windows
+    text: str = ""  # Where llama.cpp runs the model, since its programs take no tokens.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Tokens:
     corpus: Corpus
     shards: list[Blob]
     windows: Windows | None  # None while the draft waits for them.
+    written: str = ""  # By the model, in llama.cpp.
 
     @property
     def label(self) -> str:
@@ -40,7 +43,11 @@ class Tokens:
 
 def kept_corpus_key(draft: Draft, corpus: Corpus) -> str:
     """Token ids mean something only under one vocabulary."""
-    identity = fingerprint([draft.model.tokenizer.tokens, corpus.width, corpus.count, draft.recipe.seed])
+    sizes, writer = (
+        (corpus.width, corpus.count, draft.recipe.seed),
+        ["llama.cpp"] * bool(draft.plan.llama_cpp),
+    )
+    identity = fingerprint([model_tokens(draft.model), *sizes, *writer])
     return f"{CORPORA}/{draft.inputs.request.name}/{identity}.json"
 
 
@@ -90,7 +97,7 @@ def _written(draft: Draft, corpus: Corpus) -> Windows | None:
     return Windows.join([part for part in parts if part]) if all(parts) else None
 
 
-def _kept(draft: Draft, corpus: Corpus) -> KeptCorpus | None:
+def kept_corpus(draft: Draft, corpus: Corpus) -> KeptCorpus | None:
     """A damaged one is written again, as the model now writes it."""
     with suppress(DamagedDocument):
         return draft.cache.store.load(kept_corpus_key(draft, corpus), KeptCorpus)
@@ -100,7 +107,7 @@ def _kept(draft: Draft, corpus: Corpus) -> KeptCorpus | None:
 def add_tokens(draft: Draft, corpus: Corpus) -> Tokens:
     if corpus.files:
         windows = _tokenized(draft, corpus)
-    elif corpus.purpose == "evaluation" and (kept := _kept(draft, corpus)):
+    elif corpus.purpose == "evaluation" and (kept := kept_corpus(draft, corpus)):
         windows = kept.windows
     else:
         windows = _written(draft, corpus)
@@ -138,4 +145,5 @@ def given_tokens(draft: Draft, rows: Sequence[Sequence[int]]) -> Tokens:
 
 def keep_written_text(draft: Draft, tokens: Tokens | None) -> None:
     if tokens and tokens.windows and not tokens.corpus.files:
-        draft.cache.store.create(kept_corpus_key(draft, tokens.corpus), KeptCorpus(windows=tokens.windows))
+        kept = KeptCorpus(windows=tokens.windows, text=tokens.written)
+        draft.cache.store.create(kept_corpus_key(draft, tokens.corpus), kept)

@@ -1,15 +1,17 @@
 """Plans the text for calibration and evaluation, and refuses too little of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from cluster.errors import InputError
-from jobs.planner.rendering import render_file
+from jobs.planner.rendering import Renderer, render_file
 from jobs.planner.request import DataFile, Inputs
 from workers.data.prompts import CALIBRATION_PROMPTS, EVALUATION_PROMPTS, Prompt
 from workers.model.model import Model
 from workers.stages.tokenize import CHARACTERS_PER_TOKEN, join_texts
+from workers.tokenizer import SourceTokenizer
 
 Purpose = Literal["calibration", "evaluation"]
 _PASSAGE = 200  # Characters in a row that two unrelated texts would not share.
@@ -39,17 +41,21 @@ class Corpus:
         return ", ".join(file.name for file in self.files)
 
 
-def prompt_tokens(
-    model: Model, prompts: Sequence[Prompt], width: int, **switches: bool
-) -> list[tuple[int, ...]]:
-    tokenizer, requests = model.tokenizer, [prompt.text for prompt in prompts if prompt.is_request]
-    if tokenizer.chat_template:
+def prompt_texts(tokenizer: SourceTokenizer | None, prompts: Sequence[Prompt], **switches: bool) -> list[str]:
+    requests = [prompt.text for prompt in prompts if prompt.is_request]
+    if tokenizer and tokenizer.chat_template:
         asked = iter(
             tokenizer.render_prompts([[{"role": "user", "content": r}] for r in requests], **switches)
         )
     else:
         asked = (f"Question: {request}\nAnswer:" for request in requests)
-    texts = [next(asked) if prompt.is_request else prompt.text for prompt in prompts]
+    return [next(asked) if prompt.is_request else prompt.text for prompt in prompts]
+
+
+def prompt_tokens(
+    model: Model, prompts: Sequence[Prompt], width: int, **switches: bool
+) -> list[tuple[int, ...]]:
+    texts = prompt_texts(tokenizer := model.tokenizer, prompts, **switches)
     # The second half is what gets scored, and must be the model's own.
     return [tuple(tokenizer.encode(text, parse_special=True)[: width // 2]) or (0,) for text in texts]
 
@@ -64,22 +70,33 @@ def _count_tokens(model: Model, text: str, wanted: int, parse_special: bool) -> 
     return count
 
 
-def plan_corpus(
-    inputs: Inputs, model: Model, purpose: Purpose, paths: Sequence[str], weights: Sequence[float] = ()
-) -> Corpus:
+def _wanted(inputs: Inputs, purpose: Purpose) -> int:
     recipe = inputs.request.recipe
-    wanted = recipe.calibration_tokens if purpose == "calibration" else recipe.eval_tokens
-    width = min(recipe.window_tokens, model.description.context_length, wanted)
+    return recipe.calibration_tokens if purpose == "calibration" else recipe.eval_tokens
+
+
+def corpus_size(inputs: Inputs, purpose: Purpose, context_length: int) -> tuple[int, int]:
+    """The width of a window, and how many are wanted."""
+    width = min(inputs.request.recipe.window_tokens, context_length, wanted := _wanted(inputs, purpose))
+    return width, wanted // width
+
+
+def corpus_of_files(
+    inputs: Inputs,
+    purpose: Purpose,
+    paths: Sequence[str],
+    weights: Sequence[float],
+    width: int,
+    renderer: Renderer,
+    count_tokens: Callable[[str, int, bool], int],
+) -> Corpus:
+    recipe, wanted = inputs.request.recipe, _wanted(inputs, purpose)
     count = wanted // width
-    if not paths:
-        prompts = CALIBRATION_PROMPTS if purpose == "calibration" else EVALUATION_PROMPTS
-        rendered = prompt_tokens(model, prompts[:count], width)
-        return Corpus(purpose, width, count, prompts=tuple(rendered[i % len(rendered)] for i in range(count)))
     files = tuple(inputs.request.texts[path] for path in paths)
-    read = [render_file(inputs, model, path, wanted, spread=purpose == "calibration") for path in paths]
+    read = [render_file(inputs, renderer, path, wanted, spread=purpose == "calibration") for path in paths]
     texts, has_chats, warnings = zip(*read, strict=True)
     available = sum(
-        _count_tokens(model, text.decode(), wanted, recipe.parse_special or chats)
+        count_tokens(text.decode(), wanted, recipe.parse_special or chats)
         for text, chats in zip(texts, has_chats, strict=True)
     )
     least = min(count, 2) * width
@@ -90,6 +107,18 @@ def plan_corpus(
         )
     count, said = min(count, available // width), tuple(filter(None, warnings))
     return Corpus(purpose, width, count, files, texts, has_chats, tuple(weights), warnings=said)
+
+
+def plan_corpus(
+    inputs: Inputs, model: Model, purpose: Purpose, paths: Sequence[str], weights: Sequence[float] = ()
+) -> Corpus:
+    width, count = corpus_size(inputs, purpose, model.description.context_length)
+    if paths:
+        counting = partial(_count_tokens, model)
+        return corpus_of_files(inputs, purpose, paths, weights, width, lambda: model.tokenizer, counting)
+    prompts = CALIBRATION_PROMPTS if purpose == "calibration" else EVALUATION_PROMPTS
+    rendered = prompt_tokens(model, prompts[:count], width)
+    return Corpus(purpose, width, count, prompts=tuple(rendered[i % len(rendered)] for i in range(count)))
 
 
 def shares_text(calibration: Corpus, evaluation: Corpus) -> bool:

@@ -56,6 +56,13 @@ def read_config(inputs: Inputs) -> dict[str, Any]:
     return parse_json_object(side_files(inputs)["config.json"], f"config.json of {inputs.request.source.id}")
 
 
+def model_tokens(model: Model) -> list[str]:
+    """Also of a GGUF whose tokenizer only llama.cpp has."""
+    if model.header and not model.can_run:
+        return model.header.fields["tokenizer.ggml.tokens"].value
+    return model.tokenizer.tokens
+
+
 def _has_own_head(model: Model) -> bool:
     """Also if an adapter changes the two in different ways. Where it replaces both, they may be equal."""
 

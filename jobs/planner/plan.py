@@ -9,16 +9,18 @@ from re import Pattern
 from cluster.errors import InputError
 from cluster.memory import release_free_memory, without_collecting
 from jobs.planner.candidate import check_candidate
+from jobs.planner.conversion import Conversion, converted_model, plan_conversion
 from jobs.planner.corpus import Corpus, plan_corpus
+from jobs.planner.llama_cpp import LlamaCpp, with_llama_cpp
 from jobs.planner.model import entries_by_name, read_model
 from jobs.planner.repack import Repack, plan_repack
 from jobs.planner.request import DataFile, Inputs
 from jobs.planner.solvers import VariantPlanner
 from jobs.planner.target import plan_target
 from jobs.planner.variants import PlannedVariant
-from jobs.planner.warnings import plan_warnings
+from jobs.planner.warnings import REQUANTIZED, plan_warnings
 from jobs.policy.gguf import GgufPolicy
-from jobs.policy.methods import RTN
+from jobs.policy.methods import IMATRIX, RTN
 from jobs.policy.mixes import MIXES
 from jobs.policy.rules import search_all
 from jobs.policy.safetensors import SafetensorsPolicy
@@ -32,6 +34,7 @@ from workers.model.model import Model
 from workers.model.network import Unstreamable
 from workers.runtimes.vllm import check_flags
 from workers.sources.source import RemoteFile
+from workers.stages.convert import Converted
 from workers.tensors import FLOAT_TYPES
 
 Calibrate = Callable[[tuple[str, ...], tuple[float, ...]], Corpus]
@@ -46,6 +49,18 @@ class Plan:
     evaluation: Corpus | None
     warnings: list[str]
     repack: Repack | None = None
+    conversion: Conversion | None = None
+    llama_cpp: LlamaCpp | None = None  # Set if it runs the model, because we cannot.
+
+    @property
+    def original(self) -> Model:
+        """What the user gave. After a conversion, `model` is the GGUF that was made of it."""
+        return self.conversion.original if self.conversion else self.model
+
+    @property
+    def awaits_conversion(self) -> bool:
+        """Until then, nothing else is planned."""
+        return self.conversion is not None and self.model is self.original
 
     @property
     def dropped_tensors(self) -> dict[str, str]:
@@ -55,7 +70,9 @@ class Plan:
         return self.model.checkpoint.dropped | by_variants
 
 
-def _settled(recipe: Recipe, model: Model, variant: Variant) -> tuple[Variant, list[str]]:
+def _settled(
+    recipe: Recipe, model: Model, variant: Variant, llama_cpp: LlamaCpp | None
+) -> tuple[Variant, list[str]]:
     """A default method gives way to what the model allows. One that was asked for does not."""
     settled = recipe.settled(variant)
     is_default = not (variant.method or recipe.method)
@@ -64,6 +81,14 @@ def _settled(recipe: Recipe, model: Model, variant: Variant) -> tuple[Variant, l
     has_data = settled.calibration or settled.imatrix
     if is_default and not (model.can_run or has_data) and variant.type in SCHEMES:
         return settled.model_copy(update={"method": RTN.name}), []
+    if llama_cpp and not settled.imatrix and variant.type not in SCHEMES and settled.solver.uses_importance:
+        if variant.type == MEASURED or not (is_default or settled.solver == IMATRIX):
+            way_out = "Choose a fixed mix" if variant.type == MEASURED else "Pass --method imatrix"
+            raise InputError(
+                f"{settled.label} needs more of the model than llama-imatrix gives. "
+                f"{model.runnable} {way_out}."
+            )
+        return settled.model_copy(update={"method": IMATRIX.name}), []
     if not (model.can_run and settled.solver.folds) or model.folds:
         return settled, []
     plain, lack = settled.solver.folding(False).name, f"{model.source.id} has no place to fold AWQ's scales"
@@ -113,7 +138,7 @@ def _typed(planner: VariantPlanner) -> PlannedVariant:
 
 
 def _statistics(
-    inputs: Inputs, model: Model, planned: PlannedVariant, calibrate: Calibrate
+    inputs: Inputs, model: Model, planned: PlannedVariant, calibrate: Calibrate | None
 ) -> Corpus | DataFile | None:
     variant, needs_inputs = planned.settings, planned.settings.scales_inputs
     if not (
@@ -124,7 +149,7 @@ def _statistics(
         return inputs.request.imatrices[variant.imatrix]
     if variant.imatrix:
         raise InputError(f"{variant.label} needs calibration text for its activation scales, not an imatrix.")
-    if not model.can_run:
+    if not calibrate:
         way_out = "Pass --imatrix or" if model.header else "Make a weight-only variant by"
         raise InputError(f"{variant.label} needs to run the model. {model.runnable} {way_out} --method rtn.")
     if needs_inputs and (
@@ -147,22 +172,23 @@ def _attachments(inputs: Inputs, planned: PlannedVariant) -> dict[str, RemoteFil
     return dict(zip(names, files, strict=True))
 
 
-def _check_gates(recipe: Recipe, model: Model, planned: PlannedVariant) -> None:
+def _check_gates(recipe: Recipe, model: Model, planned: PlannedVariant, is_run: bool) -> None:
     gates, name = planned.gates, planned.name
     unmeasurable = {"evaluation", "kl", "top_token_agreement", "regression"}.intersection(gates.require)
-    if unmeasurable and not (recipe.eval_tokens and model.can_run):
-        cause = "eval_tokens is 0." if model.can_run else model.runnable
+    if unmeasurable and not (recipe.eval_tokens and is_run):
+        cause = "eval_tokens is 0." if is_run else model.runnable
         raise InputError(f"{name} requires the check {min(unmeasurable)}, and cannot be measured: {cause}")
     if gates.max_size and planned.size > gates.max_size and not planned.target and "size" not in gates.skip:
         planned.warnings.append(f"{name} will be {planned.size:,} bytes, and its size gate will refuse it.")
 
 
-def _plan_variants(inputs: Inputs, model: Model) -> list[PlannedVariant]:
+def _plan_variants(
+    inputs: Inputs, model: Model, llama_cpp: LlamaCpp | None, calibrate: Calibrate | None
+) -> list[PlannedVariant]:
     recipe, variants = inputs.request.recipe, []
-    calibrate = cache(partial(plan_corpus, inputs, model, "calibration"))
     map_tensors = cache(lambda container, text_only: container.map_tensors(model, text_only=text_only))
     searched: set[object] = set()  # Variants mostly share their rules.
-    for variant, warnings in (_settled(recipe, model, variant) for variant in recipe.variants):
+    for variant, warnings in (_settled(recipe, model, variant, llama_cpp) for variant in recipe.variants):
         tensor_map = map_tensors(variant.container, bool(variant.text_only))
         patterns = [rule.pattern for rule in variant.rules]
         if patterns and (search := (variant.container, bool(variant.text_only), *patterns)) not in searched:
@@ -170,11 +196,42 @@ def _plan_variants(inputs: Inputs, model: Model) -> list[PlannedVariant]:
             searched.add(search)
         planned = _typed(VariantPlanner.of(inputs, model, variant, tensor_map))
         planned.warnings.extend(warnings)
-        _check_gates(recipe, model, planned)
+        _check_gates(recipe, model, planned, calibrate is not None)
         attachments = _attachments(inputs, planned)
         statistics = _statistics(inputs, model, planned, calibrate)
         variants.append(replace(planned, statistics=statistics, attachments=attachments))
     return variants
+
+
+def _plan_model(inputs: Inputs, model: Model) -> Plan:
+    request, recipe = inputs.request, inputs.request.recipe
+    model, llama_cpp = with_llama_cpp(model)
+    corpus = partial(llama_cpp.plan_corpus, inputs) if llama_cpp else partial(plan_corpus, inputs, model)
+    calibrate = cache(partial(corpus, "calibration")) if model.can_run or llama_cpp else None
+    variants = _plan_variants(inputs, model, llama_cpp, calibrate) if request.kind == "quantize" else []
+    calibrations = list(dict.fromkeys(v.statistics for v in variants if isinstance(v.statistics, Corpus)))
+    evaluation = None
+    if request.kind != "quantize" and not gguf_slots(model):
+        Gguf().map_tensors(model)  # Says why the model has no names in GGUF, which these jobs go by.
+    if request.kind == "imatrix":
+        calibrations = [corpus("calibration", recipe.calibration, recipe.calibration_weights)]
+    elif recipe.eval_tokens and (calibrate or request.kind == "eval"):
+        evaluation = corpus("evaluation", [recipe.eval_text] if recipe.eval_text else [])
+    if request.kind == "eval":
+        check_candidate(request, model)
+    runs_it = llama_cpp if calibrations or evaluation else None
+    warnings = plan_warnings(recipe, model, variants, calibrations, evaluation, runs_it is not None)
+    release_free_memory()  # Reading a large vocabulary leaves hundreds of megabytes behind.
+    warnings = [*request.warnings, *warnings]
+    return Plan(inputs, model, variants, calibrations, evaluation, warnings, llama_cpp=runs_it)
+
+
+@without_collecting()
+def plan_converted(plan: Plan, converted: Converted, metadata: bytes) -> Plan:
+    """The rest of a plan that awaited its conversion."""
+    rest = _plan_model(plan.inputs, converted_model(plan.inputs, converted, metadata))
+    warnings = list(dict.fromkeys([*plan.warnings, *rest.warnings]))
+    return replace(rest, conversion=plan.conversion, warnings=warnings)
 
 
 @without_collecting()
@@ -194,19 +251,9 @@ def make_plan(inputs: Inputs) -> Plan:
         [rule.pattern for variant in recipe.variants for rule in recipe.settled(variant).rules], some_names
     )
     model = read_model(inputs)
-    variants = _plan_variants(inputs, model) if request.kind == "quantize" else []
-    calibrations = list(dict.fromkeys(v.statistics for v in variants if isinstance(v.statistics, Corpus)))
-    evaluation = None
-    if request.kind != "quantize" and not gguf_slots(model):
-        Gguf().map_tensors(model)  # Says why the model has no names in GGUF, which these jobs go by.
-    if request.kind == "imatrix":
-        calibrations = [
-            plan_corpus(inputs, model, "calibration", recipe.calibration, recipe.calibration_weights)
-        ]
-    elif recipe.eval_tokens and (model.can_run or request.kind == "eval"):
-        evaluation = plan_corpus(inputs, model, "evaluation", [recipe.eval_text] if recipe.eval_text else [])
-    if request.kind == "eval":
-        check_candidate(request, model)
-    warnings = [*request.warnings, *plan_warnings(recipe, model, variants, calibrations, evaluation)]
-    release_free_memory()  # Reading a large vocabulary leaves hundreds of megabytes behind.
-    return Plan(inputs, model, variants, calibrations, evaluation, warnings)
+    try:
+        return _plan_model(inputs, model)
+    except InputError as refusal:
+        conversion = plan_conversion(inputs, model, refusal)
+    warnings = [*request.warnings, conversion.warning, *[REQUANTIZED] * bool(model.packed)]
+    return Plan(inputs, model, [], [], None, warnings, conversion=conversion)

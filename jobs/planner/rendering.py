@@ -2,19 +2,21 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cluster.errors import InputError
 from jobs.planner.request import Inputs
-from workers.model.model import Model
 from workers.stages.tokenize import CHARACTERS_PER_TOKEN
+from workers.tokenizer import SourceTokenizer
 from workers.tokenizer.chat import Chat
 
 _SAMPLED_ROWS = 16
 _PHRASE = re.compile(r"\w(?:[\w ]{0,60}\w)?")
 # A row may set a template's variables, but not how transformers renders it.
 _OWN_ARGUMENTS = ("chat_template", "conversation", "messages", "tokenize", "return_assistant_tokens_mask")
+
+Renderer = Callable[[], SourceTokenizer]  # Called only if there are chats.
 
 
 class Rendered(NamedTuple):
@@ -28,14 +30,14 @@ def _chat(row: dict[str, Any]) -> Chat:
     return Chat(row["messages"], {"tools": row["tools"]} | variables)
 
 
-def _texts(model: Model, rows: Sequence[list[Any]], path: str) -> list[str]:
+def _texts(inputs: Inputs, renderer: Renderer, rows: Sequence[list[Any]], path: str) -> list[str]:
     chats = [_chat(row) for _, row in rows if "messages" in row]
-    if chats and not model.tokenizer.chat_templates:
+    if chats and not renderer().chat_templates:
         raise InputError(
-            f"{path} holds chats, and {model.source.id} has no chat template. "
+            f"{path} holds chats, and {inputs.request.source.id} has no chat template. "
             "Give plain text, or name a column with --text-column."
         )
-    rendered, texts = model.tokenizer.render_chats(chats), []
+    rendered, texts = renderer().render_chats(chats) if chats else iter(()), []
     for place, row in rows:
         try:
             texts.append(row["text"] + "\n\n" if "text" in row else next(rendered))
@@ -66,7 +68,7 @@ def _left_out(row: dict[str, Any], text: str) -> set[str]:
     return {part for part, phrase in longest if phrase not in text}
 
 
-def render_file(inputs: Inputs, model: Model, path: str, tokens: int, *, spread: bool) -> Rendered:
+def render_file(inputs: Inputs, renderer: Renderer, path: str, tokens: int, *, spread: bool) -> Rendered:
     """Of many rows, only enough for `tokens` are rendered: evenly spaced if `spread`, else the first."""
     file = inputs.request.texts[path]
     content = inputs.contents[file.content]
@@ -74,12 +76,12 @@ def render_file(inputs: Inputs, model: Model, path: str, tokens: int, *, spread:
         return Rendered(content, False)
     lines = content.split(b"\n")[:-1]
     # Templates may leave out much of a row, such as its tools.
-    sample = _texts(model, list(map(json.loads, lines[:_SAMPLED_ROWS])), path)
+    sample = _texts(inputs, renderer, list(map(json.loads, lines[:_SAMPLED_ROWS])), path)
     typical = sum(map(len, sample)) / max(len(sample), 1)
     count = min(len(lines), 1 + int(tokens * CHARACTERS_PER_TOKEN / max(typical, 1)))
     step = len(lines) / max(count, 1) if spread else 1
     rows = [json.loads(lines[int(number * step)]) for number in range(count)]
-    texts = sample if count == len(lines) == len(sample) else _texts(model, rows, path)
+    texts = sample if count == len(lines) == len(sample) else _texts(inputs, renderer, rows, path)
     lost = [_left_out(row, text) for (_, row), text in zip(rows, texts, strict=True) if "messages" in row]
     warning = None
     if parts := sorted(set().union(*lost)):

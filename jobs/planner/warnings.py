@@ -9,6 +9,7 @@ from workers.model.config import language_config
 from workers.model.model import Model
 from workers.model.specs import Part
 
+REQUANTIZED = "The source is quantized already, so KL is measured from it, and not from the original."
 _CONTAINERS_KEYS = ("group_size", "vllm", "mmproj", "pure")
 
 
@@ -23,15 +24,18 @@ def _of_text(recipe: Recipe, calibrations: list[Corpus], evaluation: Corpus | No
         yield "The evaluation text is also calibration text, so the measured quality is too good."
 
 
-def _of_model(recipe: Recipe, model: Model) -> Iterator[str]:
+def _of_model(recipe: Recipe, model: Model, runs_in_llama_cpp: bool) -> Iterator[str]:
     yield from model.warnings
     if model.packed:
-        yield "The source is quantized already, so KL is measured from it, and not from the original."
+        yield REQUANTIZED
     declared = language_config(model.config).get("mtp_num_hidden_layers")
     has_mtp = any(spec.part == Part.PREDICTION for spec in [*model.tensors, *model.checkpoint.others])
     if declared and not has_mtp and not recipe.drop_tensors:
         yield "config.json declares an MTP layer that has no tensors. The variants declare none."
-    if not model.can_run:
+    if runs_in_llama_cpp:
+        cause = str(model.runnable).partition(" These are: ")[0]
+        yield f"{cause} So llama.cpp runs the model, and names alone have said what each tensor is."
+    elif not model.can_run:
         yield f"{model.runnable} So nothing is measured, and names alone may have said what each tensor is."
 
 
@@ -67,10 +71,11 @@ def plan_warnings(
     variants: list[PlannedVariant],
     calibrations: list[Corpus],
     evaluation: Corpus | None,
+    runs_in_llama_cpp: bool,
 ) -> list[str]:
     return [
         *dict.fromkeys(_of_text(recipe, calibrations, evaluation)),
-        *_of_model(recipe, model),
+        *_of_model(recipe, model, runs_in_llama_cpp),
         *dict.fromkeys(each for variant in variants for each in [*variant.warnings, *_of_rules(variant)]),
         *(_of_idle_settings(recipe, variants) if variants else []),
     ]

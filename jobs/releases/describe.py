@@ -49,7 +49,7 @@ def _checks(built: JobGraph, variant: PlannedVariant, quality: Measurement | Non
     inspected = [built.draft.read(ref, Problems) for ref in built.structure[variant.name]]
     problems = [problem for file in inspected for problem in file.problems]
     unmeasured = f"{SKIPPED} evaluation." if built.evaluation else "eval_tokens is 0."
-    unmeasured = unmeasured if model.can_run else str(model.runnable)
+    unmeasured = unmeasured if model.can_run or built.draft.plan.llama_cpp else str(model.runnable)
     checks = [
         gates.structure_check(problems),
         gates.size_check(variant.size, variant.gates, variant.target.size if variant.target else None),
@@ -86,7 +86,7 @@ def _variant_record(built: JobGraph, export: Exported) -> VariantRecord:
 
 def _provenance(built: JobGraph, job: str) -> Provenance:
     digests = [file.sha256 for file in built.source_files]
-    return records.provenance(built.draft.plan, job, built.draft.device, digests)
+    return records.provenance(built.draft.plan, job, built.draft.device, digests, built.converted)
 
 
 def describe_report(built: JobGraph, job: str) -> Report:

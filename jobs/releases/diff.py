@@ -78,6 +78,7 @@ def _inputs(manifest: Manifest, shared_variants: set[str]) -> dict[str, str]:
     source = manifest.source
     inputs: dict[str, Any] = {"source": source.id, "source revision": source.revision}
     inputs |= _digests("source file", [*source.weights, *source.side_files])
+    inputs["conversion script"] = source.conversion and source.conversion.script_sha256
     for variant in manifest.variants:
         if variant.name in shared_variants:
             inputs |= _data(f"{variant.name} calibration", variant.calibration)

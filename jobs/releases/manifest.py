@@ -31,6 +31,16 @@ class AdapterRecord(Value):
     base: str | None  # None if the weights lay beside it.
 
 
+class ConversionRecord(Value):
+    """llama.cpp's script made a GGUF of the source, and the variants were made of that."""
+
+    reason: str  # Why quantfleet did not.
+    script: str
+    script_sha256: Sha256  # With the parts of llama.cpp that it reads. It states no version.
+    tools: dict[str, str]  # What it ran on.
+    result: File
+
+
 class SourceRecord(Value):
     kind: Literal["hub", "folder", "s3"]
     id: str
@@ -39,7 +49,9 @@ class SourceRecord(Value):
     parameters: int
     license: str | None = None  # The Hub's identifier, from the recipe or from what the source declares.
     is_quantized: bool = False
+    quantized_as: list[str] = []  # Such as FP8.
     adapter: AdapterRecord | None = None
+    conversion: ConversionRecord | None = None
     weights: list[File]
     side_files: list[File]  # Read, and carried into a GGUF header or a variant's folder.
     dropped_files: list[Dropped]
@@ -64,6 +76,7 @@ class DataRecord(Value):
     special_tokens_parsed: bool | None = None
     tokens_by_file: list[int] | None = None  # In the order of `files`.
     coverage: Coverage | None = None
+    read_by: str | None = None  # The program that ran the model on it, with its version. None is quantfleet.
 
 
 class TensorRecord(Value):

@@ -2,8 +2,9 @@
 
 import platform
 import posixpath
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import distributions
 from itertools import islice
 from typing import Any
@@ -12,6 +13,9 @@ from cluster.blobs import Blob
 from cluster.documents import fingerprint, now, sha256_hex
 from jobs.graphs.job import JobGraph
 from jobs.graphs.tokens import Tokens
+from jobs.planner.conversion import Conversion
+from jobs.planner.corpus import Purpose
+from jobs.planner.llama_cpp import LlamaCppCorpus
 from jobs.planner.plan import Plan
 from jobs.planner.request import DataFile, Request
 from jobs.planner.variants import PlannedVariant
@@ -19,6 +23,7 @@ from jobs.policy.methods import METHODS
 from jobs.recipes.files import map_paths
 from jobs.releases.manifest import (
     AdapterRecord,
+    ConversionRecord,
     Coverage,
     DataRecord,
     Dropped,
@@ -34,36 +39,64 @@ from workers.containers.base import Slot
 from workers.containers.gguf.container import Gguf
 from workers.encodings import Outcome
 from workers.model.model import Model
+from workers.runtimes.conversion_script import SCRIPT_NAME
 from workers.sources.adapter import ADAPTER_CONFIG
 from workers.sources.files import is_on_hub
 from workers.sources.resolve import LICENCE
 from workers.stages.collect import Merged
+from workers.stages.convert import CONVERTED_NAME, Converted
 from workers.stages.evaluate import Quality
-from workers.tensors import TensorFile, TensorInfo, stored_bytes
+from workers.tensors import TensorEntry, TensorFile, TensorInfo, stored_bytes
 
 _TOOLS = ("quantfleet", "torch", "transformers", "tokenizers", "gguf", "numba", "numpy", "scipy", "ray")
 _METHOD = (
     "The files, decoded by {decoder}, against the source, both run by transformers in float32. {inputs}"
     "KL is over the whole vocabulary, on the second half of each window, as llama-perplexity scores it."
 )
+_METHOD_OF_LLAMA_CPP = (
+    "The files against the source's GGUF, both run by {program} on CPUs. It keeps the source's "
+    "log-probabilities in 16 bits, down to -16, and scores the second half of each window."
+)
+_LAST_OF_AN_EXPERT = re.compile(r"down_proj\.weight$|ffn_down_exps\.weight\[")
 
 
 def file_record(path: str, content: Blob | DataFile | TensorFile) -> File:
     return File(path=path, size=content.size, sha256=content.sha256)
 
 
-def _source_record(plan: Plan, digests: Sequence[str]) -> SourceRecord:
+def _quantized_as(parts: Iterable[TensorEntry]) -> str:
+    """From the type of a matrix's codes, which are the largest of its parts."""
+    codes, *others = (entry.type for entry in sorted(parts, key=lambda entry: -entry.size))
+    if codes == "U8":
+        return "NVFP4" if "F8_E4M3" in others else "MXFP4"
+    return {"I32": "INT4", "F8_E4M3": "FP8", "F8_E5M2": "FP8"}.get(codes, codes)
+
+
+def _conversion_record(conversion: Conversion, converted: Converted) -> ConversionRecord:
+    return ConversionRecord(
+        reason=conversion.reason,
+        script=SCRIPT_NAME,
+        script_sha256=conversion.script_sha256,
+        tools=converted.versions,
+        result=file_record(CONVERTED_NAME, converted),
+    )
+
+
+def _source_record(plan: Plan, digests: Sequence[str], converted: Converted | None) -> SourceRecord:
     """`digests` are of the weights files."""
-    model, source, lora = plan.model, plan.model.source, plan.model.source.adapter
+    model, source, lora = plan.original, plan.original.source, plan.original.source.adapter
+    packed = model.packed or plan.model.packed
     weights = zip(source.weights, digests, strict=True)
     return SourceRecord(
         kind=source.kind,
         id=source.id,
         revision=source.revision,
         architecture=model.model_type,
-        parameters=model.parameters,
+        parameters=plan.model.parameters,
         license=plan.inputs.request.recipe.license or source.license,
-        is_quantized=bool(model.packed),
+        is_quantized=bool(packed),
+        quantized_as=sorted({_quantized_as(parts.values()) for parts in packed.values()}),
+        conversion=_conversion_record(plan.conversion, converted) if plan.conversion and converted else None,
         adapter=AdapterRecord(config=file_record(ADAPTER_CONFIG, lora.config), base=lora.base)
         if lora
         else None,
@@ -80,22 +113,34 @@ def _coverage(built: JobGraph, tokens: Tokens) -> Coverage | None:
     merged = built.statistics[tokens.corpus].merged
     seen = {module: count for ref in merged for module, count in built.draft.read(ref, Merged).tokens.items()}
     experts = (spec for spec in built.draft.model.tensors if spec.expert is not None and spec.is_reached)
-    routed = [seen.get(spec.module, 0) for spec in experts if spec.name.endswith("down_proj.weight")]
+    routed = [seen.get(spec.module, 0) for spec in experts if _LAST_OF_AN_EXPERT.search(spec.name)]
+    if not routed:
+        return None
     return Coverage(experts=len(routed), reached=sum(n > 0 for n in routed), fewest_tokens=min(routed))
+
+
+def _program(built: JobGraph, purpose: Purpose) -> str | None:
+    program, llama_cpp = (
+        "llama-imatrix" if purpose == "calibration" else "llama-perplexity",
+        built.draft.plan.llama_cpp,
+    )
+    return f"{program} of llama.cpp {llama_cpp.runtime.version}" if llama_cpp else None
 
 
 def data_record(built: JobGraph, tokens: Tokens) -> DataRecord:
     assert tokens.windows is not None
     ids, corpus = tokens.windows.array(), tokens.corpus
+    parsed = built.draft.recipe.parse_special or all(corpus.has_chats)
     return DataRecord(
         origin="files" if corpus.files else "model-written",
         files=[file_record(file.name, file) for file in corpus.files],
         tokens=ids.size,
         window_tokens=corpus.width,
         tokens_sha256=sha256_hex(ids.tobytes()),
-        special_tokens_parsed=built.draft.recipe.parse_special or all(corpus.has_chats),
+        special_tokens_parsed=corpus.parse_special if isinstance(corpus, LlamaCppCorpus) else parsed,
         tokens_by_file=[count * corpus.width for count in tokens.windows.by_text] or None,
         coverage=_coverage(built, tokens),
+        read_by=_program(built, corpus.purpose),
     )
 
 
@@ -105,6 +150,8 @@ def measurement(built: JobGraph, name: str) -> Measurement:
         decoder=(variant.container if variant else Gguf()).decoder,
         inputs="The rounding of activations is simulated. " if variant and variant.rounds_activations else "",
     )
+    if program := _program(built, "evaluation"):
+        method = _METHOD_OF_LLAMA_CPP.format(program=program)
     return Measurement(**built.draft.read(built.quality[name], Quality).model_dump(), method=method)
 
 
@@ -158,11 +205,14 @@ def tensor_records(
     return records + [plain_record(*extra) for extra in variant.layout.extras.items()]
 
 
-def provenance(plan: Plan, job: str, device: str, digests: Sequence[str]) -> Provenance:
+def provenance(
+    plan: Plan, job: str, device: str, digests: Sequence[str], converted: Converted | None = None
+) -> Provenance:
     """Its id is left empty, since that is a hash of the finished document."""
     installed = {tool: found.version for tool in _TOOLS for found in islice(distributions(name=tool), 1)}
     tools = {"python": platform.python_version(), **installed}
-    name, source = plan.inputs.request.name, _source_record(plan, digests)
+    tools |= {"llama.cpp": plan.llama_cpp.runtime.version} if plan.llama_cpp else {}
+    name, source = plan.inputs.request.name, _source_record(plan, digests, converted)
     return Provenance(name=name, id="", job=job, created=now(), tools=tools, device=device, source=source)
 
 

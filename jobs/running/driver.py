@@ -58,7 +58,10 @@ def _settle(plan: Plan, runner: Runner, monitor: Monitor) -> Work[JobGraph]:
     _look_ahead(built := _draft(plan, device, runner, monitor), runner, monitor)
     while built.draft.waiting:
         yield from runner.make(built.draft.graph, built.draft.waiting)
+        was_converting = built.draft.plan.awaits_conversion
         built = _draft(built.draft.plan, device, runner, monitor)
+        if was_converting:
+            _look_ahead(built, runner, monitor)
     return built
 
 

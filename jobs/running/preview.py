@@ -25,6 +25,10 @@ from jobs.running.repack import VARIANT, repacked_tensors
 from jobs.running.results import STAGES, DryRun, Estimate, PlannedVariantSummary, StageCounts, TaskCounts
 
 _LEAST_TOKENS_FOR_AN_EXPERT = 256
+_ONLY_THE_CONVERSION = (
+    "Only the conversion is planned and priced. Variants and text are planned from its result, "
+    "and may be refused then. The conversion stays in the cache."
+)
 
 
 def _describe(corpus: Corpus) -> str:
@@ -108,6 +112,7 @@ def preview(plan: Plan, cache: Cache, address: str | None = None) -> DryRun:
         expected = estimate(built, batches, fleet, paces, is_serial=address == INLINE)
         warnings += {task.stage: why for task in batches if (why := fleet.refusal(task))}.values()
         warnings += _starved_experts(plan)
+        warnings += [_ONLY_THE_CONVERSION] * plan.awaits_conversion
     return DryRun(
         tasks=TaskCounts(cached=sum(counts.cached for counts in stages.values())),
         name=plan.inputs.request.name,

@@ -1,6 +1,7 @@
 """Sources other than a folder of floats: GGUF files, and models that are quantized already."""
 
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -74,11 +75,14 @@ def test_a_quantized_source_is_refused_unless_allowed_and_then_decoded_rightly(m
         source = variant.files[0] if variant.name == "NVFP4" else folder_of(variant)
         with pytest.raises(jobs.InputError, match=r"already quantized .* --allow-requantize"):
             quantize(source, "F32")
-        result = quantize(source, "F32", allow_requantize=True, eval_tokens=0)
+        result = quantize(source, "F32", allow_requantize=True, eval_tokens=64)
         same_weights = made.variants[2] if variant.name == "NVFP4" else variant
         ours = gguf_tensors(result.variants[0].files[0])["blk.1.ffn_down.weight"].data
         np.testing.assert_allclose(ours, decoded(folder_of(same_weights))[name], rtol=1e-6)
         assert manifest_of(result.release).source.is_quantized
+        kind = {"W4A16_ASYM": "INT4", "FP8_DYNAMIC": "FP8"}.get(variant.name, "NVFP4")
+        said = f"KL was measured from this .*{kind}.* source, and not from the original weights"
+        assert re.search(said, Path(result.release, "README.md").read_text())
 
 
 def test_block_fp8_has_partial_tiles_at_its_edges(quantize, tmp_path):

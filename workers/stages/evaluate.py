@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from workers.model.runner import BlockRunner
 
 _LOGITS_AT_ONCE = 2**22
-_RUINED = 1000.0  # The KL and loss of a position whose logits are not finite.
+RUINED = 1000.0  # The KL and loss of a position whose logits are not finite.
+LARGEST_LOSS = 600  # A ruined model's perplexity must still be a number that JSON can hold.
 
 
 class Predict(Pass):
@@ -69,7 +70,7 @@ class Score(ModelOutput):
             targets = torch.tensor(following.reshape(-1), dtype=torch.long, device=source.device)
             scores = torch.stack(compare_logits(slices, targets)).cpu().numpy()
         is_ruined = ~np.isfinite(scores).all(axis=0)
-        scores = np.nan_to_num(scores, nan=_RUINED, posinf=_RUINED, neginf=_RUINED)
+        scores = np.nan_to_num(scores, nan=RUINED, posinf=RUINED, neginf=RUINED)
         scores[3, is_ruined] = 0
         return Scores(by_position=context.blobs.put(pack_array(scores)))
 
@@ -87,8 +88,8 @@ class Quality(Value):
     positions: int
     kl_mean: float
     kl_mean_error: float
-    kl_median: float
-    kl_p99: float
+    kl_median: float | None  # llama-perplexity does not always give these two.
+    kl_p99: float | None
     top_token_agreement: float
     perplexity: float
     perplexity_error: float
@@ -103,8 +104,7 @@ class Summarize(Output):
     def make(self, context: Context) -> Quality:
         blobs = (context.load(ref, Scores).by_position for ref in self.scores)
         kl, source_loss, loss, same_top = np.hstack([unpack_array(context.blobs.get(blob)) for blob in blobs])
-        # A ruined model's perplexity must still be a number that JSON can hold.
-        perplexity, source_perplexity = np.exp(np.minimum([loss.mean(), source_loss.mean()], 600))
+        perplexity, source_perplexity = np.exp(np.minimum([loss.mean(), source_loss.mean()], LARGEST_LOSS))
         return Quality(
             positions=len(kl),
             kl_mean=kl.mean(),

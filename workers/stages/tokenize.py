@@ -20,7 +20,7 @@ def join_texts(texts: Sequence[str]) -> str:
     return "\n\n".join(texts)
 
 
-def _thin(text: str, count: int, width: int) -> str:
+def thin(text: str, count: int, width: int) -> str:
     """Evenly spaced excerpts of a long text, enough for `count` windows."""
     length = width * CHARACTERS_PER_TOKEN
     if len(text) <= count * length:
@@ -77,7 +77,7 @@ class TokenizeText(Output):
             texts = [text[:enough] for text in texts]
         elif sum(sizes) > max(_TOKENIZED_WHOLE, enough):
             counts = [self.count if weights else -(-self.count * size // sum(sizes)) for size in sizes]
-            texts = [_thin(text, count, self.width) for text, count in zip(texts, counts, strict=True)]
+            texts = [thin(text, count, self.width) for text, count in zip(texts, counts, strict=True)]
         streams = [_encode(encoder, text, t.parse_special) for text, t in zip(texts, self.texts, strict=True)]
         tokens = np.concatenate(streams)
         available = len(tokens) // self.width

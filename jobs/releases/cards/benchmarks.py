@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from cluster.sizes import format_size
-from jobs.releases.cards.phrases import data_phrase, kl_phrase, runtime_phrase
+from jobs.releases.cards.phrases import baseline_phrase, data_phrase, kl_phrase, runtime_phrase
 from jobs.releases.cards.plot import Point, plot_kl_against_size
 from jobs.releases.layout import PLOT
 from jobs.releases.manifest import Manifest, Reply, RuntimeRecord, VariantRecord
@@ -33,8 +33,7 @@ def _quality(manifest: Manifest) -> list[str]:
             variant.name,
             format_size(variant.size),
             kl_phrase(quality),
-            f"{quality.kl_median:.5f}",
-            f"{quality.kl_p99:.5f}",
+            *("not given" if kl is None else f"{kl:.5f}" for kl in (quality.kl_median, quality.kl_p99)),
             f"{quality.top_token_agreement:.1%}",
             f"{quality.perplexity:.3f} ± {quality.perplexity_error:.3f}",
             f"{quality.source_perplexity:.3f}",
@@ -42,11 +41,13 @@ def _quality(manifest: Manifest) -> list[str]:
         for variant, quality in measured
     )
     positions = " or ".join(dict.fromkeys(f"{quality.positions:,}" for _, quality in measured))
+    device = "cpu" if manifest.evaluation and manifest.evaluation.read_by else manifest.device
     method = [
         f"The text: {data_phrase(manifest.evaluation)}. Of these, {positions} positions were scored.",
         *dict.fromkeys(quality.method for _, quality in measured),
         "KL is from the source to the variant, in nats. Each ± is one standard error over positions.",
-        f"The figures compare only with others from the same text. They were computed on {manifest.device}.",
+        *filter(None, [baseline_phrase(manifest.source)]),
+        f"The figures compare only with others from the same text. They were computed on {device}.",
     ]
     return [
         f"![Mean KL against size, for each variant]({PLOT})",

@@ -10,7 +10,14 @@ import yaml
 
 from cluster.sizes import format_size
 from jobs.releases.cards.licenses import license_id
-from jobs.releases.cards.phrases import data_phrase, kl_phrase, runtime_phrase, source_phrase
+from jobs.releases.cards.phrases import (
+    baseline_phrase,
+    conversion_phrase,
+    data_phrase,
+    kl_phrase,
+    runtime_phrase,
+    source_phrase,
+)
 from jobs.releases.cards.tensors import name_patterns, reasons_tables, type_mix
 from jobs.releases.layout import BENCHMARKS, LICENSES, PROVENANCE, SUMS
 from jobs.releases.manifest import MANIFEST_NAME, Manifest, VariantRecord
@@ -53,6 +60,8 @@ def _introduction(manifest: Manifest) -> list[str]:
     )
     if source.is_quantized:
         summary += " The source was already quantized, so no figure here compares with full precision."
+    if source.conversion:
+        summary += f" {text(conversion_phrase(source.conversion))}"
     refused = section("**This release was refused by its own checks.**", bullets(manifest.refusals))
     return [refused, *map(text, re.split(r"\n\s*\n", manifest.description or "")), summary]
 
@@ -69,7 +78,8 @@ def _variants(manifest: Manifest) -> str:
         "KL is the mean divergence from the source's next-token distribution, in nats; lower is closer. "
         f"It was measured on {text(data_phrase(manifest.evaluation))}. {link(BENCHMARKS)} has the details."
     )
-    return section("## Variants", table(titles, rows), measured if manifest.evaluation else "")
+    notes = [measured, text(baseline_phrase(manifest.source))] if manifest.evaluation else []
+    return section("## Variants", table(titles, rows), *notes)
 
 
 def _files(manifest: Manifest) -> str:

@@ -1,6 +1,13 @@
 """Facts that several pages state, in plain text."""
 
-from jobs.releases.manifest import DataRecord, Manifest, Measurement, RuntimeRecord
+from jobs.releases.manifest import (
+    ConversionRecord,
+    DataRecord,
+    Manifest,
+    Measurement,
+    RuntimeRecord,
+    SourceRecord,
+)
 
 
 def source_phrase(manifest: Manifest) -> str:
@@ -22,7 +29,22 @@ def data_phrase(record: DataRecord | None) -> str:
         return f"the importance matrix {files}, made elsewhere"
     origin = "text that the source model wrote" if record.origin == "model-written" else files
     amount = f"{record.tokens:,} tokens of " if record.tokens else ""
-    return amount + origin + (f", in windows of {record.window_tokens:,}" if record.window_tokens else "")
+    windows = f", in windows of {record.window_tokens:,}" if record.window_tokens else ""
+    return amount + origin + windows + (f", read by {record.read_by}" if record.read_by else "")
+
+
+def conversion_phrase(conversion: ConversionRecord) -> str:
+    tools = ", ".join(f"{name} {version}" for name, version in conversion.tools.items())
+    script = f"llama.cpp's {conversion.script} (digest {conversion.script_sha256[:12]}, with {tools})"
+    return f"The source was converted to GGUF by {script}, and not by quantfleet."
+
+
+def baseline_phrase(source: SourceRecord) -> str:
+    """What KL is measured from, where that is not the model's original weights."""
+    if not source.quantized_as:
+        return ""
+    kinds = " and ".join(source.quantized_as)
+    return f"KL was measured from this {kinds} source, and not from the original weights."
 
 
 def kl_phrase(quality: Measurement) -> str:

@@ -2,7 +2,7 @@
 
 import yaml
 
-from jobs.releases.cards.phrases import source_phrase
+from jobs.releases.cards.phrases import conversion_phrase, source_phrase
 from jobs.releases.layout import SUMS
 from jobs.releases.manifest import DataRecord, File, Manifest
 from jobs.releases.markdown import code, fenced, link, page, section, table, text
@@ -35,6 +35,9 @@ def _source(manifest: Manifest) -> str:
     files = [*(("weights", file) for file in source.weights), *(("side file", f) for f in source.side_files)]
     dropped = table(["Not carried over", "Why"], ([code(f.name), f.reason] for f in source.dropped_files))
     origin = f"{text(source_phrase(manifest))}, read from {place}."
+    if conversion := source.conversion:
+        origin += f" {text(conversion_phrase(conversion))} Rebuilding needs that script."
+        files.append(("the script's result", conversion.result))
     return section("## Source", origin, _digests(files), dropped)
 
 
