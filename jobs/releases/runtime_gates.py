@@ -87,7 +87,7 @@ def _judge_in_llama_cpp(
             for prompt, reply, share in zip_longest(QUESTIONS, tried.replies, shares)
         ]
     record = RuntimeRecord(name=runtime.name, version=runtime.version, kind="served", replies=replies)
-    return runtime_checks(checks, "It needs the source to be run, and it was not."), record
+    return runtime_checks(checks, "It needs quantfleet itself to run the source, and it did not."), record
 
 
 def _serving(served: Served | None) -> Serving | None:

@@ -13,7 +13,7 @@ from cluster.documents import fingerprint, sha256_hex
 from cluster.errors import InputError
 from workers.data.text import parse_json_object
 from workers.runtimes.runtime import ask, child_environment, running
-from workers.tokenizer.loading import TOKENIZER_FILE, _cleaned
+from workers.tokenizer.loading import TOKENIZER_FILE, cleaned
 
 SCRIPT_SETTING, PYTHON_SETTING = "QUANTFLEET_CONVERT_HF_TO_GGUF", "QUANTFLEET_CONVERT_PYTHON"
 SCRIPT_NAME = "convert_hf_to_gguf.py"
@@ -95,9 +95,7 @@ def _without_code(value: Any) -> Any:
 
 def only_data(side_files: Mapping[str, bytes]) -> dict[str, bytes]:
     """The script trusts a model's code. So it gets none, and no setting that names code or another file."""
-    files = {
-        name: _cleaned(name, data) for name, data in side_files.items() if TOKENIZER_FILE.fullmatch(name)
-    }
+    files = {name: cleaned(name, data) for name, data in side_files.items() if TOKENIZER_FILE.fullmatch(name)}
     files |= {name: side_files[name] for name in _CONFIGS if name in side_files}
     for name in files.keys() & {*_CONFIGS, "tokenizer_config.json", "special_tokens_map.json"}:
         files[name] = json.dumps(_without_code(parse_json_object(files[name], name))).encode()

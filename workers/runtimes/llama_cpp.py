@@ -16,7 +16,8 @@ from workers.runtimes.server import Server, serving
 _ADVICE = "Set QUANTFLEET_LLAMA_CPP to the folder that holds a working llama-server."
 _FRUGAL = ("--parallel", "1", "--cache-ram", "0", "--fit", "off", "--no-warmup", "--no-webui", "--offline")
 # With no other sampler, so without the penalties that a file may ask for.
-_GREEDY: dict[str, Any] = {"samplers": ["top_k"], "top_k": 1, "return_tokens": True}
+# No prompt is cached, since the server aborts when it has to take tokens back from a recurrent state.
+_GREEDY: dict[str, Any] = {"samplers": ["top_k"], "top_k": 1, "return_tokens": True, "cache_prompt": False}
 
 
 class Reply(Value):
@@ -88,15 +89,15 @@ def _render(server: Server, chat: Sequence[Mapping[str, Any]]) -> str:
 
 def _reply(server: Server, prompt: Sequence[int], max_tokens: int) -> Reply:
     prompt = [int(token) for token in prompt]
-    generated = _generate(server, prompt, max_tokens, cached=False)
+    generated = _generate(server, prompt, max_tokens)
     tokens, stopped = generated or _generate_singly(server, prompt, max_tokens)
     text = server.request("/detokenize", {"tokens": tokens[:-1] if stopped else tokens})["content"]
     return Reply(tokens=tuple(tokens), text=text, stopped=stopped)
 
 
-def _generate(server: Server, prompt: list[int], count: int, cached: bool) -> tuple[list[int], bool] | None:
+def _generate(server: Server, prompt: list[int], count: int) -> tuple[list[int], bool] | None:
     """None if the reply is not UTF-8. The server treats that as an error, and keeps the tokens to itself."""
-    body = _GREEDY | {"prompt": prompt, "n_predict": count, "cache_prompt": cached}
+    body = _GREEDY | {"prompt": prompt, "n_predict": count}
     try:
         reply = server.request("/completion", body)
     except QuantfleetError as error:
@@ -109,11 +110,11 @@ def _generate(server: Server, prompt: list[int], count: int, cached: bool) -> tu
 def _generate_singly(server: Server, prompt: list[int], count: int) -> tuple[list[int], bool]:
     """Where a token is not UTF-8, force a letter in its place, and read which token was the likeliest."""
     letter = server.request("/tokenize", {"content": "a"})["tokens"][-1]
-    peek = _GREEDY | {"n_predict": 1, "n_probs": 1, "logit_bias": [[letter, 1e9]], "cache_prompt": True}
+    peek = _GREEDY | {"n_predict": 1, "n_probs": 1, "logit_bias": [[letter, 1e9]]}
     tokens: list[int] = []
     stopped = False
     while len(tokens) < count and not stopped:
-        if step := _generate(server, prompt + tokens, 1, cached=True):
+        if step := _generate(server, prompt + tokens, 1):
             (token,), stopped = step
         else:
             reply = server.request("/completion", peek | {"prompt": prompt + tokens})

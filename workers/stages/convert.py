@@ -10,7 +10,7 @@ from workers.runtimes.conversion_script import Script
 from workers.sources.gguf_source import resolve_gguf_source
 from workers.sources.source import RemoteFile
 from workers.stages.ingest import Ingest, IngestedFile
-from workers.stages.verify import _on_disk
+from workers.stages.verify import on_disk
 from workers.tensors import TensorEntry
 
 CONVERTED_NAME = "converted.gguf"
@@ -37,7 +37,7 @@ class Convert(Output):
                 f"A worker has no {self.script.path}, or another version. Give all nodes the driver's image."
             )
         versions = self.script.versions()
-        with _on_disk(
+        with on_disk(
             {f"in/{self.name}/{name}": file for name, file in self.files.items()}, context
         ) as folder:
             self.script.convert(folder / "in" / self.name, folder / CONVERTED_NAME, self.float_type)

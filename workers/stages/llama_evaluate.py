@@ -8,7 +8,7 @@ from cluster.blobs import Blob
 from cluster.outputs import Context, Output, Ref
 from workers.runtimes.llama_tools import compare_logits, save_logits
 from workers.stages.evaluate import LARGEST_LOSS, RUINED, Quality
-from workers.stages.verify import InRuntime, _on_disk
+from workers.stages.verify import InRuntime, on_disk
 from workers.tensors import StoredFile
 
 
@@ -21,7 +21,7 @@ class SaveLogits(InRuntime):
 
     def make(self, context: Context) -> StoredFile:
         runtime, text = self.installed(), context.blobs.get(self.text)
-        with _on_disk(self.files, context) as folder:
+        with on_disk(self.files, context) as folder:
             saved = save_logits(
                 runtime, folder / min(self.files), text, self.width, self.count, context.threads
             )
@@ -38,7 +38,7 @@ class CompareLogits(InRuntime):
 
     def make(self, context: Context) -> Quality:
         runtime, sizes = self.installed(), (self.width, self.count)
-        with _on_disk(self.files | {"logits": self.logits}, context) as folder:
+        with on_disk(self.files | {"logits": self.logits}, context) as folder:
             said = compare_logits(
                 runtime, folder / min(self.files), folder / "logits", *sizes, context.threads
             )

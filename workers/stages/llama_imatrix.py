@@ -12,7 +12,7 @@ from workers.containers.gguf.imatrix import Imatrix, parse_imatrix
 from workers.runtimes.llama_tools import collect_imatrix
 from workers.stages.collect import Merged
 from workers.stages.export_imatrix import ImatrixFiles
-from workers.stages.verify import InRuntime, _on_disk
+from workers.stages.verify import InRuntime, on_disk
 from workers.statistics.sums import Sums, store_sums
 
 
@@ -36,7 +36,7 @@ class CollectInLlamaCpp(InRuntime):
     def make(self, context: Context) -> StoredImatrix:
         runtime, text = self.installed(), context.blobs.get(self.text)
         which = self.width, range(self.first, self.first + self.count), self.parse_special
-        with _on_disk(self.files, context) as folder:
+        with on_disk(self.files, context) as folder:
             saved = collect_imatrix(runtime, folder / min(self.files), text, *which, context.threads)
         # Written again, without the scratch folder's name and the statistics that newer builds add.
         return StoredImatrix(

@@ -15,7 +15,7 @@ from workers.data.windows import Windows
 from workers.runtimes import llama_tools
 from workers.runtimes.runtime import Runtime
 from workers.stages.tokenize import CHARACTERS_PER_TOKEN, join_texts, share_windows, thin
-from workers.stages.verify import InRuntime, _on_disk
+from workers.stages.verify import InRuntime, on_disk
 
 
 class Written(Value):
@@ -34,7 +34,7 @@ class WriteInLlamaCpp(InRuntime):
 
     def make(self, context: Context) -> Written:
         with (
-            _on_disk(self.files, context) as folder,
+            on_disk(self.files, context) as folder,
             llama_tools.writing(
                 self.installed(), folder / min(self.files), self.width, context.threads
             ) as server,

@@ -32,7 +32,7 @@ class Trial(Value):
 
 
 @contextmanager
-def _on_disk(files: Folder, context: Context) -> Iterator[Path]:
+def on_disk(files: Folder, context: Context) -> Iterator[Path]:
     (scratch := context.blobs.scratch_folder()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".quantfleet-", dir=scratch) as folder:
         for name, file in files.items():
@@ -73,7 +73,7 @@ class TryInLlamaCpp(InRuntime):
 
     def make(self, context: Context) -> LlamaCppTrial:
         runtime = self.installed()
-        with _on_disk(self.files, context) as folder:
+        with on_disk(self.files, context) as folder:
             asked = folder / min(self.files), self.probes, self.prompts, self.chat
             try:
                 tried = try_gguf(runtime, *asked, max_tokens=self.max_tokens, threads=context.threads)
@@ -103,7 +103,7 @@ class ServeInVllm(InVllm):
 
     def make(self, context: Context) -> ServingTrial:
         runtime = self.installed()
-        with _on_disk(self.files, context) as folder:
+        with on_disk(self.files, context) as folder:
             given: dict[str, Any] = dict(self.extensions(folder), flags=self.flags, gpus=context.gpus)
             try:
                 trial = ServingTrial(served=serve(runtime, folder, self.canaries, **given))
@@ -148,7 +148,7 @@ class LoadInVllm(InVllm):
         first = batch[0]
         runtime = first.installed()
         with ExitStack() as stack:
-            folders = [stack.enter_context(_on_disk(output.files, context)) for output in batch]
+            folders = [stack.enter_context(on_disk(output.files, context)) for output in batch]
             loaded = check_loading(runtime, folders, first.tokens, **first.extensions(folders[0]))
         for output, folder, found in zip(batch, folders, loaded, strict=True):
             kl = None

@@ -23,7 +23,7 @@ _PATH_SETTING = re.compile(r"\w+_files?|vocab|merges|init_inputs|\w+_spm|\w+_kwa
 _CLASS_SETTINGS = ("model_type", "model_name", "tokenizer_class")
 
 
-def _cleaned(name: str, data: bytes) -> bytes:
+def cleaned(name: str, data: bytes) -> bytes:
     """As plain UTF-8, and without the settings by which transformers would open other files."""
     if name.endswith(".model"):
         return data
@@ -52,7 +52,7 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
     with tempfile.TemporaryDirectory(prefix="quantfleet-tokenizer-") as folder:
         Path(folder, "additional_chat_templates").mkdir()
         for name in ("config.json", *filter(TOKENIZER_FILE.fullmatch, files)):
-            Path(folder, name).write_bytes(_cleaned(name, files.get(name, b"{}")))
+            Path(folder, name).write_bytes(cleaned(name, files.get(name, b"{}")))
         release_free_memory()  # Loading is a plan's peak.
         try:
             loaded = transformers.AutoTokenizer.from_pretrained(

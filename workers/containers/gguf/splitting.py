@@ -51,7 +51,7 @@ _SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
 SAME_RULES = {
     "gpt-2": ("phi-2", "olmo", "mpt", "granite-docling"),
     "smollm": ("refact", "starcoder", "command-r"),
-    "llama-bpe": ("llama3", "llama-v3", "falcon3", "pixtral", "lfm2"),
+    "llama-bpe": ("llama3", "llama-v3", "falcon3", "lfm2"),
     "smaug-bpe": ("dbrx", "glm4", "chatglm-bpe"),
     "qwen2": ("deepseek-r1-qwen",),
     "gpt-4o": ("llama4", "minimax-m2"),

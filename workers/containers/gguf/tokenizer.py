@@ -124,7 +124,7 @@ def tokenizer_metadata(tokenizer: SourceTokenizer) -> Metadata:
 
 
 def _is_split_at_marks(tokenizer: SourceTokenizer) -> bool:
-    """llama.cpp's versions of the patterns that tell case take no combining mark for part of a word."""
+    """In build 9222, the patterns that tell case take no combining mark for part of a word."""
     steps = tokenizer.encoder.backend.pre_tokenizer
     return steps is not None and b"p{Lu}" in steps.__getstate__()
 
@@ -135,7 +135,7 @@ def tokenizer_warnings(tokenizer: SourceTokenizer) -> list[str]:
         cause = "A GGUF cannot state lstrip, rstrip or single_word"
         warnings.append(f"{cause}, so ids may differ beside {', '.join(texts)}.")
     if _is_split_at_marks(tokenizer):
-        cause = "llama.cpp splits this tokenizer's words at combining marks"
+        cause = "llama.cpp build 9222 splits this tokenizer's words at combining marks"
         warnings.append(f"{cause}, so ids differ from the source's in scripts such as Devanagari and Thai.")
     return warnings
 
