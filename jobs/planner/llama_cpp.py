@@ -115,9 +115,9 @@ class LlamaCpp:
 
 def _find(model: Model, header: GgufHeader) -> LlamaCpp | str:
     if not (runtime := find_llama_cpp()):
-        return "llama.cpp could run it, and is not on PATH or in QUANTFLEET_LLAMA_CPP."
+        return "llama.cpp might run it, and is not on PATH or in QUANTFLEET_LLAMA_CPP."
     if absent := [name for name in PROGRAMS if not shutil.which(runtime.program.with_name(name))]:
-        return f"llama.cpp could run it, but there is no {absent[0]} beside llama-server."
+        return f"llama.cpp might run it, but there is no {absent[0]} beside llama-server."
     found = LlamaCpp(runtime, model, header)
     try:
         tokenize(runtime, found.vocabulary, "a", parse_special=False)

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 import transformers
+from gguf import GGUFReader
 
 import jobs
 from benchmarks import llama_cpp as judge
@@ -21,6 +23,7 @@ from tests.support.runs import cli_json, gguf_bytes, manifest_of
 from tests.support.vocabularies import TEMPLATE, VOCABULARY, write_tokenizer
 from workers.containers.gguf.families import FAMILIES
 from workers.containers.gguf.imatrix import parse_imatrix
+from workers.stages.llama_evaluate import pooled
 
 SCRIPT = "QUANTFLEET_CONVERT_HF_TO_GGUF"
 
@@ -161,12 +164,24 @@ def test_runs_of_llama_perplexity_are_pooled_without_percentiles(converted, quan
 
     whole, _ = quality("whole")
     monkeypatch.setattr("jobs.graphs.llama_cpp.LOGITS_IN_A_RUN", 2 * 31 * 650 * 4)
-    pooled, release = quality("pooled")
-    assert (pooled.positions, pooled.kl_median, pooled.kl_p99) == (whole.positions, None, None)
+    in_parts, release = quality("pooled")
+    assert (in_parts.positions, in_parts.kl_median, in_parts.kl_p99) == (whole.positions, None, None)
     assert "not given" in (release / "BENCHMARKS.md").read_text()
-    assert pooled.kl_mean == pytest.approx(
+    assert in_parts.kl_mean == pytest.approx(
         whole.kl_mean, rel=0.15
     )  # The second run starts near a window's edge.
+
+
+def test_pooling_gives_the_mean_and_error_of_all_positions():
+    runs = np.split(values := np.sort(np.random.default_rng(0).exponential(size=100)), [20, 70])
+    figures = np.array([(len(run), run.mean(), scipy.stats.sem(run)) for run in runs])
+    assert pooled(*figures.T) == pytest.approx((values.mean(), scipy.stats.sem(values)))
+
+
+def test_a_file_whose_logits_are_not_finite_is_measured_as_ruined(converted, quantize, store, tmp_path):
+    ruined = Path(shutil.copy(converted, tmp_path))
+    next(t for t in GGUFReader(ruined, "r+").tensors if t.name == "output_norm.weight").data[0] = np.nan
+    assert quantize(converted, store=store, kind="eval", gguf=str(ruined)).variants[0].kl_mean >= 1000
 
 
 def test_chats_are_rendered_by_the_files_own_template(converted, quantize, store, texts, tmp_path):

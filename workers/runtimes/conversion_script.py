@@ -67,7 +67,9 @@ class Script:
         with running([*command, "--outtype", float_type.lower()], environment, scratch) as child:
             if child.process.wait() or not output.exists():
                 advice = (
-                    _PYTHON_ADVICE if "ModuleNotFoundError" in child.log_tail() else "A newer one may do."
+                    _PYTHON_ADVICE
+                    if "ModuleNotFoundError" in child.log_tail()
+                    else "A newer llama.cpp may know the model."
                 )
                 raise InputError(
                     f"{SCRIPT_NAME} could not convert {folder.name}, and {child.ending()}:\n"

@@ -29,6 +29,11 @@ class SaveLogits(InRuntime):
                 return StoredFile.of(context.blobs.put_stream(iter(partial(file.read, 2**24), b"")))
 
 
+def _bounded(figure: float, worst: float) -> float:
+    """Rounded logits can put a KL just below zero, and a ruined model's is no number that JSON can hold."""
+    return max(0.0, figure) if np.isfinite(figure) else worst
+
+
 class CompareLogits(InRuntime):
     stage = "evaluate"
 
@@ -42,25 +47,21 @@ class CompareLogits(InRuntime):
             said = compare_logits(
                 runtime, folder / min(self.files), folder / "logits", *sizes, context.threads
             )
-        figures = {
-            "kl_mean": said.kl,
-            "kl_mean_error": said.kl_error,
-            "kl_median": said.kl_median,
-            "kl_p99": said.kl_p99,
-            "perplexity": said.perplexity,
-            "perplexity_error": said.perplexity_error,
-            "source_perplexity": said.perplexity * np.exp(-said.log_ratio),
-        }
-        # A ruined model's figures must still be numbers that JSON can hold.
-        worst = {name: RUINED if name.startswith("kl") else np.exp(LARGEST_LOSS) for name in figures}
+        largest = np.exp(LARGEST_LOSS)
         return Quality(
             positions=self.count * (self.width - 1 - self.width // 2),
+            kl_mean=_bounded(said.kl, RUINED),
+            kl_mean_error=_bounded(said.kl_error, RUINED),
+            kl_median=None if said.kl_median is None else _bounded(said.kl_median, RUINED),
+            kl_p99=None if said.kl_p99 is None else _bounded(said.kl_p99, RUINED),
             top_token_agreement=said.same_top_percent / 100,
-            **{name: x if x is None or np.isfinite(x) else worst[name] for name, x in figures.items()},
+            perplexity=_bounded(said.perplexity, largest),
+            perplexity_error=_bounded(said.perplexity_error, largest),
+            source_perplexity=_bounded(said.perplexity * np.exp(-said.log_ratio), largest),
         )
 
 
-def _pooled(counts: np.ndarray, means: np.ndarray, errors: np.ndarray) -> tuple[float, float]:
+def pooled(counts: np.ndarray, means: np.ndarray, errors: np.ndarray) -> tuple[float, float]:
     """The mean over all positions and its standard error, from those of each run."""
     mean, total = np.average(means, weights=counts), counts.sum()
     squares = errors**2 * counts * (counts - 1) + counts * (means - mean) ** 2
@@ -79,8 +80,8 @@ class PoolQualities(Output):
             return np.array([getattr(context.load(ref, Quality), figure) for ref in self.runs], np.float64)
 
         counts, perplexities = each("positions"), each("perplexity")
-        kl, kl_error = _pooled(counts, each("kl_mean"), each("kl_mean_error"))
-        loss, loss_error = _pooled(counts, np.log(perplexities), each("perplexity_error") / perplexities)
+        kl, kl_error = pooled(counts, each("kl_mean"), each("kl_mean_error"))
+        loss, loss_error = pooled(counts, np.log(perplexities), each("perplexity_error") / perplexities)
         return Quality(
             positions=counts.sum(),
             kl_mean=kl,
