@@ -128,7 +128,12 @@ def quantize(
     allow_requantize: Annotated[
         bool, Option("--allow-requantize", help="Accept a quantized source.")
     ] = False,
-    mmproj: Annotated[str | None, takes("FILE", "A projector to ship beside each GGUF.")] = None,
+    mmproj: Annotated[
+        str | None, takes("FILE", "A projector to ship in place of the source's tower.")
+    ] = None,
+    mmproj_type: Annotated[
+        str | None, takes("TYPE", "Of the tower's mmproj: F16, the default, BF16 or F32.")
+    ] = None,
     attach: Annotated[list[str] | None, takes("FILE", "A file to ship in each variant's folder.")] = None,
     split_size: Annotated[str | None, takes("SIZE", "Split larger files. Default: 8GB.")] = None,
     name: options.Name = None,

@@ -79,11 +79,20 @@ def estimate(
 ) -> Estimate:
     draft, costs, batches, graph = built.draft, Costs(built), dict(batches), Graph()
     graph.nodes = dict(draft.graph.nodes)  # Publishing joins the real graph only once the files are known.
-    for export in built.exports.values() if batches else ():
-        for file in export.variant.files:
-            copy = PlaceFile(file=export.files[file.name], sha256="", size=file.size, destination=file.name)
-            graph.add(copy, task := Task("publish", f"{export.variant.name}/{file.name}", needs.COPYING))
-            batches[task] = [copy]
+    placed = {
+        f"{name}/{file.name}": (export.files[file.name], file.size)
+        for name, export in built.exports.items()
+        for file in export.variant.files
+    }
+    for export in built.exports.values():
+        if projector := draft.plan.projector_of(export.variant):
+            placed[projector.file.name] = export.shared_files[projector.file.name], projector.file.size
+    for path, (ref, size) in placed.items() if batches else ():
+        graph.add(
+            copy := PlaceFile(file=ref, sha256="", size=size, destination=path),
+            task := Task("publish", path, needs.COPYING),
+        )
+        batches[task] = [copy]
     work = {task: costs.of(batch) for task, batch in batches.items()}
     fleet = replace(fleet, nodes=fleet.may_add or fleet.nodes, autoscales=False)
     play = _Play(fleet, paces, not draft.cache.store.is_local, is_serial)

@@ -21,6 +21,7 @@ from workers.stages.costs import EstimateBlockCosts, EstimateVocabularyCosts
 from workers.stages.dequantize import Dequantize
 from workers.stages.evaluate import Score
 from workers.stages.export import Export
+from workers.stages.export_projector import ExportProjector
 from workers.stages.gradients import PassBack, SampleLabels
 from workers.stages.ingest import FromOutside
 from workers.stages.llama_evaluate import CompareLogits, SaveLogits
@@ -40,6 +41,7 @@ from workers.tensors import stored_bytes
 _RECORD_BYTES = 1000
 _REPLY_TOKENS = 300  # In all of a runtime's replies and their prompts.
 _SCRIPT_START_SECONDS = 10
+_PICTURE_CPU_SECONDS = 300
 _AWQ_ROWS = 256 * 10  # Rows that the search for one matrix's scales encodes, over all its trials.
 
 
@@ -250,6 +252,11 @@ class Costs:
         work.store(output.header.size + 400 * len(output.parts))
 
     @_add.register
+    def _(self, output: ExportProjector, work: Work) -> None:
+        work.read(output.key, 2 * output.size, sum(math.prod(shape) for *_, shape in output.table))
+        work.store(output.size, 1 + math.ceil(output.size / PACK_BYTES))
+
+    @_add.register
     def _(self, output: CheckStructure, work: Work) -> None:
         size = sum(stored_bytes(*tensor[1:]) for tensor in output.expected)
         work.read(output.file.key, size, size / self._variants[output.file.key].size * self._model.parameters)
@@ -261,6 +268,9 @@ class Costs:
         work.read(output.key, 2 * size)
         kind = {TryInLlamaCpp: "llama.cpp", ServeInVllm: "server"}.get(type(output), "loader")
         work.idle_seconds += rates.RUNTIME_START_SECONDS[kind]
+        if isinstance(output, TryInLlamaCpp) and output.projector:
+            work.idle_seconds += rates.RUNTIME_START_SECONDS[kind]
+            work.cpu_seconds += _PICTURE_CPU_SECONDS
         if isinstance(output, TryInLlamaCpp) and self._model.can_run:
             blocks = range(self._model.network.block_count)
             active = sum(self._sizes(block)[1] for block in blocks) / self._model.parameters

@@ -1,6 +1,7 @@
 """The export stage of a graph: a variant's files, from its encoded and copied tensors."""
 
 import math
+import posixpath
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -15,11 +16,13 @@ from jobs.graphs.ranges import tensors_of_range
 from jobs.graphs.units import QuantizeTasks
 from jobs.planner.variants import PlannedVariant
 from workers.containers.base import Filling, PlannedFile, TensorMap
+from workers.containers.gguf.mmproj.projector import Projector
 from workers.containers.gguf.names import gguf_slots
 from workers.containers.gguf.transforms import column_order
 from workers.model.specs import Role
 from workers.stages.export import Export, Part
 from workers.stages.export_imatrix import ExportImatrix, ImatrixEntry
+from workers.stages.export_projector import ExportProjector
 from workers.weights import Weights, WeightTable
 
 
@@ -30,10 +33,21 @@ class Exported:
     files: dict[str, Ref]  # The weights, by file name.
     side_files: dict[str, Ref | Blob]
     holders: dict[int | None, set[str]]  # The files that each block is in.
+    shared_files: dict[str, Ref]  # At the top of the release.
 
     @property
     def refs(self) -> list[Ref]:
-        return [file for file in (self.files | self.side_files).values() if isinstance(file, Ref)]
+        return [
+            file
+            for file in [*(self.files | self.side_files).values(), *self.shared_files.values()]
+            if isinstance(file, Ref)
+        ]
+
+    @property
+    def projector(self) -> Ref | Blob | None:
+        if given := self.variant.settings.given_projector:
+            return self.side_files[posixpath.basename(self.draft.inputs.request.attachments[given].name)]
+        return next(iter(self.shared_files.values()), None)
 
     def weights(self, blocks: range | None) -> Weights:
         variant, tables = self.variant, self.draft.tables
@@ -78,6 +92,17 @@ def _export(tasks: QuantizeTasks, encoding: VariantEncoding, file: PlannedFile) 
     )
 
 
+def _add_projector(draft: Draft, projector: Projector) -> Ref:
+    file, sources = projector.file, projector.sources.items()
+    output = ExportProjector(
+        header=draft.graph.give(*file.header_parts),
+        size=file.size,
+        table=file.table,
+        sources={name: (draft.stored(spec), change) for name, (spec, change) in sources},
+    )
+    return draft.graph.add(output, Task("export", file.name, needs.COPYING))
+
+
 def add_export(tasks: QuantizeTasks, variant: PlannedVariant, label: str | None = None) -> Exported:
     draft, encoding, files, holders = tasks.draft, VariantEncoding(tasks, variant), {}, defaultdict(set)
     for file in variant.files:
@@ -90,7 +115,9 @@ def add_export(tasks: QuantizeTasks, variant: PlannedVariant, label: str | None 
         name: draft.graph.give(data) for name, data in variant.layout.side_files.items()
     }
     side_files |= {name: add_attachment(draft, file) for name, file in variant.attachments.items()}
-    return Exported(draft, variant, files, side_files, holders)
+    projector = draft.plan.projector_of(variant)
+    shared = {projector.file.name: _add_projector(draft, projector)} if projector else {}
+    return Exported(draft, variant, files, side_files, holders, shared)
 
 
 def add_imatrix_files(tasks: QuantizeTasks) -> list[Ref]:

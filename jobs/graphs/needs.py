@@ -76,6 +76,12 @@ def running_llama_cpp(size: int) -> Needs:
     return Needs(memory=_TORCH_PROCESS + min(size, 4096 * _MIB), cpus=min(16, 1 + size // 10**9), disk=size)
 
 
+def with_a_tower(needs: Needs) -> Needs:
+    """A picture is thousands of patches, which llama.cpp takes through the tower at once."""
+    size = 2048 * _MIB
+    return replace(needs, memory=needs.memory + size, cpus=max(needs.cpus, 8), disk=needs.disk + size)
+
+
 def passing_in_llama_cpp(size: int, vocabulary: int, saved: int) -> Needs:
     """It holds a batch's logits a few times over. `saved` is what they take on disk."""
     running = running_llama_cpp(size)

@@ -63,7 +63,7 @@ def _find(runtime: str, *_settings: str | None) -> Runtime | None:
 def _trial(draft: Draft, ref: Ref, kind: type[T]) -> T | None:
     """A failure may have been the node's, so each job tries it once more."""
     stored = draft.cache.find([ref.key]).get(ref.key) if draft.is_exact else None
-    if stored and stored.read(Trial).error:
+    if stored and ((found := stored.read(Trial)).error or found.picture_error):
         draft.cache.doubt(ref.key)
     return draft.result(ref, kind)
 
@@ -88,8 +88,12 @@ def _in_llama_cpp(draft: Draft, export: Exported, runtime: Runtime) -> Evidence:
         if model.can_run and model.tokenizer.chat_template and "template" not in variant.gates.skip
         else (),
         max_tokens=min(_REPLY_TOKENS, room),
+        projector=None if "picture" in variant.gates.skip else export.projector,
     )
-    task = Task("verify", f"{variant.name} in llama.cpp", needs.running_llama_cpp(variant.size))
+    required = needs.running_llama_cpp(variant.size)
+    if output.projector:
+        required = needs.with_a_tower(required)
+    task = Task("verify", f"{variant.name} in llama.cpp", required)
     trial = _trial(draft, draft.graph.add(output, task), LlamaCppTrial)
     if not (trial and trial.tried and model.can_run and draft.recipe.eval_tokens):
         return Evidence(runtime, trial, output)

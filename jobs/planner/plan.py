@@ -13,6 +13,7 @@ from jobs.planner.conversion import Conversion, converted_model, plan_conversion
 from jobs.planner.corpus import Corpus, plan_corpus
 from jobs.planner.llama_cpp import LlamaCpp, with_llama_cpp
 from jobs.planner.model import entries_by_name, read_model
+from jobs.planner.projector import plan_projector, tower_is_dropped, tower_names
 from jobs.planner.repack import Repack, plan_repack
 from jobs.planner.request import DataFile, Inputs
 from jobs.planner.solvers import VariantPlanner
@@ -29,6 +30,7 @@ from jobs.recipes.recipe import MEASURED, Recipe, Variant
 from jobs.releases.layout import check_paths
 from workers.containers.base import TensorMap
 from workers.containers.gguf.container import Gguf
+from workers.containers.gguf.mmproj.projector import Projector
 from workers.containers.gguf.names import gguf_slots
 from workers.model.model import Model
 from workers.model.network import Unstreamable
@@ -38,6 +40,7 @@ from workers.stages.convert import Converted
 from workers.tensors import FLOAT_TYPES
 
 Calibrate = Callable[[tuple[str, ...], tuple[float, ...]], Corpus]
+_CONVERTED_WITHOUT = "only the language model goes through llama.cpp's script"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Plan:
     repack: Repack | None = None
     conversion: Conversion | None = None
     llama_cpp: LlamaCpp | None = None  # Set if it runs the model, because we cannot.
+    projector: Projector | None = None
 
     @property
     def original(self) -> Model:
@@ -64,10 +68,19 @@ class Plan:
 
     @property
     def dropped_tensors(self) -> dict[str, str]:
-        by_variants = {
-            name: why for variant in self.variants for name, why in variant.tensor_map.dropped.items()
-        }
-        return self.model.checkpoint.dropped | by_variants
+        dropped = dict(self.model.checkpoint.dropped)
+        if self.conversion:
+            dropped |= dict.fromkeys(tower_names(self.original), _CONVERTED_WITHOUT)
+        for variant in self.variants:
+            held = projector.held if (projector := self.projector_of(variant)) else ()
+            dropped |= {name: why for name, why in variant.tensor_map.dropped.items() if name not in held}
+        return dropped
+
+    def projector_of(self, variant: PlannedVariant) -> Projector | None:
+        return self.projector if variant.settings.takes_the_tower else None
+
+    def has_projector(self, variant: PlannedVariant) -> bool:
+        return bool(self.projector_of(variant) or variant.settings.given_projector)
 
 
 def _settled(
@@ -163,8 +176,7 @@ def _statistics(
 
 def _attachments(inputs: Inputs, planned: PlannedVariant) -> dict[str, RemoteFile]:
     variant = planned.settings
-    takes_projector = variant.mmproj and "mmproj" in planned.container.recipe_keys
-    paths = [*variant.attach, *([str(variant.mmproj)] if takes_projector else [])]
+    paths = [*variant.attach, *filter(None, [variant.given_projector])]
     files = [inputs.request.attachments[path] for path in dict.fromkeys(paths)]
     names = [posixpath.basename(file.name) for file in files]
     everything = [*planned.layout.side_files, *(file.name for file in planned.files), *names]
@@ -222,8 +234,18 @@ def _plan_model(inputs: Inputs, model: Model) -> Plan:
     runs_it = llama_cpp if calibrations or evaluation else None
     warnings = plan_warnings(recipe, model, variants, calibrations, evaluation, runs_it is not None)
     release_free_memory()  # Reading a large vocabulary leaves hundreds of megabytes behind.
-    warnings = [*request.warnings, *warnings]
-    return Plan(inputs, model, variants, calibrations, evaluation, warnings, llama_cpp=runs_it)
+    projector, about_tower = plan_projector(recipe, request.name, model, variants)
+    warnings = [*request.warnings, *warnings, *about_tower]
+    plan = Plan(
+        inputs, model, variants, calibrations, evaluation, warnings, llama_cpp=runs_it, projector=projector
+    )
+    for variant in variants:
+        if "picture" in variant.gates.require and not plan.has_projector(variant):
+            raise InputError(
+                " ".join([f"{variant.name} requires the check picture, and has no projector.", *about_tower])
+            )
+    check_paths([projector.file.name] if projector else [])
+    return plan
 
 
 @without_collecting()
@@ -256,4 +278,7 @@ def make_plan(inputs: Inputs) -> Plan:
     except InputError as refusal:
         conversion = plan_conversion(inputs, model, refusal)
     warnings = [*request.warnings, conversion.warning, *[REQUANTIZED] * bool(model.packed)]
+    takes_the_tower = any(recipe.settled(variant).takes_the_tower for variant in recipe.variants)
+    if request.kind == "quantize" and takes_the_tower and tower_names(model):
+        warnings.append(tower_is_dropped(_CONVERTED_WITHOUT))
     return Plan(inputs, model, [], [], None, warnings, conversion=conversion)

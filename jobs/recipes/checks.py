@@ -19,6 +19,7 @@ CheckName = Literal[
     "template",
     "stops",
     "panel",
+    "picture",
 ]
 CheckNames = Annotated[tuple[Annotated[CheckName, BeforeValidator(lower)], ...], Listed]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]

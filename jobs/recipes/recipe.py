@@ -1,6 +1,6 @@
 """A recipe: a source model, its data, and the variants to make of it."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -29,6 +29,10 @@ def _known_variant(name: str) -> str:
             f"unknown variant {name!r}.{did_you_mean(name, choices)} The variants are {', '.join(choices)}"
         )
     return known
+
+
+def _upper(value: Any) -> Any:
+    return value.upper() if isinstance(value, str) else value
 
 
 def _known_method(name: str) -> str:
@@ -109,6 +113,15 @@ class Variant(Settings):
         return SCHEMES[self.type].container if self.type in SCHEMES else Gguf()
 
     @property
+    def given_projector(self) -> str | None:
+        return self.mmproj if "mmproj" in self.container.recipe_keys else None
+
+    @property
+    def takes_the_tower(self) -> bool:
+        """Whether it is to share an mmproj file that is made of the source."""
+        return "mmproj" in self.container.recipe_keys and not (self.mmproj or self.text_only)
+
+    @property
     def solver(self) -> Method:
         """Its method, or else its type's default."""
         default = SCHEMES[self.type].method if self.type in SCHEMES else GPTQ
@@ -159,6 +172,7 @@ class Recipe(Settings, Document):
     parse_special: bool = True
     seed: int = Field(default=0, ge=0, lt=2**32)
     split_size: Size = Field(default=8 * 10**9, ge=10**5)
+    mmproj_type: Annotated[Literal["F16", "BF16", "F32"], BeforeValidator(_upper)] | None = None
     allow_requantize: bool = False
     drop_tensors: Annotated[tuple[Pattern, ...], Listed] = ()
     rename: Annotated[tuple[Annotated[Line, AfterValidator(_is_renaming)], ...], Listed] = ()  # For repack.

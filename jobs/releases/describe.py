@@ -18,6 +18,7 @@ from jobs.releases.manifest import (
     Report,
     VariantRecord,
 )
+from jobs.releases.picture_gate import with_pictures
 from jobs.releases.records import data_record, file_record, measurement, tensor_records
 from jobs.releases.runtime_gates import judge_runtime
 from workers.stages.export import Outcomes
@@ -46,6 +47,8 @@ def _checks(built: JobGraph, variant: PlannedVariant, quality: Measurement | Non
     opinions = built.draft.read(evidence.opinions, Opinions).replies if evidence and evidence.opinions else []
     tokenizer, vllm = model.tokenizer if model.can_run else None, built.draft.recipe.vllm or Vllm()
     in_runtime, runtime = judge_runtime(variant, evidence, opinions, tokenizer, limits, vllm)
+    if built.draft.plan.has_projector(variant):
+        in_runtime, runtime = with_pictures((in_runtime, runtime), evidence)
     inspected = [built.draft.read(ref, Problems) for ref in built.structure[variant.name]]
     problems = [problem for file in inspected for problem in file.problems]
     unmeasured = f"{SKIPPED} evaluation." if built.evaluation else "eval_tokens is 0."
@@ -75,6 +78,7 @@ def _variant_record(built: JobGraph, export: Exported) -> VariantRecord:
         bits_per_weight=variant.bits_per_weight,
         files=_files(built, variant, dict(export.files)),
         side_files=_files(built, variant, export.side_files),
+        shared_files=[file_record(n, built.draft.read(ref, Blob)) for n, ref in export.shared_files.items()],
         group_size=variant.settings.group_columns if variant.settings.has_groups else None,
         target_size=variant.target.size if variant.target else None,
         quality=quality,

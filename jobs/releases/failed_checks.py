@@ -15,7 +15,7 @@ class FailedChecks(Document):
 
 
 def _key(variant: VariantRecord) -> str:
-    digests = sorted(file.sha256 for file in [*variant.files, *variant.side_files])
+    digests = sorted(file.sha256 for file in variant.all_files)
     return f"failed-checks/{fingerprint(digests)}.json"
 
 

@@ -150,12 +150,17 @@ class VariantRecord(Value):
     bits_per_weight: float
     files: list[File]  # The weights, by paths from the release's folder. llama.cpp opens the first.
     side_files: list[File] = []  # In the same folder: configs, tokenizer, a projector, attachments.
+    shared_files: list[File] = []  # Those of the manifest's `files` that it needs: the source's mmproj.
     group_size: int | None = None
     target_size: int | None = None  # Set if the types were chosen by measurement, to fit this.
     quality: Measurement | None
     runtime: RuntimeRecord | None = None
     checks: list[Check]
     tensors: list[TensorRecord]
+
+    @property
+    def all_files(self) -> list[File]:
+        return [*self.files, *self.side_files, *self.shared_files]
 
 
 class Provenance(Document):
@@ -189,7 +194,7 @@ class Manifest(Provenance):
     recipe_sha256: Sha256
     evaluation: DataRecord | None
     variants: list[VariantRecord]
-    files: list[File]  # Beside the manifest, such as the source's licence.
+    files: list[File]  # Beside the manifest, such as the source's licence and its mmproj.
     warnings: list[str]
     description: str | None = None
 

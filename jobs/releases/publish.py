@@ -47,7 +47,8 @@ def _is_whole(store: Store, key: str, file: File, is_suspect: bool) -> bool:
     """Weights were checked as they were written, and are not read again without cause."""
     if (entry := store.stat(key)) is None or entry.size != file.size:
         return False
-    is_weights = "/" in file.path and file.path.endswith((".gguf", ".safetensors"))
+    is_of_a_model = "/" in file.path or file.path.startswith("mmproj-")
+    is_weights = is_of_a_model and file.path.endswith((".gguf", ".safetensors"))
     return (is_weights and not is_suspect) or stored_digest(store, entry) == file.sha256
 
 

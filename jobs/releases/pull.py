@@ -50,7 +50,11 @@ def _only(manifest: Manifest, variant: VariantRecord) -> tuple[Manifest, dict[st
     variant = variant.model_copy(update={"files": list(map(lifted, variant.files)), "side_files": side_files})
     note = f"This folder holds one variant of the release, {variant.name}. The recipe rebuilds all of them."
     warnings = [*manifest.warnings, note] if len(manifest.variants) > 1 else manifest.warnings
-    return manifest.model_copy(update={"variants": [variant], "warnings": warnings}), origins
+    needless = [
+        file for each in manifest.variants for file in each.shared_files if file not in variant.shared_files
+    ]
+    files = [file for file in manifest.files if file not in needless]
+    return manifest.model_copy(update={"variants": [variant], "files": files, "warnings": warnings}), origins
 
 
 def _stored_cards(store: Store, release: Release, manifest_bytes: bytes) -> dict[str, bytes]:

@@ -230,7 +230,7 @@ def content_id(made: Provenance, files: list[File], data: list[DataRecord | None
 def release_id(manifest: Manifest) -> str:
     """A regression depends on what `latest` names today, so it does not count."""
     variants = manifest.variants
-    files = [file for variant in variants for file in [*variant.files, *variant.side_files]]
+    files = [file for variant in variants for file in variant.all_files]
     data = [manifest.evaluation, *(variant.calibration for variant in variants)]
     # A release never changes, so other verdicts or other words on its card make another release.
     judged = [[check for check in each.checks if check.name != "regression"] for each in variants]
@@ -263,13 +263,15 @@ def manifest_without_id(
     plan: Plan, origin: Provenance, variants: list[VariantRecord], evaluation: DataRecord | None
 ) -> Manifest:
     request = plan.inputs.request
+    licences = [file for file in origin.source.side_files if LICENCE.fullmatch(file.path)]
+    shared = {file.path: file for variant in variants for file in variant.shared_files}
     return Manifest(
         **dict(origin),
         recipe=(recipe := portable_recipe(request)),
         recipe_sha256=fingerprint(recipe),
         evaluation=evaluation,
         variants=variants,
-        files=[file for file in origin.source.side_files if LICENCE.fullmatch(file.path)],
+        files=[*licences, *shared.values()],
         warnings=plan.warnings,
         description=request.recipe.description,
     )

@@ -121,6 +121,7 @@ def preview(plan: Plan, cache: Cache, address: str | None = None) -> DryRun:
         parameters=plan.model.parameters,
         data=data,
         variants=variants,
+        shared_files={plan.projector.file.name: plan.projector.file.size} if plan.projector else {},
         dropped_tensors=plan.dropped_tensors,
         stages=stages,
         cache_is_known=cache_is_known,

@@ -24,6 +24,7 @@ class VariantSummary(Value):
     kl_mean_error: float | None
     top_token_agreement: float | None
     files: list[str]
+    shared_files: list[str] = []  # The mmproj that was made of the source's tower.
     # Against the previous release. None if it lacks the variant or, for KL, was measured on other text.
     size_change: int | None = None
     kl_change: float | None = None
@@ -116,6 +117,7 @@ class DryRun(Value):
     parameters: int
     data: list[str]
     variants: list[PlannedVariantSummary]
+    shared_files: dict[str, int] = {}  # Sizes by name, of what variants share: the source's mmproj.
     dropped_tensors: dict[str, str]
     stages: dict[str, StageCounts]
     # False until the source is hashed and the text is tokenized. Fewer tasks may then run than are listed.

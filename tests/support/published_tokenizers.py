@@ -281,5 +281,13 @@ PUBLISHED = {
         stops=(_TEXT_END, "<|end|>"),
         patterns=(O200K_PATTERN,),
     ),
+    "smolvlm": replace(
+        _CL100K,
+        model_type="idefics3",
+        turn=("<|im_start|>", "<end_of_utterance>"),
+        stops=("<end_of_utterance>",),
+        others=("<fake_token_around_image>", "<global-img>"),
+        tokenizer_class="PreTrainedTokenizerFast",
+    ),
     "olmo3": replace(_CL100K, model_type="olmo3"),
 }

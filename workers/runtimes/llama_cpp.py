@@ -4,12 +4,14 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from cluster.documents import Value
 from cluster.errors import InputError, QuantfleetError
+from workers.runtimes.pictures import COLOURS, QUESTION, in_words, names, rectangle
 from workers.runtimes.runtime import Runtime, ask, child_environment
 from workers.runtimes.server import Server, serving
 
@@ -18,6 +20,10 @@ _FRUGAL = ("--parallel", "1", "--cache-ram", "0", "--fit", "off", "--no-warmup",
 # With no other sampler, so without the penalties that a file may ask for.
 # No prompt is cached, since the server aborts when it has to take tokens back from a recurrent state.
 _GREEDY: dict[str, Any] = {"samplers": ["top_k"], "top_k": 1, "return_tokens": True, "cache_prompt": False}
+_ASCII = r"root ::= [ -~\n]+"  # The server fails on a reply that is not UTF-8.
+_PICTURE_CONTEXT = 4096
+# Towers are slow on a CPU, and some would make hundreds of tokens of a small picture.
+_FEW_IMAGE_TOKENS = ("--image-min-tokens", "64", "--image-max-tokens", "128")
 
 
 class Reply(Value):
@@ -30,6 +36,17 @@ class Tried(Value):
     probe_tokens: tuple[tuple[int, ...], ...]
     chat_prompt: str | None
     replies: tuple[Reply, ...]
+
+
+class Sight(Value):
+    """What a model answered about a rectangle of one colour."""
+
+    shown: str
+    stopped: bool
+    told: str  # Where it had the colour in words, and no picture.
+    first_token: tuple[
+        tuple[int, float | None], ...
+    ]  # When shown: the likeliest ids, with log-probabilities.
 
 
 def find_llama_cpp() -> Runtime | None:
@@ -48,6 +65,23 @@ def find_llama_cpp() -> Runtime | None:
     return Runtime("llama.cpp", version[1].strip(), program)
 
 
+@contextmanager
+def _serving(runtime: Runtime, first_file: Path, context: int, threads: int, *more: str) -> Iterator[Server]:
+    """`first_file` is the whole model, or the first of its parts with the others beside it."""
+    command = [
+        *(str(runtime.program), "--model", str(Path(first_file).absolute()), "--jinja", *_FRUGAL),
+        *("--ctx-size", str(context), "--threads", str(threads), "--threads-http", "2"),
+        *("--gpu-layers", "0", "--device", "none", *more),
+    ]
+    # Every flag of the server's has a variable too, and a node's own must not change the verdict.
+    environment = {name: v for name, v in child_environment().items() if not name.startswith("LLAMA_")}
+    with (
+        tempfile.TemporaryDirectory(prefix="quantfleet-llama-") as scratch,
+        serving(runtime.name, command, environment, "LLAMA_API_KEY", Path(scratch)) as server,
+    ):
+        yield server
+
+
 def try_gguf(
     runtime: Runtime,
     first_file: Path,
@@ -58,24 +92,40 @@ def try_gguf(
     max_tokens: int,
     threads: int,
 ) -> Tried:
-    """`first_file` is the whole model, or the first of its parts with the others beside it."""
     context = max(map(len, prompts), default=0) + max_tokens + 8
-    command = [
-        *(str(runtime.program), "--model", str(Path(first_file).absolute()), "--jinja", *_FRUGAL),
-        *("--ctx-size", str(context), "--threads", str(threads), "--threads-http", "2"),
-        *("--gpu-layers", "0", "--device", "none"),
-    ]
-    # Every flag of the server's has a variable too, and a node's own must not change the verdict.
-    environment = {name: v for name, v in child_environment().items() if not name.startswith("LLAMA_")}
-    with (
-        tempfile.TemporaryDirectory(prefix="quantfleet-llama-") as scratch,
-        serving(runtime.name, command, environment, "LLAMA_API_KEY", Path(scratch)) as server,
-    ):
+    with _serving(runtime, first_file, context, threads) as server:
         return Tried(
             probe_tokens=tuple(_tokenize(server, probe) for probe in probes),
             chat_prompt=_render(server, chat) if chat else None,
             replies=tuple(_reply(server, prompt, max_tokens) for prompt in prompts),
         )
+
+
+def show_pictures(runtime: Runtime, first_file: Path, projector: Path, *, threads: int) -> dict[str, Sight]:
+    """By colour, until one is named. Empty if the projector loads and takes no pictures."""
+    flags = "--mmproj", str(projector.absolute()), "--no-mmproj-offload", *_FEW_IMAGE_TOKENS
+    with _serving(runtime, first_file, _PICTURE_CONTEXT, threads, *flags) as server:
+        sights = {}
+        for colour in COLOURS if server.request("/props")["modalities"]["vision"] else ():
+            shown, told = _ask(server, QUESTION, rectangle(colour)), _ask(server, in_words(colour))
+            likeliest = shown["completion_probabilities"][0]["top_logprobs"]
+            first = tuple((each["id"], each["logprob"]) for each in likeliest)
+            said, stopped = shown["content"], shown["stop_type"] == "eos"
+            sights[colour] = Sight(shown=said, stopped=stopped, told=told["content"], first_token=first)
+            if names(said, colour):
+                break
+        return sights
+
+
+def _ask(server: Server, question: str, *pictures: str) -> Any:
+    parts: list[Any] = [
+        {"type": "image_url", "image_url": {"url": f"data:image/ppm;base64,{p}"}} for p in pictures
+    ]
+    message = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
+    chat = {"messages": [message], "chat_template_kwargs": {"enable_thinking": False}}
+    prompt = {"prompt_string": server.request("/apply-template", chat)["prompt"], "multimodal_data": pictures}
+    body = {"prompt": prompt, "n_predict": 16, "n_probs": 8, "grammar": _ASCII}
+    return server.request("/completion", _GREEDY | body)
 
 
 def _tokenize(server: Server, text: str) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from cluster.outputs import Context, Output, Ref
 from cluster.store.folder import explain_disk_errors
 from workers.model.network import Network
 from workers.runtimes.canaries import Canary
-from workers.runtimes.llama_cpp import Tried, try_gguf
+from workers.runtimes.llama_cpp import Sight, Tried, show_pictures, try_gguf
 from workers.runtimes.runtime import Runtime
 from workers.runtimes.vllm import Served, check_loading, serve
 from workers.stages.passes import Hidden, running
@@ -25,10 +25,12 @@ from workers.tensors import load_file
 from workers.weights import Weights
 
 Folder = Mapping[str, Ref | Blob]  # By file name. A Ref's result is a StoredFile.
+_PROJECTOR = "mmproj.gguf"
 
 
 class Trial(Value):
     error: str | None = None
+    picture_error: str | None = None  # The model runs, but not with its projector.
 
 
 @contextmanager
@@ -63,6 +65,7 @@ class InRuntime(Output):
 
 class LlamaCppTrial(Trial):
     tried: Tried | None = None
+    sights: dict[str, Sight] = {}
 
 
 class TryInLlamaCpp(InRuntime):
@@ -70,17 +73,24 @@ class TryInLlamaCpp(InRuntime):
     prompts: tuple[tuple[int, ...], ...]
     chat: tuple[dict[str, str], ...]
     max_tokens: int
+    projector: Ref | Blob | None = None
 
     def make(self, context: Context) -> LlamaCppTrial:
-        runtime = self.installed()
-        with on_disk(self.files, context) as folder:
-            asked = folder / min(self.files), self.probes, self.prompts, self.chat
+        runtime, threads = self.installed(), context.threads
+        beside = {_PROJECTOR: self.projector} if self.projector else {}
+        with on_disk(self.files | beside, context) as folder:
+            model, asked = folder / min(self.files), (self.probes, self.prompts, self.chat)
             try:
-                tried = try_gguf(runtime, *asked, max_tokens=self.max_tokens, threads=context.threads)
-                trial = LlamaCppTrial(tried=tried)
+                tried = try_gguf(runtime, model, *asked, max_tokens=self.max_tokens, threads=threads)
             except QuantfleetError as error:
-                trial = LlamaCppTrial(error=_without_paths(error, folder))
-        return trial
+                return LlamaCppTrial(error=_without_paths(error, folder))
+            if not self.projector:
+                return LlamaCppTrial(tried=tried)
+            try:
+                sights = show_pictures(runtime, model, folder / _PROJECTOR, threads=threads)
+            except QuantfleetError as error:
+                return LlamaCppTrial(tried=tried, picture_error=_without_paths(error, folder))
+        return LlamaCppTrial(tried=tried, sights=sights)
 
 
 class InVllm(InRuntime):

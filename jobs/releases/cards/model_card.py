@@ -96,7 +96,8 @@ def _files(manifest: Manifest) -> str:
 
 def _llama_cpp_commands(variant: VariantRecord) -> list[str]:
     flags = variant.runtime.serve_flags if variant.runtime else []
-    projectors = [f.path for f in variant.side_files if posixpath.basename(f.path).startswith("mmproj")]
+    beside = [*variant.shared_files, *variant.side_files]
+    projectors = [f.path for f in beside if posixpath.basename(f.path).startswith("mmproj")]
     projector = ["--mmproj", projectors[0]] if projectors else []
     return [shlex.join(["llama-server", "--model", variant.files[0].path, *projector, *flags])]
 
