@@ -31,6 +31,8 @@ def print_variants(variants: Sequence[VariantSummary], folder: str) -> None:
         size, bits = format_size(variant.size), f"{variant.bits_per_weight:.2f}"
         rows.append([variant.name, size, bits, kl, same_top, variant.files[0].removeprefix(f"{folder}/")])
     print_table(["variant", ">size", ">bits/weight", ">KL", ">same top", "file"], rows)
+    for file in dict.fromkeys(file for variant in variants for file in variant.shared_files):
+        print(printable(f"shared: {file.removeprefix(f'{folder}/')}"))
 
 
 def _gates(variant: VariantSummary) -> list[str]:

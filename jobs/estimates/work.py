@@ -41,7 +41,7 @@ from workers.tensors import stored_bytes
 _RECORD_BYTES = 1000
 _REPLY_TOKENS = 300  # In all of a runtime's replies and their prompts.
 _SCRIPT_START_SECONDS = 10
-_PICTURE_CPU_SECONDS = 300
+_PICTURE_CPU_SECONDS = 60
 _AWQ_ROWS = 256 * 10  # Rows that the search for one matrix's scales encodes, over all its trials.
 
 

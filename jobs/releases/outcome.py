@@ -34,7 +34,8 @@ def variant_summaries(manifest: Manifest, uri: str, previous: Manifest | None = 
                 changes["kl_change"] = new.quality.kl_mean - old.quality.kl_mean
         summary = variant_summary(new.name, new.files, new.bits_per_weight, new.quality, f"{uri}/")
         gates = {check.name: check.status for check in new.checks}
-        summaries.append(summary.model_copy(update={**changes, "gates": gates}))
+        shared = [f"{uri}/{file.path}" for file in new.shared_files]
+        summaries.append(summary.model_copy(update={**changes, "gates": gates, "shared_files": shared}))
     return summaries
 
 

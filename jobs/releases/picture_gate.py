@@ -12,18 +12,18 @@ def _picture_check(trial: LlamaCppTrial) -> Check:
         return verdict("picture", False, trial.picture_error)
     if not trial.sights:
         return not_run("picture", "The projector loads, and takes no pictures.")
-    (colour, first), *others = trial.sights.items()
-    said = f"Shown a {colour} rectangle, it calls its colour {first.shown.strip()!r}"
-    if names(first.shown, colour):
+    *others, (colour, last) = trial.sights.items()
+    said = f"Shown a {colour} rectangle, it calls its colour {last.shown.strip()!r}"
+    if names(last.shown, colour):
         return verdict("picture", True, f"{said}.")
-    if names(first.told, colour):
+    if last.answers_from_words:
         return verdict("picture", False, f"{said}, though it answers rightly from words.")
     # The model cannot answer such a question at all, so it only has to tell the pictures apart.
     if any(odds is None for sight in trial.sights.values() for _, odds in sight.first_token):
         return verdict("picture", False, "Its predictions after a picture are not finite.")
-    if any(other.first_token == first.first_token for _, other in others):
+    if any(other.first_token == last.first_token for _, other in others):
         return verdict("picture", False, "It predicts exactly the same after pictures of two colours.")
-    detail = "It names no colour, even from words. Its predictions differ with the picture's colour."
+    detail = "It gives no short answer, even from words. Its predictions differ with the picture's colour."
     return verdict("picture", True, detail)
 
 

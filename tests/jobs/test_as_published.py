@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,7 +149,8 @@ def test_a_model_that_is_published_quantized_gives_what_its_values_give(name, qu
     )
     assert gguf_bytes(result.variants[0].files[0]) == gguf_bytes(expected.variants[0].files[0])
     assert 0 < result.variants[0].kl_mean < 0.05
-    assert manifest_of(result.release).source.is_quantized
+    kind = "INT4" if name == "kimi k2" else "FP8"
+    assert f"KL was measured from this {kind} source" in Path(result.release, "README.md").read_text()
     assert ("model.layers.2.eh_proj.weight" in dropped(result)) == (name == "deepseek v3")
 
 

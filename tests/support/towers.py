@@ -45,7 +45,11 @@ _QWEN35 = Seeing(
     "Qwen2VLImageProcessorPil",
     _LEVELS | {"patch_size": 4, "do_resize": False},
 )
-_QWEN3_VL = replace(_QWEN35, text=DENSE | _SECTIONS, vision=_QWEN | {"deepstack_visual_indexes": [0, 2]})
+_QWEN3_VL = replace(
+    _QWEN35,
+    text=DENSE | _SECTIONS | {"num_hidden_layers": 3},  # llama.cpp cannot feed the last block.
+    vision=_QWEN | {"deepstack_visual_indexes": [0, 2]},
+)
 _IDEFICS3 = Seeing(
     "smolvlm",
     DENSE | {"model_type": "llama"},

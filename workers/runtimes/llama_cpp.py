@@ -43,10 +43,8 @@ class Sight(Value):
 
     shown: str
     stopped: bool
-    told: str  # Where it had the colour in words, and no picture.
-    first_token: tuple[
-        tuple[int, float | None], ...
-    ]  # When shown: the likeliest ids, with log-probabilities.
+    answers_from_words: bool  # Told the colour, and shown no picture, it gives a short and right answer.
+    first_token: tuple[tuple[int, float | None], ...]  # The likeliest ids, with their log-probabilities.
 
 
 def find_llama_cpp() -> Runtime | None:
@@ -65,16 +63,22 @@ def find_llama_cpp() -> Runtime | None:
     return Runtime("llama.cpp", version[1].strip(), program)
 
 
+def llama_environment() -> dict[str, str]:
+    """Every flag has a variable too, and a node's own must not change a result."""
+    return {name: v for name, v in child_environment().items() if not name.startswith(("LLAMA_", "MTMD_"))}
+
+
 @contextmanager
-def _serving(runtime: Runtime, first_file: Path, context: int, threads: int, *more: str) -> Iterator[Server]:
+def _serving(
+    runtime: Runtime, first_file: Path, context: int, threads: int, *more: str, **variables: str
+) -> Iterator[Server]:
     """`first_file` is the whole model, or the first of its parts with the others beside it."""
     command = [
         *(str(runtime.program), "--model", str(Path(first_file).absolute()), "--jinja", *_FRUGAL),
         *("--ctx-size", str(context), "--threads", str(threads), "--threads-http", "2"),
         *("--gpu-layers", "0", "--device", "none", *more),
     ]
-    # Every flag of the server's has a variable too, and a node's own must not change the verdict.
-    environment = {name: v for name, v in child_environment().items() if not name.startswith("LLAMA_")}
+    environment = llama_environment() | variables
     with (
         tempfile.TemporaryDirectory(prefix="quantfleet-llama-") as scratch,
         serving(runtime.name, command, environment, "LLAMA_API_KEY", Path(scratch)) as server,
@@ -102,17 +106,29 @@ def try_gguf(
 
 
 def show_pictures(runtime: Runtime, first_file: Path, projector: Path, *, threads: int) -> dict[str, Sight]:
-    """By colour, until one is named. Empty if the projector loads and takes no pictures."""
-    flags = "--mmproj", str(projector.absolute()), "--no-mmproj-offload", *_FEW_IMAGE_TOKENS
-    with _serving(runtime, first_file, _PICTURE_CONTEXT, threads, *flags) as server:
+    """By colour, until one settles the matter. Empty if the projector loads and takes no pictures."""
+    # A build with BLAS, such as conda-forge's, may be ten times slower without it. A tower must ask for it.
+    has_blas = "BLAS:" in ask([str(runtime.program), "--list-devices"], "Install llama.cpp again.")
+    flags = (
+        "--mmproj",
+        str(projector.absolute()),
+        *_FEW_IMAGE_TOKENS,
+        *["--no-mmproj-offload"] * (not has_blas),
+    )
+    variables = {"MTMD_BACKEND_DEVICE": "BLAS"} if has_blas else {}
+    with _serving(runtime, first_file, _PICTURE_CONTEXT, threads, *flags, **variables) as server:
         sights = {}
         for colour in COLOURS if server.request("/props")["modalities"]["vision"] else ():
             shown, told = _ask(server, QUESTION, rectangle(colour)), _ask(server, in_words(colour))
             likeliest = shown["completion_probabilities"][0]["top_logprobs"]
-            first = tuple((each["id"], each["logprob"]) for each in likeliest)
-            said, stopped = shown["content"], shown["stop_type"] == "eos"
-            sights[colour] = Sight(shown=said, stopped=stopped, told=told["content"], first_token=first)
-            if names(said, colour):
+            sights[colour] = sight = Sight(
+                shown=shown["content"],
+                stopped=shown["stop_type"] == "eos",
+                # A model that thinks first repeats the colour, and has not yet answered.
+                answers_from_words=told["stop_type"] == "eos" and names(told["content"], colour),
+                first_token=tuple((each["id"], each["logprob"]) for each in likeliest),
+            )
+            if sight.answers_from_words or names(sight.shown, colour):
                 break
         return sights
 
@@ -124,7 +140,7 @@ def _ask(server: Server, question: str, *pictures: str) -> Any:
     message = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
     chat = {"messages": [message], "chat_template_kwargs": {"enable_thinking": False}}
     prompt = {"prompt_string": server.request("/apply-template", chat)["prompt"], "multimodal_data": pictures}
-    body = {"prompt": prompt, "n_predict": 16, "n_probs": 8, "grammar": _ASCII}
+    body = {"prompt": prompt, "n_predict": 48 if pictures else 16, "n_probs": 8, "grammar": _ASCII}
     return server.request("/completion", _GREEDY | body)
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cluster.errors import QuantfleetError
-from workers.runtimes.runtime import Runtime, child_environment, running
+from workers.runtimes.llama_cpp import llama_environment
+from workers.runtimes.runtime import Runtime, running
 from workers.runtimes.server import Server, serving
 
 PROGRAMS = ("llama-tokenize", "llama-imatrix", "llama-perplexity")  # Beside llama-server.
@@ -42,14 +43,9 @@ class Printed(NamedTuple):
     kl_median: float | None = None
 
 
-def _environment() -> dict[str, str]:
-    """Every flag has a variable too, and a node's own must not change a result."""
-    return {name: value for name, value in child_environment().items() if not name.startswith("LLAMA_")}
-
-
 def _run(runtime: Runtime, program: str, scratch: Path, *arguments: object) -> str:
     command = [str(runtime.program.with_name(program)), *map(str, arguments)]
-    with running(command, _environment(), scratch) as child:
+    with running(command, llama_environment(), scratch) as child:
         if child.process.wait():
             raise QuantfleetError(f"{program} {child.ending()}:\n{child.log_tail()}")
         return child.log()
@@ -86,7 +82,9 @@ def tokenize(runtime: Runtime, vocabulary: bytes, text: str, *, parse_special: b
         flags = ["--ids", "--no-escape", *["--no-parse-special"] * (not parse_special)]
         command = [str(runtime.program.with_name("llama-tokenize")), *map(str, files), *flags]
         # Its two streams are kept apart, since a line of its log could land among the tokens.
-        done = subprocess.run(command, env=_environment(), capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            command, env=llama_environment(), capture_output=True, text=True, errors="replace"
+        )
     if done.returncode:
         cause = re.search(r"error loading model: (.+)", done.stderr)
         raise QuantfleetError(cause[1][:300] if cause else f"llama-tokenize exited with {done.returncode}")
@@ -141,7 +139,7 @@ def writing(runtime: Runtime, model: Path, width: int, threads: int) -> Iterator
     # Prompts come as tokens, so a template that llama.cpp cannot read need not stop it.
     plain = "--ctx-size", str(width + 8), "--threads-http", "2", "--chat-template", "chatml"
     command = [str(runtime.program), *_loading(model, threads), *flags, *plain]
-    with serving(runtime.name, command, _environment(), "LLAMA_API_KEY", model.parent) as server:
+    with serving(runtime.name, command, llama_environment(), "LLAMA_API_KEY", model.parent) as server:
         yield server
 
 

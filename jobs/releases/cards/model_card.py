@@ -174,7 +174,9 @@ def _unverified(variant: VariantRecord) -> Iterator[str]:
 
 
 def model_card(manifest: Manifest) -> str:
-    never_tested = "Not tested: task benchmarks, long contexts, safety, and any input other than text."
+    checks = {check.name for each in manifest.variants for check in each.checks if check.status == "passed"}
+    tried = "text and one plain picture" if "picture" in checks else "text"
+    never_tested = f"Not tested: task benchmarks, long contexts, safety, and any input other than {tried}."
     return page(
         _front_matter(manifest),
         f"# {text(manifest.name)}",

@@ -154,7 +154,7 @@ class Gguf(Container):
             )
         slots, everything = gguf_slots(model), [*model.tensors, *model.checkpoint.others]
         why: dict[Part | None, str] = {
-            Part.TOWER: "a GGUF holds no tower; attach an mmproj file",
+            Part.TOWER: "a GGUF holds no tower, and no mmproj file was made of it",
             Part.UNUSED: "the model does not use it",
         }
         if not any(slot.spec.part == Part.PREDICTION for slot in slots.values()):
