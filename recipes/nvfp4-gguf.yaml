@@ -13,5 +13,5 @@ variants:
     name: NVFP4-chat
     method: imatrix
     calibration: {prose.txt: 1, chats.jsonl: 1}
-# For vision, ship the model's projector unchanged:
-# mmproj: mmproj-Qwen3.5-9B-BF16.gguf
+# The three share one projector, made from the model's own tower.
+mmproj_type: BF16

@@ -11,6 +11,7 @@ import transformers
 from gguf import GGUFReader
 
 from benchmarks import llama_cpp as judge
+from benchmarks.family_table import PAGE, with_table
 from benchmarks.tiny_models import load_model, transformers_perplexity
 from jobs import InputError, dry_run, load_recipe
 from jobs.planner.plan import make_plan
@@ -80,6 +81,10 @@ def replying_in_text(folder):
 
 def test_every_family_has_a_tiny_model():
     assert {each.get("architecture", "llama") for each in MODELS.values()} == FAMILIES.keys()
+
+
+def test_the_docs_table_is_that_of_the_code():
+    assert with_table(page := PAGE.read_text()) == page, "Run python -m benchmarks.family_table"
 
 
 @pytest.mark.parametrize("name", MODELS)
