@@ -63,7 +63,7 @@ _EIGHT_EXPERTS = Where("in mixtures of eight experts", lambda at: at.experts == 
 
 VALUES, _OUT = ("attn_v", "attn_qkv", "attn_kv_b"), ("attn_output",)
 DOWN = ("ffn_down", "ffn_down_exps", "ffn_down_shexp")
-_STACKS = ("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps", "ffn_down_exps", "attn_k_b", "attn_v_b")
+_STACKS = ("ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps", "ffn_down_exps")
 _VALUES_OF_70B = Widen(VALUES, "Q5_K", _LIKE_70B)
 _SENSITIVE_TO_Q6_K = Widen(VALUES + DOWN, "Q6_K", _SENSITIVE)
 _IQ4 = (Widen(VALUES, "Q5_K", _SHARED_KEYS), Widen(DOWN, "Q5_K", _EARLY_WITHOUT_DATA))
@@ -105,7 +105,7 @@ MIXES: dict[str, Mix] = {
     "Q5_K_M": Mix(17, "Q5_K", (_SENSITIVE_TO_Q6_K,)),
     "Q6_K": Mix(18, "Q6_K"),
     "MXFP4_MOE": Mix(
-        38, "Q8_0", (Widen(_STACKS, "MXFP4", Where("in stacks", lambda at: True)),), head="Q8_0"
+        38, "Q8_0", (Widen(_STACKS, "MXFP4", Where("in stacks of experts", lambda at: True)),), head="Q8_0"
     ),
     "Q8_0": Mix(7, "Q8_0", head="Q8_0"),
     "MXFP4": Mix(38, "MXFP4", embedding="Q6_K"),

@@ -23,7 +23,10 @@ from tests.support.runs import cli_json, gguf_bytes, manifest_of
 from tests.support.vocabularies import TEMPLATE, VOCABULARY, write_tokenizer
 from workers.containers.gguf.families import FAMILIES
 from workers.containers.gguf.imatrix import parse_imatrix
+from workers.model.by_name import spec_from_gguf_name
+from workers.model.specs import Role
 from workers.stages.llama_evaluate import pooled
+from workers.tensors import TensorEntry
 
 SCRIPT = "QUANTFLEET_CONVERT_HF_TO_GGUF"
 
@@ -214,6 +217,18 @@ def test_a_gguf_that_llama_cpp_does_not_know_either_is_still_made_without_data(t
         dry_run(unknown_gguf, tmp_path / "store")
     plan = dry_run(unknown_gguf, tmp_path / "store", method="rtn")
     assert "nothing is measured" in plan.warnings[0] and "evaluate" not in plan.stages
+
+
+@pytest.mark.parametrize(
+    ("stem", "is_quantized"),
+    [
+        *((stem, False) for stem in ("altup_router", "ssm_conv1d_q", "engram_gate", "hc_attn_fn")),
+        *((stem, True) for stem in ("shortconv.in_proj", "time_mix_key", "indexer.attn_q_b")),
+    ],
+)
+def test_names_tell_which_matrices_llama_cpp_needs_as_floats(stem, is_quantized):
+    entry = TensorEntry(name=f"blk.0.{stem}.weight", type="F32", shape=(4, 256), offset=0, size=4096)
+    assert (spec_from_gguf_name(entry).role == Role.MATRIX) == is_quantized
 
 
 def test_without_the_script_the_refusal_names_it(gemma2, tmp_path):

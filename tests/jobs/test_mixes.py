@@ -71,6 +71,8 @@ def test_each_familys_types_are_llama_quantizes_from_either_source(name, llama_c
     plans = (plan(source, A_FEW, method="rtn", text_only=True).variants for source in (folder, gguf))
     for from_folder, from_gguf in zip(*plans, strict=True):
         theirs = judge.quantized_types(gguf, from_folder.name)
+        if from_folder.name == "MXFP4_MOE":  # Build 9222 takes these for experts. Newer ones do not.
+            theirs |= {name: "Q8_0" for name in theirs if name.endswith(("k_b.weight", "v_b.weight"))}
         assert quantized_types(from_folder) == quantized_types(from_gguf) == theirs, from_folder.name
 
 

@@ -56,7 +56,6 @@ DAMAGE = {
     "calls for model.layers.1.mlp.up_proj.weight": weights(
         lambda w: w.pop("model.layers.1.mlp.up_proj.weight")
     ),
-    "no place for: mtp.fc.weight": weights(lambda w: w.update({"mtp.fc.weight": torch.ones(2)})),
     "is I8": weights(lambda w: w.update({"lm_head.weight": w["lm_head.weight"].to(torch.int8)})),
     "has shape [256, 512], but its config calls for [256, 768]": config(intermediate_size=768),
     "'novel', is not supported": config(model_type="novel"),
@@ -73,7 +72,6 @@ DAMAGE = {
     "chat template fails": lambda model: (model / "chat_template.jinja").write_text("{% if %}"),
 }
 FINE_IN_SAFETENSORS = {
-    "no place for: mtp.fc.weight",
     "'novel', is not supported",
     "transformers cannot run a model with its settings",
 }

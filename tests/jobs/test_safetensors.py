@@ -174,6 +174,7 @@ def test_names_agree_with_the_declared_class(plan, quantize, tmp_path):
 def test_tensors_that_the_class_does_not_define_are_copied_or_dropped_on_request(model, plan):
     edit_weights(model, lambda weights: weights.update({"mtp.fc.weight": torch.ones(4, 4)}))
     assert plan(model).variants[0].tensors[-1].name == "mtp.fc.weight"
+    assert "without its MTP layer" in plan(model, "Q4_K_M").dropped_tensors["mtp.fc.weight"]
     for variant in ("W4A16", "Q4_K_M"):
         assert plan(model, variant, drop_tensors="^mtp").dropped_tensors == {
             "mtp.fc.weight": "dropped on request"

@@ -51,9 +51,10 @@ def make_model(
             f"{kind}_token_id": 636 + i
             for i, kind in enumerate(["image", "video", "vision_start", "vision_end"])
         }
+        taps = [0] if "_vl" in architecture else []
         parts = {
             "text_config": config.to_dict(),
-            "vision_config": TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+            "vision_config": TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": taps},
         }
         config = transformers.AutoConfig.for_model(architecture.removesuffix("_text"), **parts | markers)
         model = transformers.AutoModelForImageTextToText.from_config(config)

@@ -126,6 +126,26 @@ def test_a_gguf_source_gives_what_its_checkpoint_gives(name, quantize, tmp_path)
     assert ours.kl_mean == pytest.approx(expected.kl_mean, rel=1e-3)
 
 
+def test_gemma_3_of_62_blocks_for_which_llama_cpp_assumes_another_scale(quantize, texts, llama_cpp, tmp_path):
+    deep = {"num_hidden_layers": 62, "layer_types": ["sliding_attention", "full_attention"] * 31}
+    folder = make_model(tmp_path / "model", **MODELS["gemma 3"] | deep, intermediate_size=32)
+    file = quantize(folder, "F32", eval_tokens=0).variants[0].files[0]
+    windows, theirs = predictions(file, texts, tmp_path / "logits")
+    assert np.abs(theirs - transformers_predictions(folder, windows)[0]).max() < CLOSE
+
+
+def test_files_are_as_newer_builds_of_llama_cpp_need_them(quantize, tmp_path):
+    def made(folder, name):
+        return quantize(folder, name, method="rtn", eval_tokens=0).variants[0].files[0]
+
+    names = gguf_types(made(add_mtp(make_model(tmp_path / "qwen", "qwen3_5_text")), "NVFP4"))
+    (mtp,) = (name.split(".")[1] for name in names if "eh_proj" in name)
+    scaled = {name.split(".")[1] for name in names if name.endswith("scale")}
+    assert scaled and mtp not in scaled
+    fields = GGUFReader(made(make_model(tmp_path / "nemotron", "nemotron_h"), "F16")).fields
+    assert {f"nemotron_h.attention.layer_norm{kind}_epsilon" for kind in ("", "_rms")} <= fields.keys()
+
+
 def untransformed(slot, source):
     """A share is then the rows that come first, or last, as they lie."""
     size, values = math.prod(slot.shape), source.ravel()

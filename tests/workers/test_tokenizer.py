@@ -228,6 +228,13 @@ def test_only_a_gguf_is_refused_a_tokenizer_that_llama_cpp_lacks(folder, kind):
         tokenizer_metadata(tokenizer)
 
 
+def test_a_tokenizer_that_lacks_its_unknown_token_is_refused(folder):
+    (folder / "config.json").write_text('{"model_type": "gemma3_text"}')
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="GemmaTokenizer")
+    with pytest.raises(InputError, match=r"cannot encode text.*<unk>"):
+        read(folder).encode(TEXT, parse_special=False)
+
+
 def test_a_familys_class_outranks_the_rules_in_tokenizer_json(folder):
     before = read(folder).encode(TEXT, parse_special=True)
     (folder / "config.json").write_text('{"model_type": "qwen2"}')

@@ -44,6 +44,7 @@ _ENDS_IN_GGUF = {
 _NEVER_QUANTIZED_IN_GGUF = (
     r"_norm\.weight$|conv(?!\.(in|out)_proj)|altup|laurel|position_embd|token_types|attn_rel_b"
     r"|time_mix_(first|lerp\w*|decay\w*|[wvag]\d)\.|(?<!weight)$"
+    r"|engram_gate|ffn_router_|hc_|indexer\.(proj|[kq]_proj)|_clip\.|_res_query|mudd_|attn_ve_gate"
 )
 
 

@@ -27,7 +27,10 @@ class Encoder:
     def encode(self, text: str, *, parse_special: bool) -> list[int]:
         """Begins with one BOS if the tokenizer adds it, even where the text has its own."""
         self.backend.encode_special_tokens = not parse_special
-        ids = self.backend.encode(text, add_special_tokens=False).ids
+        try:
+            ids = self.backend.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise InputError(f"The tokenizer cannot encode text ({error}). Use the model's own.") from None
         return ids if self.bos is None or ids[:1] == [self.bos] else [self.bos, *ids]
 
 

@@ -72,6 +72,8 @@ def _slot(spec: TensorSpec, name: str, transform: Transform | None, family: Fami
     no_scale_because = None
     if family is None:
         no_scale_because = "llama.cpp may ignore it in this architecture"
+    elif spec.part == Part.PREDICTION:
+        no_scale_because = "newer builds of llama.cpp refuse one in an MTP layer that they skip"
     elif stem_of(name) not in SCALED_STEMS or stem_of(name) in family.unscaled_stems():
         no_scale_because = "llama.cpp would refuse, ignore or misapply it here"
     return Slot(spec, name, transform, spec.expert is not None, no_scale_because)

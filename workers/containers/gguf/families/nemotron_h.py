@@ -47,6 +47,7 @@ class NemotronH(Llama):
         config, kinds = self.config, self.config.layer_types
         widths = {"mlp": config.intermediate_size, "moe": config.moe_intermediate_size}
         settings = super().settings() | self._mamba.settings()
+        settings["attention.layer_norm_epsilon"] = config.layer_norm_epsilon  # Newer builds demand this one.
         # These two tell llama.cpp what each block is.
         settings["feed_forward_length"] = by_block([widths.get(kind, 0) for kind in kinds])
         settings["attention.head_count_kv"] = self.key_heads_by_block()
