@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.tools import find_tool
 
-_ATTEMPTS = 8
+_ATTEMPTS = 24
 
 
 def run(program: str, *arguments: object, stdin: str = "") -> subprocess.CompletedProcess[str]:

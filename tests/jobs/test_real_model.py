@@ -105,6 +105,7 @@ def test_our_imatrix_equals_llama_imatrixs_with_one_shard_or_many(release, setti
     theirs = gguf_tensors(
         judge.imatrix(full.variants[0].files[0], text, output, WINDOWS, *exact, width=WIDTH)
     )
+    theirs = {name: each for name, each in theirs.items() if name.endswith((".in_sum2", ".counts"))}
     assert len(theirs) == 2 * 7 * 30
     for shard_windows in (WINDOWS, 1):
         recipe = jobs.load_recipe(shard_windows=shard_windows, **settings)

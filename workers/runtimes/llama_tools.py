@@ -17,7 +17,7 @@ from workers.runtimes.server import Server, serving
 PROGRAMS = ("llama-tokenize", "llama-imatrix", "llama-perplexity")  # Beside llama-server.
 _LONGEST_BATCH = 512  # A batch's logits are held whole.
 _LEAST_SUMMARIZED = 100  # llama-perplexity gives no percentiles of fewer positions.
-_TRIES = 8
+_TRIES = 24  # On a busy machine, a third of the runs of a tiny model lose their last lines.
 # Running totals: perplexity, the log of its ratio to the source's, KL, a probability's change, agreement.
 _ROW = r"^ *{} +(\S+) ± +(\S+) +(\S+) ± +\S+ +(\S+) ± +(\S+) +\S+ ± +\S+ % +(\S+) ± +\S+ %$"
 _PERCENTILES = r"(?s:.*)^99\.0% +KLD: +(\S+)$(?s:.*)^Median +KLD: +(\S+)\n"
@@ -123,7 +123,7 @@ def compare_logits(
     runtime: Runtime, model: Path, logits: Path, width: int, count: int, threads: int
 ) -> Printed:
     pattern = _ROW.format(count) + _PERCENTILES * (count * (width - 1 - width // 2) >= _LEAST_SUMMARIZED)
-    for _ in range(_TRIES):  # On a busy machine it can exit before its logging thread has printed all.
+    for _ in range(_TRIES):  # It can exit before its logging thread has printed all.
         log = _perplexity(
             runtime, model, width, count, threads, "--kl-divergence", "--kl-divergence-base", logits
         )
