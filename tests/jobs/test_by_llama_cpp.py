@@ -273,7 +273,7 @@ def test_the_script_gets_only_data_and_no_network_and_its_last_words_are_shown(
             f"socket.socket().connect({server.getsockname()})"
         )
         with pytest.raises(
-            jobs.JobFailed, match=r"(?s)could not convert own-code.*may not use the network"
+            jobs.JobFailed, match=r"(?s)could not convert own-code.*may not use the network.*CONVERT_PYTHON"
         ) as failed:
             quantize(model)
     assert failed.value.exit_code == 2 and not list(seen.glob("*.py"))

@@ -210,11 +210,12 @@ def test_old_and_new_rope_settings_give_the_same_file(model, quantize):
     assert "rope_freqs.weight" in gguf_types(old.variants[0].files[0])
 
 
-def test_gpt2s_mask_buffers_are_dropped_on_the_record(quantize, tmp_path):
+@pytest.mark.parametrize("kind", [torch.float32, torch.uint8, torch.bool], ids=str)
+def test_mask_buffers_are_dropped_on_the_record(kind, quantize, tmp_path):
     def as_published(weights):
         for name in list(weights):
             weights[name.removeprefix("transformer.")] = weights.pop(name)
-        weights["h.0.attn.bias"] = weights["wte.weight"].clone()
+        weights["h.0.attn.bias"] = torch.ones(1, 1, 512, 512).tril().to(kind)
 
     folder = make_model(tmp_path / "model", "gpt2", "gpt-2")
     edit_weights(folder, as_published)

@@ -66,14 +66,10 @@ class Script:
         environment |= {"HF_HOME": str(scratch / "cache"), "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
         with running([*command, "--outtype", float_type.lower()], environment, scratch) as child:
             if child.process.wait() or not output.exists():
-                advice = (
-                    _PYTHON_ADVICE
-                    if "ModuleNotFoundError" in child.log_tail()
-                    else "A newer llama.cpp may know the model."
-                )
                 raise InputError(
                     f"{SCRIPT_NAME} could not convert {folder.name}, and {child.ending()}:\n"
-                    f"{child.log_tail()}\nIt is never given a model's own code. {advice}"
+                    f"{child.log_tail()}\nIt is never given a model's own code. A newer llama.cpp may know "
+                    f"the model, or it may need another version of transformers. {_PYTHON_ADVICE}"
                 )
 
 

@@ -93,7 +93,8 @@ def unpack_safetensors(
     modules = [name.rpartition(".")[0] for name in scales]
     known = {f"{module}.{part}" for module in modules for part in WEIGHT_PARTS}
     codes = (name for name, e in entries.items() if e.type.startswith(("F8", "U8")) and len(e.shape) > 1)
-    foreign = foreign or next((name for name in codes if name not in known), None)
+    # Older families save their causal mask as bytes, and call it a bias.
+    foreign = foreign or next((n for n in codes if n not in known and not n.endswith(".bias")), None)
     if not (declared or foreign or modules):
         return found
     parts = {
