@@ -32,7 +32,7 @@ def family_table() -> str:
     for name in sorted(FAMILIES):
         from_gguf, real = _OURS if name in READ_BACK else _THEIRS, REAL_WEIGHTS.get(name, "none")
         rows.append((f"`{name}`", _OURS, from_gguf, ", ".join(towers[name]), real))
-    rows.append(("Any other", _THEIRS, _THEIRS, "", "none"))
+    rows.append(("Any other", _THEIRS, _THEIRS, "", "Pythia-160M"))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
