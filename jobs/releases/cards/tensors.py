@@ -19,7 +19,7 @@ def _pattern(names: list[str]) -> str:
     """Of names that differ only in their numbers. Those that vary are listed if few, or else starred."""
     parts = []
     for column in zip(*(name.split(".") for name in names), strict=True):
-        values = list(dict.fromkeys(column))
+        values = sorted(set(column), key=lambda number: (len(number), number))
         listed = "*" if values[_MAX_NUMBERS:] else f"{{{','.join(values)}}}"
         parts.append(listed if values[1:] else values[0])
     return shortened(".".join(parts), _MAX_CHARACTERS)

@@ -133,13 +133,13 @@ def test_thirty_thousand_tensors_make_a_short_card():
         changed(tensor, name=f"blk.{n // 500}.experts.{n % 500}.up.weight", fallbacks=(f"damped {n % 99}",))
         for n in range(30_000)
     ]
-    tensors += [changed(tensor, name=f"blk.{n}.ffn_down.weight", type="F16", rule="pinned") for n in (0, 13)]
+    tensors += [changed(tensor, name=f"blk.{n}.ffn_down.weight", type="F16", rule="pinned") for n in (13, 2)]
     calibration = changed(GOLDEN.evaluation, coverage=Coverage(experts=500, reached=499, fewest_tokens=0))
     card = visible_text(pages(manifest(variant(tensors=tensors, calibration=calibration)))["README.md"])
     assert len(card) < 6000
     for fact in (
         "30,000 1.0 GiB blk.*.experts.*.up.weight",
-        "pinned F16 2 72.0 KiB blk.{0,13}.ffn_down.weight",
+        "pinned F16 2 72.0 KiB blk.{2,13}.ffn_down.weight",
         "79 more",
         "499 of 500",
     ):
