@@ -69,6 +69,12 @@ def llama_cpp():
     return required_tool("llama-quantize").parent
 
 
+@pytest.fixture
+def with_llama_cpp(llama_cpp, monkeypatch):
+    """Jobs find llama.cpp, and so run its gates."""
+    monkeypatch.setenv("QUANTFLEET_LLAMA_CPP", str(llama_cpp))
+
+
 @pytest.fixture(scope="session")
 def s3_client():
     (SCRATCH / "s3").mkdir()

@@ -54,8 +54,7 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture
-def tools(llama_cpp, monkeypatch):
-    monkeypatch.setenv("QUANTFLEET_LLAMA_CPP", str(llama_cpp))
+def tools(with_llama_cpp, monkeypatch):
     monkeypatch.setenv(SCRIPT, str(required_tool("convert_hf_to_gguf.py")))
 
 

@@ -37,11 +37,6 @@ def refusal(quantize, tmp_path):
 
 
 @pytest.fixture
-def with_llama_cpp(llama_cpp, monkeypatch):
-    monkeypatch.setenv("QUANTFLEET_LLAMA_CPP", str(llama_cpp))
-
-
-@pytest.fixture
 def header(monkeypatch):
     """Makes the planner write other metadata. None removes a key."""
     sound = gguf_container.model_metadata

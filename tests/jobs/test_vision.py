@@ -27,11 +27,6 @@ def seeing(saved, tmp_path):
     return Path(shutil.copytree(saved, tmp_path / "seeing"))
 
 
-@pytest.fixture
-def with_llama_cpp(llama_cpp, monkeypatch):
-    monkeypatch.setenv("QUANTFLEET_LLAMA_CPP", str(llama_cpp))
-
-
 def projectors_in(folder):
     return [str(path.relative_to(folder)) for path in Path(folder).rglob("mmproj*")]
 

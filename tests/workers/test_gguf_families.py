@@ -32,11 +32,6 @@ TRANSFORMED = [
 GATES = {"require": ["structure", "kl", "runtime", "token_ids", "panel"]}
 
 
-@pytest.fixture
-def with_gates(llama_cpp, monkeypatch):
-    monkeypatch.setenv("QUANTFLEET_LLAMA_CPP", str(llama_cpp))
-
-
 def predictions(file, texts, saved):
     """llama.cpp's windows, and its log-probabilities in the second half of each."""
     exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
@@ -89,7 +84,7 @@ def test_the_docs_table_is_that_of_the_code():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_agrees_with_transformers_and_with_our_evaluation(
-    name, quantize, texts, with_gates, tmp_path
+    name, quantize, texts, with_llama_cpp, tmp_path
 ):
     folder = replying_in_text(make_model(tmp_path / "model", **MODELS[name]))
     if "mtp" in name:

@@ -18,8 +18,7 @@ CHAT = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture
-def runtime(llama_cpp, monkeypatch):
-    monkeypatch.setenv("QUANTFLEET_LLAMA_CPP", str(llama_cpp))
+def runtime(with_llama_cpp):
     return find_llama_cpp()
 
 
