@@ -1,8 +1,9 @@
 """Tensors as the store holds them: runs of whole rows, each small enough to work on alone."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
@@ -214,6 +215,12 @@ class StoredFile(TensorFile):
         yield from context.blobs.stream(self.header)
         read = context.blobs.get
         yield from map_in_order(lambda part: read(part) if isinstance(part, Span) else part, parts(), 3)
+
+    def hashed(self, context: Context) -> Self:
+        digest = hashlib.sha256()
+        for chunk in self.chunks(context):
+            digest.update(chunk)
+        return self.model_copy(update={"sha256": digest.hexdigest()})
 
 
 def load_file(file: Blob | Ref, context: Context) -> StoredFile:

@@ -3,7 +3,6 @@
 A file is a header and a list of pieces that are in the store already. It is whole only in a release.
 """
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -98,8 +97,4 @@ class Export(Output):
                 gaps |= {entry.name: entry.offset - position} if entry.offset != position else {}
                 position = entry.offset + entry.size
         facts = {"size": self.size, "header": self.header, "tensors": tensors, "gaps": gaps}
-        file = ExportedFile(sha256="", outcomes=outcomes, row_sizes=row_sizes, **facts)
-        digest = hashlib.sha256()
-        for chunk in file.chunks(context):
-            digest.update(chunk)
-        return file.model_copy(update={"sha256": digest.hexdigest()})
+        return ExportedFile(sha256="", outcomes=outcomes, row_sizes=row_sizes, **facts).hashed(context)

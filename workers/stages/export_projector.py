@@ -1,6 +1,5 @@
 """Writes a source's vision tower as an mmproj file."""
 
-import hashlib
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
@@ -9,10 +8,10 @@ import numpy as np
 from cluster.blobs import Blob
 from cluster.errors import InputError
 from cluster.outputs import Context, Output
-from workers.containers.gguf.header import padding
 from workers.containers.gguf.mmproj.tower import CHANGES
 from workers.stages.dequantize import store_floats
-from workers.tensors import StoredFile, StoredTensor, TensorInfo, piece_rows, stored_bytes
+from workers.stages.rejoin import joined_gguf
+from workers.tensors import StoredFile, StoredTensor, TensorInfo, piece_rows
 
 
 class ExportProjector(Output):
@@ -36,9 +35,4 @@ class ExportProjector(Output):
     def make(self, context: Context) -> StoredFile:
         made = {entry[0]: (*entry[1:], self._pieces(entry, context)) for entry in self.table}
         tensors = store_floats(made, context, "in the mmproj file").tensors
-        gaps = {after[0]: padding(stored_bytes(*entry[1:])) for entry, after in pairwise(self.table)}
-        file = StoredFile(sha256="", size=self.size, header=self.header, tensors=tensors, gaps=gaps)
-        digest = hashlib.sha256()
-        for chunk in file.chunks(context):
-            digest.update(chunk)
-        return file.model_copy(update={"sha256": digest.hexdigest()})
+        return joined_gguf(self.header, tensors).hashed(context)
