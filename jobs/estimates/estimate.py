@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from cluster.fleet import Fleet
 from cluster.graph import Graph, Task
-from cluster.outputs import Output
+from cluster.outputs import Output, Ref
 from cluster.schedule import Round, Schedule, Step
 from jobs.estimates import rates
 from jobs.estimates.work import Costs, Work
@@ -74,24 +74,27 @@ def _phase(task: Task, batch: list[Output]) -> int:
     return {"ingest": 0, "calibrate": 0, "publish": 3}.get(task.stage, 2)
 
 
-def estimate(
-    built: JobGraph, batches: Batches, fleet: Fleet, paces: rates.Paces, *, is_serial: bool
-) -> Estimate:
-    draft, costs, batches, graph = built.draft, Costs(built), dict(batches), Graph()
-    graph.nodes = dict(draft.graph.nodes)  # Publishing joins the real graph only once the files are known.
-    placed = {
+def _published(built: JobGraph) -> dict[str, tuple[Ref, int]]:
+    """The files of weights and their sizes, by their paths in the release."""
+    files = {
         f"{name}/{file.name}": (export.files[file.name], file.size)
         for name, export in built.exports.items()
         for file in export.variant.files
     }
     for export in built.exports.values():
-        if projector := draft.plan.projector_of(export.variant):
-            placed[projector.file.name] = export.shared_files[projector.file.name], projector.file.size
-    for path, (ref, size) in placed.items() if batches else ():
-        graph.add(
-            copy := PlaceFile(file=ref, sha256="", size=size, destination=path),
-            task := Task("publish", path, needs.COPYING),
-        )
+        if projector := built.draft.plan.projector_of(export.variant):
+            files[projector.file.name] = export.shared_files[projector.file.name], projector.file.size
+    return files
+
+
+def estimate(
+    built: JobGraph, batches: Batches, fleet: Fleet, paces: rates.Paces, *, is_serial: bool
+) -> Estimate:
+    draft, costs, batches, graph = built.draft, Costs(built), dict(batches), Graph()
+    graph.nodes = dict(draft.graph.nodes)  # Publishing joins the real graph only once the files are known.
+    for path, (ref, size) in _published(built).items() if batches else ():
+        copy = PlaceFile(file=ref, sha256="", size=size, destination=path)
+        graph.add(copy, task := Task("publish", path, needs.COPYING))
         batches[task] = [copy]
     work = {task: costs.of(batch) for task, batch in batches.items()}
     fleet = replace(fleet, nodes=fleet.may_add or fleet.nodes, autoscales=False)

@@ -48,7 +48,7 @@ def _checks(built: JobGraph, variant: PlannedVariant, quality: Measurement | Non
     tokenizer, vllm = model.tokenizer if model.can_run else None, built.draft.recipe.vllm or Vllm()
     in_runtime, runtime = judge_runtime(variant, evidence, opinions, tokenizer, limits, vllm)
     if built.draft.plan.has_projector(variant):
-        in_runtime, runtime = with_pictures((in_runtime, runtime), evidence)
+        in_runtime, runtime = with_pictures(in_runtime, runtime, evidence)
     inspected = [built.draft.read(ref, Problems) for ref in built.structure[variant.name]]
     problems = [problem for file in inspected for problem in file.problems]
     unmeasured = f"{SKIPPED} evaluation." if built.evaluation else "eval_tokens is 0."

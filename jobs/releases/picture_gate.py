@@ -2,7 +2,7 @@
 
 from jobs.graphs.runtimes import Evidence
 from jobs.releases.gates import Judged, not_run, verdict
-from jobs.releases.manifest import Check, Reply
+from jobs.releases.manifest import Check, Reply, RuntimeRecord
 from workers.runtimes.pictures import QUESTION, names
 from workers.stages.verify import LlamaCppTrial
 
@@ -27,9 +27,9 @@ def _picture_check(trial: LlamaCppTrial) -> Check:
     return verdict("picture", True, detail)
 
 
-def with_pictures(judged: Judged, evidence: Evidence | None) -> Judged:
+def with_pictures(checks: list[Check], record: RuntimeRecord | None, evidence: Evidence | None) -> Judged:
     """Adds the check, and the replies, to what the runtime made of the language model alone."""
-    (checks, record), trial = judged, evidence and evidence.trial
+    trial = evidence and evidence.trial
     if not (record and isinstance(trial, LlamaCppTrial)):
         why_not = "It does not load in llama.cpp." if trial else checks[0].detail
         return [*checks, not_run("picture", why_not)], record
