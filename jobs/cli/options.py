@@ -42,7 +42,16 @@ CalibrationWeights = Annotated[
 ]
 CalibrationTokens = Annotated[int | None, takes("N", "Default: 16384.")]
 TextColumn = Annotated[str | None, takes("NAME", "The column of the data files that holds their text.")]
-EvalText = Annotated[str | None, takes("FILE", "Text to measure on. Default: the model writes it.")]
-EvalTokens = Annotated[int | None, takes("N", "Default: 8192. With 0, a release is not measured.")]
+WindowTokens = Annotated[int | None, takes("N", "Tokens that the model reads at once. Default: 512.")]
+EvalText = Annotated[
+    list[str] | None,
+    takes("FILE", "Text to measure on; repeat it for a KL on each. Default: the model writes it."),
+]
+EvalTokens = Annotated[
+    int | None, takes("N", "For each text. Default: 8192, or one window. With 0, a release is not measured.")
+]
+EvalWindowTokens = Annotated[
+    int | None, takes("N", "The window for evaluation alone. Default: --window-tokens.")
+]
 TextOnly = Annotated[bool, Option("--text-only", help="Drop vision and audio towers, and write flat names.")]
 DropTensors = Annotated[list[str] | None, takes("PATTERN", "Leave out the source's tensors that match.")]

@@ -13,10 +13,11 @@ from jobs.releases.diff import Diff, VariantChange
 from jobs.releases.markdown import one_line, shortened
 from jobs.releases.outcome import variant_summaries
 from jobs.running.results import JobResult, VariantSummary
-from jobs.running.summary import NightlySummary, figures, kl_change, size_change
+from jobs.running.summary import NightlySummary, figures, figures_by_text, kl_change, size_change
 
 N = TypeVar("N", int, float)
 _GATES = ("gates passed", "failed", "not run")
+_BY_TEXT = ("variant", "text", ">KL", ">change", ">same top")
 
 
 def print_variants(variants: Sequence[VariantSummary], folder: str) -> None:
@@ -33,6 +34,8 @@ def print_variants(variants: Sequence[VariantSummary], folder: str) -> None:
     print_table(["variant", ">size", ">bits/weight", ">KL", ">same top", "file"], rows)
     for file in dict.fromkeys(file for variant in variants for file in variant.shared_files):
         print(printable(f"shared: {file.removeprefix(f'{folder}/')}"))
+    if by_text := figures_by_text(variants):
+        print_table(_BY_TEXT, by_text)
 
 
 def _gates(variant: VariantSummary) -> list[str]:
@@ -47,6 +50,8 @@ def _print_nightly(result: JobResult) -> None:
     print_table(["model", "status", "release, or why not"], rows)
     if variants := [[e.name, v.name, *figures(v), *_gates(v)] for e in result.models for v in e.variants]:
         print_table(["model", "variant", ">size", ">change", ">KL", ">change", *_GATES], variants)
+    if by_text := [[entry.name, *row] for entry in result.models for row in figures_by_text(entry.variants)]:
+        print_table(["model", *_BY_TEXT], by_text)
     print_warnings([f"{entry.name}: {warning}" for entry in result.models for warning in entry.warnings])
 
 
@@ -83,7 +88,10 @@ def print_release(release: Release, row: Listing) -> None:
         *([manifest.description] if manifest.description else []),
         f"Source: {source_phrase(manifest)}, {manifest.source.parameters:,} parameters",
         f"Built: {manifest.created:%Y-%m-%d %H:%M} UTC on {manifest.device}, by job {manifest.job}",
-        f"Evaluation: {data_phrase(manifest.evaluation)}",
+        *(
+            f"Evaluation: {data_phrase(each)}"
+            for each in [manifest.evaluation, *manifest.further_evaluations]
+        ),
         f"Folder: {row.release}",
     ]
     print("\n".join(map(one_line, lines)), end="\n\n")

@@ -77,6 +77,11 @@ def _submit(
     gguf, output = flags.pop("gguf", None), flags.pop("output", None)
     given = {flag: value for flag, value in flags.items() if value is not False and value != []}
     settings = load_recipe(recipe, **{_RECIPE_KEYS.get(flag, flag): value for flag, value in given.items()})
+    # Only the flag does this: a recipe that has the key must go on making the release that it made.
+    if "window_tokens" in given and not settings.model_fields_set & {"eval_tokens", "eval_window_tokens"}:
+        settings = settings.model_copy(
+            update={"eval_tokens": max(settings.eval_tokens, settings.window_tokens)}
+        )
     if dry_run:
         plan = api.dry_run(settings, kind=kind, gguf=gguf, store=store, address=address)
         if as_json:
@@ -107,12 +112,14 @@ def quantize(
     calibration: options.Calibration = None,
     calibration_weight: options.CalibrationWeights = None,
     calibration_tokens: options.CalibrationTokens = None,
+    window_tokens: options.WindowTokens = None,
     text_column: options.TextColumn = None,
     imatrix: Annotated[
         str | None, takes("FILE", "An importance matrix, GGUF or .dat. Implies --method imatrix.")
     ] = None,
     eval_text: options.EvalText = None,
     eval_tokens: options.EvalTokens = None,
+    eval_window_tokens: options.EvalWindowTokens = None,
     tensor_type: Annotated[
         list[str] | None, takes("PATTERN=TYPE", "Pin the type of matching tensors; the first match wins.")
     ] = None,
@@ -162,6 +169,7 @@ def imatrix(
     calibration: options.Calibration = None,
     calibration_weight: options.CalibrationWeights = None,
     calibration_tokens: options.CalibrationTokens = None,
+    window_tokens: options.WindowTokens = None,
     text_column: options.TextColumn = None,
     output: Annotated[
         str | None, takes("FILE", "Also copy it here: the legacy form if this ends in .dat, else GGUF.")
@@ -190,6 +198,8 @@ def evaluate(
     recipe: options.RecipeFile = None,
     eval_text: options.EvalText = None,
     eval_tokens: options.EvalTokens = None,
+    window_tokens: options.WindowTokens = None,
+    eval_window_tokens: options.EvalWindowTokens = None,
     text_column: options.TextColumn = None,
     name: options.Name = None,
     store: options.Store = None,

@@ -85,7 +85,11 @@ class Costs:
         self._variants = {
             ref.key: each.variant for each in built.exports.values() for ref in each.files.values()
         }
-        self._sizes, self._tokens = cache(self._count_sizes), cache(self._count_tokens)
+        texts = [*built.calibration.values(), *built.evaluations]
+        self._windows: dict[Blob | None, int] = {
+            shard: tokens.corpus.width for tokens in texts for shard in tokens.shards
+        }
+        self._sizes, self._shard = cache(self._count_sizes), cache(self._find_shard)
 
     def of(self, batch: Sequence[Output]) -> Work:
         work = Work()
@@ -94,12 +98,15 @@ class Costs:
             self._add(output, work)
         return work
 
-    def _count_tokens(self, start: Blob | Ref) -> int:
-        """Of the shard that a pass, or anything that follows from one, began with."""
+    def _find_shard(self, start: Blob | Ref) -> Blob | None:
+        """The one that a pass, or anything that follows from one, began with."""
         if isinstance(start, Blob):
-            return start.size // 4
+            return start
         output = self._nodes[start.key].output
-        return self._tokens(output.start) if isinstance(output, Pass) else 0
+        return self._shard(output.start) if isinstance(output, Pass) else None
+
+    def _tokens(self, start: Blob | Ref) -> int:
+        return shard.size // 4 if (shard := self._shard(start)) else 0
 
     def _count_sizes(self, block: int) -> tuple[float, float, int, int]:
         """A block's weights, those that one token meets, its matrices, and their columns."""
@@ -109,11 +116,11 @@ class Costs:
         held = parameters(specs)
         return held, held - routed * (1 - share), len(matrices), sum(spec.shape[-1] for spec in matrices)
 
-    def _forward(self, blocks: range, tokens: int, work: Work, times: float = 1) -> None:
-        width, window = (
-            self._model.description.state_width,
-            min(self._draft.recipe.window_tokens, max(tokens, 1)),
-        )
+    def _forward(
+        self, blocks: range, tokens: int, work: Work, times: float = 1, shard: Blob | None = None
+    ) -> None:
+        window = self._windows.get(shard, self._draft.recipe.window_tokens)
+        width, window = self._model.description.state_width, min(window, max(tokens, 1))
         for _, active, matrices, _ in map(self._sizes, blocks):
             flops = tokens * (2 * active + 4 * window * width)
             calls = tokens / window * (20 + 2 * matrices)
@@ -175,7 +182,7 @@ class Costs:
         if (output.first_block, output.start) not in work.reads:  # One pass makes all of a task's outputs.
             work.read((output.first_block, output.start), states)
             self._read_blocks(output.blocks, work, output.weights.files)
-            self._forward(output.blocks, tokens, work)
+            self._forward(output.blocks, tokens, work, shard=self._shard(output.start))
         if not isinstance(output, Collect):
             work.store(states / 2 if output.is_last else states)
         elif output.keeps is None:

@@ -34,11 +34,11 @@ class JobGraph:
     source_files: Sequence[TensorFile]
     candidate_files: Sequence[TensorFile]
     calibration: dict[Corpus, Tokens]
-    evaluation: Tokens | None
+    evaluations: list[Tokens]
     statistics: dict[Corpus, Statistics]
     exports: dict[str, Exported]
     structure: dict[str, list[Ref]]
-    quality: dict[str, Ref]
+    qualities: list[dict[str, Ref]]  # In the order of `evaluations`.
     evidence: dict[str, Evidence | None]
     files: list[Ref]  # What is published.
     targets: list[Ref]  # Those, and all that the manifest is written from.
@@ -79,7 +79,7 @@ def draft_job(plan: Plan, cache: Cache, device: str) -> JobGraph:
     if plan.conversion and plan.awaits_conversion:
         if found := await_conversion(draft, plan.conversion):
             return draft_job(plan_converted(plan, *found), cache, device)
-        return JobGraph(draft, [], [], {}, None, {}, {}, {}, {}, {}, [], [])
+        return JobGraph(draft, [], [], {}, [], {}, {}, {}, [], {}, [], [])
     converted, originals = add_converted(draft, plan.conversion) if plan.conversion else (None, [])
     try:
         ingested = add_source(draft, converted)
@@ -93,7 +93,7 @@ def draft_job(plan: Plan, cache: Cache, device: str) -> JobGraph:
     candidate_files = runs.add_candidate()
 
     calibration = {corpus: runs.add_tokens(corpus) for corpus in plan.calibrations}
-    evaluation = runs.add_tokens(plan.evaluation) if plan.evaluation else None
+    evaluations = [runs.add_tokens(corpus) for corpus in plan.evaluations]
     statistics = {corpus: runs.add_statistics(tokens) for corpus, tokens in calibration.items()}
 
     tasks = QuantizeTasks(draft, statistics)
@@ -104,8 +104,9 @@ def draft_job(plan: Plan, cache: Cache, device: str) -> JobGraph:
 
     structure = {name: add_structure_checks(draft, export) for name, export in exports.items()}
     judged = {name: each for name, each in exports.items() if "evaluation" not in each.variant.gates.skip}
-    quality = runs.add_evaluations(evaluation, judged) if evaluation else {}
-    targets = [*files, *(ref for refs in structure.values() for ref in refs), *quality.values()]
+    qualities = [runs.add_evaluations(tokens, judged) for tokens in evaluations]
+    targets = [*files, *(ref for refs in structure.values() for ref in refs)]
+    targets += [ref for on_a_text in qualities for ref in on_a_text.values()]
     if plan.model.experts > 1:  # For the manifest's coverage.
         targets += [ref for each in statistics.values() for ref in each.merged]
 
@@ -115,5 +116,5 @@ def draft_job(plan: Plan, cache: Cache, device: str) -> JobGraph:
         draft.waiting += targets  # They need not wait for the runtimes.
     targets += [each.opinions for each in evidence.values() if each and each.opinions]
 
-    read = originals or ingested, candidate_files, calibration, evaluation, statistics
-    return JobGraph(draft, *read, exports, structure, quality, evidence, files, targets, converted)
+    read = originals or ingested, candidate_files, calibration, evaluations, statistics
+    return JobGraph(draft, *read, exports, structure, qualities, evidence, files, targets, converted)

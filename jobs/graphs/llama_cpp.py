@@ -70,8 +70,9 @@ class InLlamaCpp:
     def _logits_bytes(self, corpus: Corpus) -> int:
         return logits_bytes(len(self._llama_cpp.tokens), corpus.width)
 
-    def _task(self, stage: str, label: str, size: int, logits: int = 0) -> Task:
-        return Task(stage, label, needs.passing_in_llama_cpp(size, len(self._llama_cpp.tokens), logits))
+    def _task(self, stage: str, label: str, corpus: Corpus, size: int, logits: int = 0) -> Task:
+        model, vocabulary = self._draft.model, len(self._llama_cpp.tokens)
+        return Task(stage, label, needs.passing_in_llama_cpp(model, size, vocabulary, corpus.width, logits))
 
     def _written(self, corpus: LlamaCppCorpus) -> str | None:
         draft, parts = self._draft, []
@@ -85,7 +86,7 @@ class InLlamaCpp:
                 seed=int(fingerprint([draft.recipe.seed, corpus.purpose, start])[:7], 16),
                 spells_ends=corpus.parse_special,
             )
-            task = self._task("calibrate", f"{corpus.purpose} text from window {start}", self._size)
+            task = self._task("calibrate", f"{corpus.purpose} text from window {start}", corpus, self._size)
             parts.append(draft.result(draft.graph.add(output, task), Written))
         return "".join(part.text for part in parts if part) if all(parts) else None
 
@@ -127,7 +128,9 @@ class InLlamaCpp:
             "width": corpus.width,
         }
         for number, first in enumerate(range(0, count, each), 1):
-            task = self._task("collect", f"llama-imatrix, shard {number} of {texts.label}", self._size)
+            task = self._task(
+                "collect", f"llama-imatrix, shard {number} of {texts.label}", corpus, self._size
+            )
             shards.append(
                 graph.add(CollectInLlamaCpp(**reading, first=first, count=min(each, count - first)), task)
             )
@@ -164,17 +167,15 @@ class InLlamaCpp:
         """Returns a Quality for each, and for a candidate. The source's logits are saved once for all."""
         assert isinstance(texts, Texts)
         subjects = self._candidate | {name: (each.files, each.variant.size) for name, each in exports.items()}
-        graph, runs = self._draft.graph, {name: list[Ref]() for name in subjects}
+        graph, corpus, runs = self._draft.graph, texts.corpus, {name: list[Ref]() for name in subjects}
         shards: list[tuple[Blob, int]] = list(zip(texts.shards, texts.counts, strict=True))
         for number, (text, count) in enumerate(shards, 1):
-            sizes, saved = (
-                {"width": texts.corpus.width, "count": count},
-                count * self._logits_bytes(texts.corpus),
-            )
-            task = self._task("evaluate", f"source, shard {number} of {texts.label}", self._size, 2 * saved)
+            sizes, saved = {"width": corpus.width, "count": count}, count * self._logits_bytes(corpus)
+            shard = f"shard {number} of {texts.label}"
+            task = self._task("evaluate", f"source, {shard}", corpus, self._size, 2 * saved)
             logits = graph.add(SaveLogits(**self._on_source(), text=text, **sizes), task)
             for name, (files, size) in subjects.items():
-                task = self._task("evaluate", f"variant {name}, shard {number}", size, saved)
+                task = self._task("evaluate", f"variant {name}, {shard}", corpus, size, saved)
                 runs[name].append(
                     graph.add(CompareLogits(**self._runtime, files=files, logits=logits, **sizes), task)
                 )
@@ -182,7 +183,8 @@ class InLlamaCpp:
             return {name: refs[0] for name, refs in runs.items()}
         return {
             name: graph.add(
-                PoolQualities(runs=tuple(refs)), Task("evaluate", f"variant {name}, summary", needs.SMALL)
+                PoolQualities(runs=tuple(refs)),
+                Task("evaluate", f"variant {name}, summary of {texts.label}", needs.SMALL),
             )
             for name, refs in runs.items()
         }

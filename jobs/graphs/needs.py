@@ -1,6 +1,7 @@
 """What each kind of task asks of a node, from the shapes it works on."""
 
 import math
+import re
 from dataclasses import replace
 
 from cluster.embedded import memory_per_gpu
@@ -15,6 +16,7 @@ _PLAIN_PROCESS = 300 * _MIB
 _TORCH_PROCESS = 700 * _MIB
 _CUDA_CONTEXT = 1024 * _MIB
 _PIECE = 4 * PIECE_ELEMENTS
+_CACHED = re.compile(r"attn_(k|v|qkv|kv_a_mqa)\.weight$")  # llama.cpp keeps their outputs for each token.
 
 SMALL = Needs(memory=_PLAIN_PROCESS)
 COPYING = Needs(memory=_PLAIN_PROCESS + 24 * _PIECE, disk=2 * PACK_BYTES)
@@ -82,10 +84,14 @@ def with_a_tower(needs: Needs) -> Needs:
     return replace(needs, memory=needs.memory + size, cpus=max(needs.cpus, 8), disk=needs.disk + size)
 
 
-def passing_in_llama_cpp(size: int, vocabulary: int, saved: int) -> Needs:
-    """It holds a batch's logits a few times over. `saved` is what they take on disk."""
+def passing_in_llama_cpp(model: Model, size: int, vocabulary: int, width: int, saved: int) -> Needs:
+    """It holds a batch's logits a few times over. `saved` is what they take on disk, if they are scored."""
     running = running_llama_cpp(size)
-    return replace(running, memory=running.memory + 3 * 4 * 512 * vocabulary, disk=size + saved)
+    entries = (entry for file in model.source.weights for entry in file.tensors)
+    keys_and_values = 2 * width * sum(entry.shape[0] for entry in entries if _CACHED.search(entry.name))
+    # llama-perplexity gathers a whole window's logits, in 32 bits and in 16.
+    logits = vocabulary * (3 * 4 * 512 + (6 * max(width - 512, 0) if saved else 0))
+    return replace(running, memory=running.memory + keys_and_values + logits, disk=size + saved)
 
 
 def merging_imatrices(model: Model) -> Needs:

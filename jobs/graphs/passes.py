@@ -16,6 +16,11 @@ from workers.stages.evaluate import Predict, Score, Summarize
 from workers.stages.passes import Pass
 
 
+def _shard_windows(draft: Draft, tokens: Tokens) -> int:
+    """Long windows are often fewer than fill a shard."""
+    return min(draft.recipe.shard_windows, tokens.corpus.count)
+
+
 def _add_passes(
     draft: Draft, kind: type[Pass], tokens: Tokens, subject: str, weights_of: WeightsOf, **more: Any
 ) -> list[list[Ref]]:
@@ -26,7 +31,7 @@ def _add_passes(
     for blocks in draft.ranges:
         weights = weights_of(blocks)
         place = locality(subject, blocks)
-        required = draft.forward_needs(blocks, draft.recipe.shard_windows, tokens.corpus.width)
+        required = draft.forward_needs(blocks, _shard_windows(draft, tokens), tokens.corpus.width)
         refs = []
         for index, start in enumerate(starts):
             output = kind(
@@ -97,9 +102,9 @@ def add_whole_pass(draft: Draft, tokens: Tokens, subject: str, weights_of: Weigh
 
 def add_evaluations(draft: Draft, tokens: Tokens, subjects: Mapping[str, WeightsOf]) -> dict[str, Ref]:
     """Returns a Quality for each subject. All are compared with one pass through the source."""
-    model, qualities = draft.model, {}
+    model, qualities, text = draft.model, {}, tokens.label
     reference = _add_passes(draft, Predict, tokens, "source", draft.source_range)[-1]
-    required = needs.scoring(model, draft.recipe.shard_windows, tokens.corpus.width, draft.device)
+    required = needs.scoring(model, _shard_windows(draft, tokens), tokens.corpus.width, draft.device)
     source = {"network": model.network, "weights": draft.source_range(None)}
     for name, weights_of in subjects.items():
         candidate, scores = _add_passes(draft, Predict, tokens, f"variant {name}", weights_of)[-1], []
@@ -107,8 +112,8 @@ def add_evaluations(draft: Draft, tokens: Tokens, subjects: Mapping[str, Weights
         for index, shard in enumerate(tokens.shards):
             both = {"reference": reference[index], "candidate": candidate[index]}
             output = Score(tokens=shard, candidate_weights=weights, device=draft.device, **source, **both)
-            label = f"variant {name}, logits of shard {index + 1}"
+            label = f"variant {name}, logits of shard {index + 1} of {text}"
             scores.append(draft.graph.add(output, Task("evaluate", label, required, locality=f"{name} head")))
-        summary = Task("evaluate", f"variant {name}, summary", needs.SMALL)
+        summary = Task("evaluate", f"variant {name}, summary of {text}", needs.SMALL)
         qualities[name] = draft.graph.add(Summarize(scores=tuple(scores)), summary)
     return qualities

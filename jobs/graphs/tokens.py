@@ -143,7 +143,7 @@ def given_tokens(draft: Draft, rows: Sequence[Sequence[int]]) -> Tokens:
     )
 
 
-def keep_written_text(draft: Draft, tokens: Tokens | None) -> None:
-    if tokens and tokens.windows and not tokens.corpus.files:
+def keep_written_text(draft: Draft, tokens: Tokens) -> None:
+    if tokens.windows and not tokens.corpus.files:
         kept = KeptCorpus(windows=tokens.windows, text=tokens.written)
         draft.cache.store.create(kept_corpus_key(draft, tokens.corpus), kept)

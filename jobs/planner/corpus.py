@@ -8,6 +8,7 @@ from typing import Literal
 from cluster.errors import InputError
 from jobs.planner.rendering import Renderer, render_file
 from jobs.planner.request import DataFile, Inputs
+from jobs.recipes.recipe import Recipe
 from workers.data.prompts import CALIBRATION_PROMPTS, EVALUATION_PROMPTS, Prompt
 from workers.model.model import Model
 from workers.stages.tokenize import CHARACTERS_PER_TOKEN, join_texts
@@ -70,14 +71,17 @@ def _count_tokens(model: Model, text: str, wanted: int, parse_special: bool) -> 
     return count
 
 
-def _wanted(inputs: Inputs, purpose: Purpose) -> int:
-    recipe = inputs.request.recipe
-    return recipe.calibration_tokens if purpose == "calibration" else recipe.eval_tokens
+def asked_for(recipe: Recipe, purpose: Purpose) -> tuple[int, int]:
+    """The width of a window, and the tokens in all."""
+    if purpose == "calibration":
+        return recipe.window_tokens, recipe.calibration_tokens
+    return recipe.eval_window_tokens or recipe.window_tokens, recipe.eval_tokens
 
 
 def corpus_size(inputs: Inputs, purpose: Purpose, context_length: int) -> tuple[int, int]:
     """The width of a window, and how many are wanted."""
-    width = min(inputs.request.recipe.window_tokens, context_length, wanted := _wanted(inputs, purpose))
+    window, wanted = asked_for(inputs.request.recipe, purpose)
+    width = min(window, context_length, wanted)
     return width, wanted // width
 
 
@@ -90,7 +94,7 @@ def corpus_of_files(
     renderer: Renderer,
     count_tokens: Callable[[str, int, bool], int],
 ) -> Corpus:
-    recipe, wanted = inputs.request.recipe, _wanted(inputs, purpose)
+    _, wanted = asked_for(recipe := inputs.request.recipe, purpose)
     count = wanted // width
     files = tuple(inputs.request.texts[path] for path in paths)
     read = [render_file(inputs, renderer, path, wanted, spread=purpose == "calibration") for path in paths]
@@ -103,7 +107,8 @@ def corpus_of_files(
     if available < least:
         raise InputError(
             f"Too little {purpose} text: {', '.join(paths)} gives {available:,} tokens, and at least "
-            f"{least:,} are needed. Add text, or leave the file out and the model writes its own."
+            f"{least:,} are needed. Add text, choose windows of under {width:,} tokens, "
+            "or leave the file out and the model writes its own."
         )
     count, said = min(count, available // width), tuple(filter(None, warnings))
     return Corpus(purpose, width, count, files, texts, has_chats, tuple(weights), warnings=said)

@@ -49,7 +49,7 @@ class Plan:
     model: Model
     variants: list[PlannedVariant]
     calibrations: list[Corpus]
-    evaluation: Corpus | None
+    evaluations: list[Corpus]  # One for each file.
     warnings: list[str]
     repack: Repack | None = None
     conversion: Conversion | None = None
@@ -222,22 +222,24 @@ def _plan_model(inputs: Inputs, model: Model) -> Plan:
     calibrate = cache(partial(corpus, "calibration")) if model.can_run or llama_cpp else None
     variants = _plan_variants(inputs, model, llama_cpp, calibrate) if request.kind == "quantize" else []
     calibrations = list(dict.fromkeys(v.statistics for v in variants if isinstance(v.statistics, Corpus)))
-    evaluation = None
+    evaluations = []
     if request.kind != "quantize" and not gguf_slots(model):
         Gguf().map_tensors(model)  # Says why the model has no names in GGUF, which these jobs go by.
     if request.kind == "imatrix":
         calibrations = [corpus("calibration", recipe.calibration, recipe.calibration_weights)]
     elif recipe.eval_tokens and (calibrate or request.kind == "eval"):
-        evaluation = corpus("evaluation", [recipe.eval_text] if recipe.eval_text else [])
+        evaluations = [corpus("evaluation", [path]) for path in recipe.eval_texts] or [
+            corpus("evaluation", [])
+        ]
     if request.kind == "eval":
         check_candidate(request, model)
-    runs_it = llama_cpp if calibrations or evaluation else None
-    warnings = plan_warnings(recipe, model, variants, calibrations, evaluation, runs_it is not None)
+    runs_it = llama_cpp if calibrations or evaluations else None
+    warnings = plan_warnings(recipe, model, variants, calibrations, evaluations, runs_it is not None)
     release_free_memory()  # Reading a large vocabulary leaves hundreds of megabytes behind.
     projector, about_tower = plan_projector(recipe, request.name, model, variants)
     warnings = [*request.warnings, *warnings, *about_tower]
     plan = Plan(
-        inputs, model, variants, calibrations, evaluation, warnings, llama_cpp=runs_it, projector=projector
+        inputs, model, variants, calibrations, evaluations, warnings, llama_cpp=runs_it, projector=projector
     )
     for variant in variants:
         if "picture" in variant.gates.require and not plan.has_projector(variant):
@@ -261,7 +263,7 @@ def make_plan(inputs: Inputs) -> Plan:
     request, recipe = inputs.request, inputs.request.recipe
     if request.kind == "repack":
         model, repack = plan_repack(inputs)
-        return Plan(inputs, model, [], [], None, repack.warnings, repack)
+        return Plan(inputs, model, [], [], [], repack.warnings, repack)
     if recipe.rename:
         raise InputError(
             "`rename` is for `submit repack`. To flatten a multimodal model's names, pass --text-only."
@@ -281,4 +283,4 @@ def make_plan(inputs: Inputs) -> Plan:
     takes_the_tower = any(recipe.settled(variant).takes_the_tower for variant in recipe.variants)
     if request.kind == "quantize" and takes_the_tower and tower_names(model):
         warnings.append(tower_is_dropped(_CONVERTED_WITHOUT))
-    return Plan(inputs, model, [], [], None, warnings, conversion=conversion)
+    return Plan(inputs, model, [], [], [], warnings, conversion=conversion)

@@ -4,6 +4,7 @@ import posixpath
 import re
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import combinations
 from typing import Literal, TypeVar
 
 from cluster.blobs import Blob, Sha256
@@ -117,7 +118,7 @@ def pin(recipe: Recipe, kind: Kind = "quantize", gguf: str | None = None) -> Inp
     recipe = _with_rules_from_file(recipe, warnings).model_copy(update={"variants": variants})
     everywhere: list[Settings] = [recipe, *recipe.variants]
     purposes = {path: "calibration file" for settings in everywhere for path in settings.calibration}
-    purposes |= {recipe.eval_text: "evaluation file"} if recipe.eval_text else {}
+    purposes |= dict.fromkeys(recipe.eval_texts, "evaluation file")
 
     def data_file(path: str, data: bytes, content: bytes) -> DataFile:
         return DataFile(
@@ -129,6 +130,10 @@ def pin(recipe: Recipe, kind: Kind = "quantize", gguf: str | None = None) -> Inp
         data, content, has_rows, unused = read_data_set(path, purpose, recipe.text_column)
         warnings += unused
         texts[path] = data_file(path, data, content).model_copy(update={"has_rows": has_rows})
+    for one, other in combinations(recipe.eval_texts, 2):
+        if texts[one].content == texts[other].content:
+            twice = f"{one} is given twice" if one == other else f"{one} and {other} hold the same text"
+            raise InputError(f"Each evaluation file is measured once, and {twice}. Remove one.")
     if recipe.text_column and not any(file.has_rows for file in texts.values()):
         warnings.append("No data file has columns, so `text_column` is not used.")
     for path in {settings.imatrix for settings in everywhere if settings.imatrix}:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from jobs.planner.corpus import Corpus, shares_text
+from jobs.planner.corpus import Corpus, asked_for, shares_text
 from jobs.planner.variants import PlannedVariant
-from jobs.recipes.recipe import Recipe
+from jobs.recipes.recipe import DEFAULT_WINDOW, Recipe
 from workers.model.config import language_config
 from workers.model.model import Model
 from workers.model.specs import Part
@@ -13,15 +13,27 @@ REQUANTIZED = "The source is quantized already, so KL is measured from it, and n
 _CONTAINERS_KEYS = ("group_size", "vllm", "mmproj", "pure")
 
 
-def _of_text(recipe: Recipe, calibrations: list[Corpus], evaluation: Corpus | None) -> Iterator[str]:
-    for corpus in [*calibrations, *([evaluation] if evaluation else [])]:
+def _of_size(recipe: Recipe, corpus: Corpus) -> Iterator[str]:
+    window, wanted = asked_for(recipe, corpus.purpose)
+    lowered = f"The {corpus.purpose} windows have {corpus.width:,} tokens and not {window:,}"
+    if corpus.width < min(window, wanted):
+        yield f"{lowered}, because the model's context is no longer."
+    elif corpus.width < window != DEFAULT_WINDOW:  # A quick try on few tokens has asked for no window.
+        flag = "--eval-tokens" if corpus.purpose == "evaluation" else "--calibration-tokens"
+        yield f"{lowered}, because no more are wanted in all. Pass {flag} {window}."
+    if corpus.tokens + corpus.width <= wanted:
+        share = f"{corpus.tokens:,} of the {wanted:,} {corpus.purpose} tokens"
+        yield f"There are only {share} wanted in {corpus.file_names}."
+
+
+def _of_text(recipe: Recipe, calibrations: list[Corpus], evaluations: list[Corpus]) -> Iterator[str]:
+    for corpus in [*calibrations, *evaluations]:
         yield from corpus.warnings
-        wanted = recipe.eval_tokens if corpus is evaluation else recipe.calibration_tokens
-        if corpus.tokens + corpus.width <= wanted:
-            share = f"{corpus.tokens:,} of the {wanted:,} {corpus.purpose} tokens"
-            yield f"There are only {share} wanted in {corpus.file_names}."
-    if evaluation and any(shares_text(corpus, evaluation) for corpus in calibrations):
-        yield "The evaluation text is also calibration text, so the measured quality is too good."
+        yield from _of_size(recipe, corpus)
+    for evaluation in evaluations:
+        if any(shares_text(corpus, evaluation) for corpus in calibrations):
+            which = f" in {evaluation.file_names}" if len(evaluations) > 1 else ""
+            yield f"The evaluation text{which} is also calibration text, so the measured quality is too good."
 
 
 def _of_model(recipe: Recipe, model: Model, runs_in_llama_cpp: bool) -> Iterator[str]:
@@ -70,11 +82,11 @@ def plan_warnings(
     model: Model,
     variants: list[PlannedVariant],
     calibrations: list[Corpus],
-    evaluation: Corpus | None,
+    evaluations: list[Corpus],
     runs_in_llama_cpp: bool,
 ) -> list[str]:
     return [
-        *dict.fromkeys(_of_text(recipe, calibrations, evaluation)),
+        *dict.fromkeys(_of_text(recipe, calibrations, evaluations)),
         *_of_model(recipe, model, runs_in_llama_cpp),
         *dict.fromkeys(each for variant in variants for each in [*variant.warnings, *_of_rules(variant)]),
         *(_of_idle_settings(recipe, variants) if variants else []),

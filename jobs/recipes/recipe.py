@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from cluster.documents import Document
 from jobs.policy.methods import GPTQ, IMATRIX, METHODS, Method
@@ -17,7 +17,11 @@ from workers.containers.gguf.container import Gguf
 
 MAX_TOKENS = 2**22
 MAX_VARIANTS = 64
+MAX_EVAL_TEXTS = 16
 MIN_WINDOW = 32
+MAX_WINDOW = 32768
+DEFAULT_WINDOW = 512
+DEFAULT_EVAL_TOKENS = 8192
 MEASURED = "MEASURED"  # The type of a variant whose mix is chosen to fit a target.
 TARGET_KEYS = ("target_size", "target_bpw")
 
@@ -53,6 +57,21 @@ def _is_renaming(text: str) -> str:
     return text
 
 
+def _one_or_several(paths: Any) -> Any:
+    """A list of one is that file, so that it makes the same recipe however it was given."""
+    if not isinstance(paths, list | tuple):
+        return paths
+    if len(paths) > MAX_EVAL_TEXTS:
+        raise ValueError(f"{len(paths)} files are more than the limit of {MAX_EVAL_TEXTS}. Join or drop some")
+    return tuple(paths) if len(paths) > 1 else next(iter(paths), None)
+
+
+# Tagged, so that a mistake is reported once and not for each form.
+FileOrFiles = Annotated[
+    Annotated[Line, Tag("file")] | Annotated[tuple[Line, ...], Tag("files")],
+    Discriminator(lambda paths: "files" if isinstance(paths, tuple) else "file"),
+]
+Window = Annotated[int, Field(ge=MIN_WINDOW, le=MAX_WINDOW)]
 MethodName = Annotated[str, BeforeValidator(lower), AfterValidator(_known_method)]
 Weight = Annotated[float, Field(gt=0, le=1e9)]
 Bits = Annotated[float, Field(gt=0, le=32)]
@@ -165,9 +184,10 @@ class Recipe(Settings, Document):
     )
     calibration_tokens: int = Field(default=16384, ge=MIN_WINDOW, le=MAX_TOKENS)
     text_column: Line | None = None
-    eval_text: Line | None = None
-    eval_tokens: int = Field(default=8192, ge=0, le=MAX_TOKENS)
-    window_tokens: int = Field(default=512, ge=MIN_WINDOW, le=32768)
+    eval_text: Annotated[FileOrFiles | None, BeforeValidator(_one_or_several)] = None
+    eval_tokens: int = Field(default=DEFAULT_EVAL_TOKENS, ge=0, le=MAX_TOKENS)  # For each text.
+    window_tokens: Window = DEFAULT_WINDOW
+    eval_window_tokens: Window | None = None
     shard_windows: int = Field(default=4, ge=1, le=4096)
     parse_special: bool = True
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -190,7 +210,14 @@ class Recipe(Settings, Document):
 
         if targets := [{key: size} for key in TARGET_KEYS for size in listed(fields.pop(key, []))]:
             fields["variants"] = listed(fields.get("variants", [])) + targets
+        window = str(fields.get("eval_window_tokens"))  # YAML's numbers are still text here.
+        if window.isdecimal() and len(window) < 7 and int(window) > DEFAULT_EVAL_TOKENS:
+            fields.setdefault("eval_tokens", window)
         return super().expand(fields)
+
+    @property
+    def eval_texts(self) -> tuple[str, ...]:
+        return (self.eval_text,) if isinstance(self.eval_text, str) else self.eval_text or ()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -200,6 +227,11 @@ class Recipe(Settings, Document):
             raise ValueError("variants is empty. Name at least 1")
         if 0 < self.eval_tokens < MIN_WINDOW:
             raise ValueError(f"eval_tokens must be {MIN_WINDOW} or more, or 0 to skip evaluation")
+        if 0 < self.eval_tokens < (window := self.eval_window_tokens or 0):
+            raise ValueError(
+                f"eval_tokens is {self.eval_tokens}, less than one window of {window}. "
+                "Raise it, or lower eval_window_tokens"
+            )
         for variant in self.variants:
             if variant.method and variant.solver.uses_hessians and self.imatrix and not variant.calibration:
                 raise ValueError(

@@ -17,9 +17,10 @@ from jobs.releases.manifest import (
     Provenance,
     Report,
     VariantRecord,
+    text_names,
 )
 from jobs.releases.picture_gate import with_pictures
-from jobs.releases.records import data_record, file_record, measurement, tensor_records
+from jobs.releases.records import data_record, file_record, measurements, tensor_records
 from jobs.releases.runtime_gates import judge_runtime
 from workers.stages.export import Outcomes
 from workers.stages.export_imatrix import ImatrixFiles
@@ -41,7 +42,7 @@ def _calibration(built: JobGraph, variant: PlannedVariant) -> DataRecord | None:
     return data_record(built, built.calibration[data]) if data else None
 
 
-def _checks(built: JobGraph, variant: PlannedVariant, quality: Measurement | None) -> gates.Judged:
+def _checks(built: JobGraph, variant: PlannedVariant, qualities: dict[str, Measurement]) -> gates.Judged:
     model = built.draft.model
     evidence, limits = built.evidence[variant.name], gates.limits_for(variant.gates, variant.matrix_bits)
     opinions = built.draft.read(evidence.opinions, Opinions).replies if evidence and evidence.opinions else []
@@ -51,21 +52,21 @@ def _checks(built: JobGraph, variant: PlannedVariant, quality: Measurement | Non
         in_runtime, runtime = with_pictures(in_runtime, runtime, evidence)
     inspected = [built.draft.read(ref, Problems) for ref in built.structure[variant.name]]
     problems = [problem for file in inspected for problem in file.problems]
-    unmeasured = f"{SKIPPED} evaluation." if built.evaluation else "eval_tokens is 0."
+    unmeasured = f"{SKIPPED} evaluation." if built.evaluations else "eval_tokens is 0."
     unmeasured = unmeasured if model.can_run or built.draft.plan.llama_cpp else str(model.runnable)
     checks = [
         gates.structure_check(problems),
         gates.size_check(variant.size, variant.gates, variant.target.size if variant.target else None),
-        *gates.quality_checks(quality, unmeasured, variant.gates, limits),
+        *gates.quality_checks(qualities, unmeasured, variant.gates, limits),
         *in_runtime,
     ]
     return gates.as_the_recipe_says(checks, variant.gates), runtime
 
 
-def _variant_record(built: JobGraph, export: Exported) -> VariantRecord:
+def _variant_record(built: JobGraph, export: Exported, texts: list[str]) -> VariantRecord:
     variant = export.variant
-    quality = measurement(built, variant.name) if variant.name in built.quality else None
-    checks, runtime = _checks(built, variant, quality)
+    qualities = measurements(built, variant.name)
+    checks, runtime = _checks(built, variant, dict(zip(texts, qualities, strict=False)))
     exported = [built.draft.read(ref, Outcomes) for ref in export.files.values()]
     outcomes = {name: outcome for file in exported for name, outcome in file.outcomes.items()}
     return VariantRecord(
@@ -81,7 +82,8 @@ def _variant_record(built: JobGraph, export: Exported) -> VariantRecord:
         shared_files=[file_record(n, built.draft.read(ref, Blob)) for n, ref in export.shared_files.items()],
         group_size=variant.settings.group_columns if variant.settings.has_groups else None,
         target_size=variant.target.size if variant.target else None,
-        quality=quality,
+        quality=qualities[0] if qualities else None,
+        further_qualities=qualities[1:],
         runtime=runtime,
         checks=checks,
         tensors=tensor_records(built.draft.model, variant, outcomes),
@@ -95,23 +97,33 @@ def _provenance(built: JobGraph, job: str) -> Provenance:
 
 def describe_report(built: JobGraph, job: str) -> Report:
     """Of an eval job, which has text to evaluate on, or else of an imatrix job."""
-    candidate, quality = built.draft.inputs.request.candidate, None
-    if built.evaluation:
-        tokens, quality = built.evaluation, measurement(built, candidate[0].name)
+    candidate, qualities = built.draft.inputs.request.candidate, []
+    if texts := built.evaluations:
+        qualities = measurements(built, candidate[0].name)
         files = [file_record(f.name, read) for f, read in zip(candidate, built.candidate_files, strict=True)]
     else:
-        (tokens,) = built.calibration.values()
+        texts = list(built.calibration.values())
         made = built.draft.read(built.files[0], ImatrixFiles)
         files = [file_record("imatrix.gguf", made.gguf), file_record("imatrix.dat", made.legacy)]
-    origin, data, warnings = _provenance(built, job), data_record(built, tokens), built.draft.plan.warnings
-    report = Report(**dict(origin), data=data, files=files, quality=quality, warnings=warnings)
-    return report.model_copy(update={"id": records.content_id(report, files, [data])})
+    data = [data_record(built, tokens) for tokens in texts]
+    report = Report(
+        **dict(_provenance(built, job)),
+        data=data[0],
+        files=files,
+        quality=qualities[0] if qualities else None,
+        further_evaluations=data[1:],
+        further_qualities=qualities[1:],
+        warnings=built.draft.plan.warnings,
+    )
+    plain = records.content_id(report, files, [*data])
+    has_own_window = qualities and built.draft.recipe.eval_window_tokens
+    return report.model_copy(update={"id": records.windowed_id(plain, data[0]) if has_own_window else plain})
 
 
 def describe_release(built: JobGraph, job: str) -> Manifest:
-    variants = [_variant_record(built, export) for export in built.exports.values()]
-    evaluation = data_record(built, built.evaluation) if built.evaluation else None
-    manifest = records.manifest_without_id(built.draft.plan, _provenance(built, job), variants, evaluation)
+    texts = [data_record(built, tokens) for tokens in built.evaluations]
+    variants = [_variant_record(built, export, text_names(texts)) for export in built.exports.values()]
+    manifest = records.manifest_without_id(built.draft.plan, _provenance(built, job), variants, texts)
     return manifest.model_copy(update={"id": records.release_id(manifest)})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cluster.documents import Value
 from jobs.recipes.recipe import MEASURED, TARGET_KEYS, Variant
-from jobs.releases.manifest import DataRecord, File, Manifest, VariantRecord
+from jobs.releases.manifest import DataRecord, File, Manifest, Measurement, VariantRecord
 
 
 class InputChange(Value):
@@ -40,9 +40,21 @@ class Diff(Value):
     variants: list[VariantChange]
 
 
+def _as_read(record: DataRecord) -> tuple[str | None, int | None]:
+    return record.tokens_sha256, record.window_tokens
+
+
 def same_evaluation(old: Manifest, new: Manifest) -> bool:
-    tokens = [(m.evaluation.tokens_sha256, m.evaluation.window_tokens) for m in (old, new) if m.evaluation]
-    return len(tokens) == 2 and tokens[0] == tokens[1]
+    """Of their first texts."""
+    return bool(old.evaluation and new.evaluation and _as_read(old.evaluation) == _as_read(new.evaluation))
+
+
+def earlier_qualities(old: Manifest | None, new: Manifest, name: str) -> list[Measurement | None]:
+    """For each of the new release's texts, what the old one's variant of that name measured on it."""
+    found = {}
+    if old and (variant := next((each for each in old.variants if each.name == name), None)):
+        found = dict(zip(map(_as_read, old.evaluations), variant.qualities, strict=False))
+    return [found.get(_as_read(record)) for record in new.evaluations]
 
 
 def _digests(role: str, files: list[File]) -> dict[str, str]:
@@ -83,6 +95,8 @@ def _inputs(manifest: Manifest, shared_variants: set[str]) -> dict[str, str]:
         if variant.name in shared_variants:
             inputs |= _data(f"{variant.name} calibration", variant.calibration)
     inputs |= _data("evaluation", manifest.evaluation)
+    for number, record in enumerate(manifest.further_evaluations, 2):
+        inputs |= _data(f"evaluation {number}", record)
     inputs |= _settings("recipe ", manifest.recipe)
     inputs |= {"device": manifest.device, **{f"{tool} version": v for tool, v in manifest.tools.items()}}
     return {name: v if isinstance(v, str) else json.dumps(v) for name, v in inputs.items() if v is not None}

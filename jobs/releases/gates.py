@@ -4,8 +4,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jobs.recipes.checks import Gates
-from jobs.releases.diff import same_evaluation
-from jobs.releases.manifest import SKIPPED, Check, Manifest, Measurement, RuntimeRecord, VariantRecord
+from jobs.releases.diff import earlier_qualities
+from jobs.releases.manifest import (
+    SKIPPED,
+    Check,
+    Manifest,
+    Measurement,
+    RuntimeRecord,
+    VariantRecord,
+    text_names,
+)
 
 
 class Limits(NamedTuple):
@@ -69,9 +77,14 @@ def size_check(size: int, gates: Gates, target: int | None) -> Check:
     return not_run("size", "The recipe sets no limit.")
 
 
-def quality_checks(quality: Measurement | None, why_not: str, gates: Gates, limits: Limits) -> list[Check]:
-    if quality is None:
-        return [not_run(name, why_not) for name in ("evaluation", "kl", "top_token_agreement")]
+def _on_every_text(checks: dict[str, Check], is_named: bool) -> Check:
+    """The worst verdict, with the details of the texts that got it."""
+    worst = min(checks.values(), key=lambda check: ("failed", "not run", "passed").index(check.status))
+    details = (f"On {text}: {check.detail}" for text, check in checks.items() if check.status == worst.status)
+    return worst.model_copy(update={"detail": " ".join(details)}) if is_named else worst
+
+
+def _on_one_text(quality: Measurement, gates: Gates, limits: Limits) -> list[Check]:
     share, least = quality.top_token_agreement, limits.min_top_token_agreement
     detail = f"{share:.1%}, against a limit of {least:.1%}."
     agreement = verdict("top_token_agreement", share >= least, detail)
@@ -83,6 +96,25 @@ def quality_checks(quality: Measurement | None, why_not: str, gates: Gates, limi
     return [measured, divergence, agreement]
 
 
+def quality_checks(
+    qualities: dict[str, Measurement], why_not: str, gates: Gates, limits: Limits
+) -> list[Check]:
+    """`qualities` are by the names of their texts."""
+    if not qualities:
+        return [not_run(name, why_not) for name in ("evaluation", "kl", "top_token_agreement")]
+    by_check = zip(*(_on_one_text(quality, gates, limits) for quality in qualities.values()), strict=True)
+    return [_on_every_text(dict(zip(qualities, each, strict=True)), len(qualities) > 1) for each in by_check]
+
+
+def _compared(old: Measurement, new: Measurement, release: str, gates: Gates) -> Check:
+    if not 0.9 < new.source_perplexity / old.source_perplexity < 1.1:
+        return not_run("regression", f"The source has changed too much since release {release} to compare.")
+    increase = _DEFAULT_KL_INCREASE if gates.max_kl_increase is None else gates.max_kl_increase
+    limit = old.kl_mean * (1 + increase) + 2 * old.kl_mean_error + _NOISE
+    detail = f"KL went from {old.kl_mean:.5f} in release {release} to {new.kl_mean:.5f}"
+    return verdict("regression", new.kl_mean <= limit, f"{detail}, against a limit of {limit:.5f}.")
+
+
 def regression_check(
     new: VariantRecord, manifest: Manifest, previous: Manifest | None, gates: Gates
 ) -> Check:
@@ -90,14 +122,11 @@ def regression_check(
     old = next((variant for variant in earlier if variant.name == new.name), None)
     if previous is None or old is None:
         return not_run("regression", "No earlier release has this variant.")
-    if not (old.quality and new.quality and same_evaluation(previous, manifest)):
+    texts, before = text_names(manifest.evaluations), earlier_qualities(previous, manifest, new.name)
+    pairs = zip(texts, before, new.qualities, strict=False)
+    shared = {text: _compared(was, now, previous.id, gates) for text, was, now in pairs if was}
+    if not shared:
         return not_run("regression", f"This and release {previous.id} were not measured on the same text.")
-    if not 0.9 < new.quality.source_perplexity / old.quality.source_perplexity < 1.1:
-        why = f"The source has changed too much since release {previous.id} to compare."
-        return not_run("regression", why)
     if new.size < 0.99 * old.size:
         return not_run("regression", f"It is smaller than in release {previous.id}, so its KL may be higher.")
-    increase = _DEFAULT_KL_INCREASE if gates.max_kl_increase is None else gates.max_kl_increase
-    limit = old.quality.kl_mean * (1 + increase) + 2 * old.quality.kl_mean_error + _NOISE
-    detail = f"KL went from {old.quality.kl_mean:.5f} in release {previous.id} to {new.quality.kl_mean:.5f}"
-    return verdict("regression", new.quality.kl_mean <= limit, f"{detail}, against a limit of {limit:.5f}.")
+    return _on_every_text(shared, len(texts) > 1)

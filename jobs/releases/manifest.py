@@ -79,6 +79,12 @@ class DataRecord(Value):
     read_by: str | None = None  # The program that ran the model on it, with its version. None is quantfleet.
 
 
+def text_names(records: list[DataRecord]) -> list[str]:
+    """What each evaluation text is called. Files from two folders may have one name."""
+    names = [record.files[0].path if record.files else "model-written" for record in records]
+    return [f"{name} (text {n})" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
+
+
 class TensorRecord(Value):
     name: str
     source_name: str | None  # None for a tensor that the source does not have, such as a scale.
@@ -153,10 +159,15 @@ class VariantRecord(Value):
     shared_files: list[File] = []  # Those of the manifest's `files` that it needs: the source's mmproj.
     group_size: int | None = None
     target_size: int | None = None  # Set if the types were chosen by measurement, to fit this.
-    quality: Measurement | None
+    quality: Measurement | None  # On the manifest's `evaluation`.
+    further_qualities: list[Measurement] = []  # On each of its `further_evaluations`.
     runtime: RuntimeRecord | None = None
     checks: list[Check]
     tensors: list[TensorRecord]
+
+    @property
+    def qualities(self) -> list[Measurement]:
+        return [self.quality, *self.further_qualities] if self.quality else []
 
     @property
     def all_files(self) -> list[File]:
@@ -182,6 +193,8 @@ class Report(Provenance):
     data: DataRecord
     files: list[File]  # The two forms of the imatrix, beside the report, or the GGUF that was judged.
     quality: Measurement | None
+    further_evaluations: list[DataRecord] = []  # An eval job's texts after the first, which is `data`.
+    further_qualities: list[Measurement] = []
     warnings: list[str]
 
 
@@ -192,11 +205,16 @@ class Manifest(Provenance):
 
     recipe: dict[str, Any]
     recipe_sha256: Sha256
-    evaluation: DataRecord | None
+    evaluation: DataRecord | None  # The first text.
+    further_evaluations: list[DataRecord] = []
     variants: list[VariantRecord]
     files: list[File]  # Beside the manifest, such as the source's licence and its mmproj.
     warnings: list[str]
     description: str | None = None
+
+    @property
+    def evaluations(self) -> list[DataRecord]:
+        return [self.evaluation, *self.further_evaluations] if self.evaluation else []
 
     @property
     def all_files(self) -> list[File]:

@@ -144,7 +144,8 @@ def data_record(built: JobGraph, tokens: Tokens) -> DataRecord:
     )
 
 
-def measurement(built: JobGraph, name: str) -> Measurement:
+def measurements(built: JobGraph, name: str) -> list[Measurement]:
+    """One for each evaluation text, or none if it was not measured."""
     variant = built.exports[name].variant if name in built.exports else None
     method = _METHOD.format(
         decoder=(variant.container if variant else Gguf()).decoder,
@@ -152,7 +153,8 @@ def measurement(built: JobGraph, name: str) -> Measurement:
     )
     if program := _program(built, "evaluation"):
         method = _METHOD_OF_LLAMA_CPP.format(program=program)
-    return Measurement(**built.draft.read(built.quality[name], Quality).model_dump(), method=method)
+    found = (built.draft.read(refs[name], Quality) for refs in built.qualities if name in refs)
+    return [Measurement(**quality.model_dump(), method=method) for quality in found]
 
 
 def plain_record(tensor: TensorInfo, rule: str, source_name: str | None = None) -> TensorRecord:
@@ -231,12 +233,22 @@ def release_id(manifest: Manifest) -> str:
     """A regression depends on what `latest` names today, so it does not count."""
     variants = manifest.variants
     files = [file for variant in variants for file in variant.all_files]
-    data = [manifest.evaluation, *(variant.calibration for variant in variants)]
+    data = [
+        manifest.evaluation,
+        *(variant.calibration for variant in variants),
+        *manifest.further_evaluations,
+    ]
     # A release never changes, so other verdicts or other words on its card make another release.
     judged = [[check for check in each.checks if check.name != "regression"] for each in variants]
     verdicts = [[(c.name, c.status, c.required) for c in checks] for checks in judged]
     words = [manifest.description, manifest.source.license, manifest.recipe.get("vllm")]
-    return content_id(manifest, files, data, verdicts, words)
+    plain = content_id(manifest, files, data, verdicts, words)
+    return windowed_id(plain, manifest.evaluation) if "eval_window_tokens" in manifest.recipe else plain
+
+
+def windowed_id(plain: str, evaluation: DataRecord | None) -> str:
+    """The digest of tokens is the same however they are cut into windows, and the figures are not."""
+    return fingerprint([plain, evaluation.window_tokens])[:16] if evaluation else plain
 
 
 def portable_recipe(request: Request) -> dict[str, Any]:
@@ -260,7 +272,7 @@ def _without_empty_lists(value: Any) -> Any:
 
 
 def manifest_without_id(
-    plan: Plan, origin: Provenance, variants: list[VariantRecord], evaluation: DataRecord | None
+    plan: Plan, origin: Provenance, variants: list[VariantRecord], evaluations: list[DataRecord]
 ) -> Manifest:
     request = plan.inputs.request
     licences = [file for file in origin.source.side_files if LICENCE.fullmatch(file.path)]
@@ -269,7 +281,8 @@ def manifest_without_id(
         **dict(origin),
         recipe=(recipe := portable_recipe(request)),
         recipe_sha256=fingerprint(recipe),
-        evaluation=evaluation,
+        evaluation=evaluations[0] if evaluations else None,
+        further_evaluations=evaluations[1:],
         variants=variants,
         files=[*licences, *shared.values()],
         warnings=plan.warnings,

@@ -1,8 +1,10 @@
 """Drives one plan to its published result. The driver holds no weights."""
 
+from contextlib import suppress
 from functools import partial
 
 from cluster.blobs import Blob
+from cluster.documents import DamagedDocument
 from cluster.embedded import choose_device
 from cluster.graph import Task
 from cluster.outputs import Output
@@ -15,10 +17,11 @@ from jobs.graphs.tokens import keep_written_text
 from jobs.planner.plan import Plan
 from jobs.releases.describe import describe_release, describe_report, with_regressions
 from jobs.releases.layout import check_layout, release_folder
-from jobs.releases.manifest import MANIFEST_NAME, REPORT_NAME, File
-from jobs.releases.mending import latest_manifest
-from jobs.releases.outcome import job_result, variant_summary
+from jobs.releases.manifest import MANIFEST_NAME, REPORT_NAME, DataRecord, File, Report
+from jobs.releases.mending import latest_manifest, sound_manifest
+from jobs.releases.outcome import job_result, text_summaries, variant_summary
 from jobs.releases.publish import add_placements, files_to_place, publish, wait_for_deletion
+from jobs.releases.records import windowed_id
 from jobs.running.repack import run_repack
 from jobs.running.results import JobResult
 from jobs.tracking.monitor import Monitor
@@ -81,9 +84,17 @@ def _place(built: JobGraph, files: list[File], folder: str, runner: Runner, moni
     monitor.check_cancelled()
 
 
+def _is_cut_otherwise(stored: DataRecord | None, ours: DataRecord | None) -> bool:
+    """Ids were first made without `window_tokens`, and keep that form unless other windows have taken it."""
+    return bool(stored and ours and stored.window_tokens != ours.window_tokens)
+
+
 def _publish_release(built: JobGraph, runner: Runner, monitor: Monitor) -> Work[JobResult]:
     store, manifest = runner.cache.store, describe_release(built, monitor.job)
     check_layout(manifest)
+    stored = sound_manifest(store, release_folder(manifest.name, manifest.id))
+    if stored and _is_cut_otherwise(stored.evaluation, manifest.evaluation):
+        manifest = manifest.model_copy(update={"id": windowed_id(manifest.id, manifest.evaluation)})
     yield from _place(built, manifest.all_files, release_folder(manifest.name, manifest.id), runner, monitor)
     manifest, refusals = with_regressions(built, manifest, latest_manifest(store, manifest.name, manifest.id))
     publication = publish(store, manifest, built.draft.inputs.request.pinned_at, refusals)
@@ -93,12 +104,18 @@ def _publish_release(built: JobGraph, runner: Runner, monitor: Monitor) -> Work[
 def _publish_report(built: JobGraph, runner: Runner, monitor: Monitor) -> Work[JobResult]:
     store, candidate = runner.cache.store, built.draft.inputs.request.candidate
     report = describe_report(built, monitor.job)
-    folder = f"{'evaluations' if candidate else 'imatrices'}/{report.name}/{report.id}"
-    own_files, variants = report.files, []
-    if candidate:
+    parent = f"{'evaluations' if candidate else 'imatrices'}/{report.name}"
+    with suppress(DamagedDocument):
+        stored = store.load(f"{parent}/{report.id}/{REPORT_NAME}", Report)
+        if stored and _is_cut_otherwise(stored.data, report.data):
+            report = report.model_copy(update={"id": windowed_id(report.id, report.data)})
+    folder, own_files, variants = f"{parent}/{report.id}", report.files, []
+    if report.quality:
         size = sum(entry.size for file in candidate for entry in file.tensors)
         bits = 8 * size / built.draft.model.parameters
-        own_files, variants = [], [variant_summary(candidate[0].name, report.files, bits, report.quality, "")]
+        records = [report.data, *report.further_evaluations]
+        texts = text_summaries(records, [report.quality, *report.further_qualities])
+        own_files, variants = [], [variant_summary(candidate[0].name, report.files, bits, texts, "")]
     yield from _place(built, own_files, folder, runner, monitor)
     store.create(f"{folder}/{REPORT_NAME}", report)
     files = [store.locate(f"{folder}/{name}") for name in [*(file.path for file in own_files), REPORT_NAME]]
@@ -112,7 +129,8 @@ def _after(warnings: list[str], result: JobResult) -> JobResult:
 
 def _run_graph(plan: Plan, runner: Runner, monitor: Monitor) -> Work[JobResult]:
     built = yield from _settle(plan, runner, monitor)
-    keep_written_text(built.draft, built.evaluation)
+    for tokens in built.evaluations:
+        keep_written_text(built.draft, tokens)
     graph = built.draft.graph
     yield from runner.make(graph, built.targets, partial(monitor.tally.know, graph.model, graph.tasks()))
     finish = _publish_release if plan.inputs.request.kind == "quantize" else _publish_report

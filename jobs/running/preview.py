@@ -101,7 +101,7 @@ def preview(plan: Plan, cache: Cache, address: str | None = None) -> DryRun:
         fleet, warnings = _fleet_at(address)
         built = draft_job(plan, cache, choose_device(any(node.gpus for node in fleet.nodes + fleet.may_add)))
         plan, variants = built.draft.plan, [_planned(built, variant) for variant in built.variants]
-        data = [_describe(corpus) for corpus in [*plan.calibrations, plan.evaluation] if corpus]
+        data = [_describe(corpus) for corpus in [*plan.calibrations, *plan.evaluations]]
         cache_is_known, batches = not built.draft.waiting, built.to_run()
         to_run, totals = (
             Counter(task.stage for task in each) for each in (batches, built.draft.graph.tasks())

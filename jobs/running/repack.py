@@ -67,7 +67,7 @@ def _copy(plan: Plan, repack: Repack, store: Store, folder: str, monitor: Monito
         tensors=repacked_tensors(repack),
     )
     read = [digests.get(file) or file_digest(file, check_cancelled) for file in plan.model.source.weights]
-    manifest = manifest_without_id(plan, provenance(plan, monitor.job, "cpu", read), [variant], None)
+    manifest = manifest_without_id(plan, provenance(plan, monitor.job, "cpu", read), [variant], [])
     contents = plan.inputs.contents | {Blob.of(data): data for data in repack.side_files.values()}
     for small in [*manifest.files, *variant.side_files]:
         store.write(f"{folder}/{small.path}", [contents[Blob(sha256=small.sha256, size=small.size)]])

@@ -16,6 +16,18 @@ class TaskCounts(Value):
     cached: int = 0
 
 
+class TextSummary(Value):
+    """A variant on one evaluation text."""
+
+    name: str
+    tokens: int | None
+    window_tokens: int | None
+    kl_mean: float
+    kl_mean_error: float
+    top_token_agreement: float
+    kl_change: float | None = None  # None unless the previous release measured the variant on this text.
+
+
 class VariantSummary(Value):
     name: str
     size: int
@@ -29,6 +41,7 @@ class VariantSummary(Value):
     size_change: int | None = None
     kl_change: float | None = None
     gates: dict[str, str] = {}  # Each check's status: passed, failed or not run.
+    texts: list[TextSummary] = []  # The figures above are those of the first.
 
 
 class NightlyEntry(Value):

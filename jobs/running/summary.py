@@ -4,6 +4,7 @@ import html
 import logging
 import os
 from collections import Counter
+from collections.abc import Sequence
 
 import httpx2
 
@@ -49,6 +50,22 @@ def figures(variant: VariantSummary) -> tuple[str, str, str, str]:
     return size, grown, f"{variant.kl_mean:.5f}", worse
 
 
+def figures_by_text(variants: Sequence[VariantSummary]) -> list[list[str]]:
+    """No rows for a variant with one text: its own figures say it all."""
+    return [
+        [
+            variant.name,
+            each.name,
+            f"{each.kl_mean:.5f} ± {each.kl_mean_error:.5f}",
+            "none" if each.kl_change is None else kl_change(each.kl_change),
+            f"{each.top_token_agreement:.1%}",
+        ]
+        for variant in variants
+        if len(variant.texts) > 1
+        for each in variant.texts
+    ]
+
+
 def _gist(error: str) -> str:
     """Of a traceback, only the last line. The rest is in summary.json."""
     return shortened(error.strip().splitlines()[-1] if error.startswith("Traceback") else error, 600)
@@ -64,11 +81,13 @@ def summary_page(summary: NightlySummary) -> str:
     variants += [
         [e.name, name, "none", "dropped", "none", "none"] for e in entries for name in e.dropped_variants
     ]
+    texts = ([e.name, *row] for e in entries for row in figures_by_text(e.variants))
     return page(
         f"# {text(summary.headline)}",
         table(["Model", "Status", "Release", "Compared with"], models),
         section("## Failed or refused", bullets(f"{e.name}: {_gist(e.error)}" for e in entries if e.error)),
         section("## Variants", table(["Model", "Variant", ">Size", ">Change", ">KL", ">Change"], variants)),
+        section("## On each text", table(["Model", "Variant", "Text", ">KL", ">Change", ">Same top"], texts)),
         section("## Warnings", bullets(f"{e.name}: {warning}" for e in entries for warning in e.warnings)),
     )
 

@@ -174,6 +174,14 @@ def test_runs_of_llama_perplexity_are_pooled_without_percentiles(converted, quan
     )  # The second run starts near a window's edge.
 
 
+def test_each_text_is_measured_in_long_windows(converted, quantize, store, texts):
+    files = [str(texts / name) for name in ("evaluation.txt", "calibration.txt")]
+    keys = {"eval_text": files, "eval_tokens": 640, "eval_window_tokens": 640}  # More than one batch.
+    (judged,) = quantize(converted, store=store, kind="eval", gguf=str(converted), **keys).variants
+    assert [(each.name, each.window_tokens) for each in judged.texts] == [(Path(f).name, 640) for f in files]
+    assert all(each.kl_mean < 1e-3 for each in judged.texts)
+
+
 def test_pooling_gives_the_mean_and_error_of_all_positions():
     runs = np.split(values := np.sort(np.random.default_rng(0).exponential(size=100)), [20, 70])
     figures = np.array([(len(run), run.mean(), scipy.stats.sem(run)) for run in runs])

@@ -6,7 +6,7 @@ from cluster.sizes import format_size
 from jobs.releases.cards.phrases import baseline_phrase, data_phrase, kl_phrase, runtime_phrase
 from jobs.releases.cards.plot import Point, plot_kl_against_size
 from jobs.releases.layout import PLOT
-from jobs.releases.manifest import Manifest, Reply, RuntimeRecord, VariantRecord
+from jobs.releases.manifest import Manifest, Measurement, Reply, RuntimeRecord, VariantRecord, text_names
 from jobs.releases.markdown import bullets, page, section, shortened, table, text
 
 _MAX_REPLY_CHARACTERS = 400
@@ -21,12 +21,7 @@ def quality_plot(manifest: Manifest) -> bytes:
     return plot_kl_against_size(series, manifest.name)
 
 
-def _quality(manifest: Manifest) -> list[str]:
-    measured = [(variant, variant.quality) for variant in manifest.variants if variant.quality]
-    unmeasured = ", ".join(variant.name for variant in manifest.variants if not variant.quality)
-    absent = f"Quality was not measured for {text(unmeasured)}." if unmeasured else ""
-    if not measured:
-        return [absent]
+def _figures(measured: list[tuple[VariantRecord, Measurement]]) -> str:
     titles = ["Variant", ">Size", ">Mean KL", ">Median KL", ">99th percentile", ">Same top token"]
     rows = (
         [
@@ -40,18 +35,34 @@ def _quality(manifest: Manifest) -> list[str]:
         ]
         for variant, quality in measured
     )
-    positions = " or ".join(dict.fromkeys(f"{quality.positions:,}" for _, quality in measured))
+    return table([*titles, ">Perplexity", ">Source's perplexity"], rows)
+
+
+def _quality(manifest: Manifest) -> list[str]:
+    measured = [variant for variant in manifest.variants if variant.quality]
+    unmeasured = ", ".join(variant.name for variant in manifest.variants if not variant.quality)
+    absent = f"Quality was not measured for {text(unmeasured)}." if unmeasured else ""
+    if not measured:
+        return [absent]
+    names, tables, texts = text_names(manifest.evaluations), [], []
+    for number, (name, record) in enumerate(zip(names, manifest.evaluations, strict=True)):
+        on_it = [(variant, variant.qualities[number]) for variant in measured]
+        tables += [f"## On {text(name)}" if names[1:] else "", _figures(on_it)]
+        positions = " or ".join(dict.fromkeys(f"{quality.positions:,}" for _, quality in on_it))
+        which = f"Text {number + 1}" if names[1:] else "The text"
+        texts.append(f"{which}: {data_phrase(record)}. Of these, {positions} positions were scored.")
     device = "cpu" if manifest.evaluation and manifest.evaluation.read_by else manifest.device
     method = [
-        f"The text: {data_phrase(manifest.evaluation)}. Of these, {positions} positions were scored.",
-        *dict.fromkeys(quality.method for _, quality in measured),
+        *texts,
+        *dict.fromkeys(variant.qualities[0].method for variant in measured),
         "KL is from the source to the variant, in nats. Each ± is one standard error over positions.",
         *filter(None, [baseline_phrase(manifest.source)]),
         f"The figures compare only with others from the same text. They were computed on {device}.",
     ]
     return [
         f"![Mean KL against size, for each variant]({PLOT})",
-        table([*titles, ">Perplexity", ">Source's perplexity"], rows),
+        f"The plot is of {text(names[0])}." if names[1:] else "",
+        *tables,
         absent,
         section("## Method", bullets(method)),
     ]

@@ -29,7 +29,7 @@ def _weights(manifest: Manifest) -> str:
 
 
 def _data(manifest: Manifest) -> str:
-    records = [manifest.evaluation, *(variant.calibration for variant in manifest.variants)]
+    records = [*manifest.evaluations, *(variant.calibration for variant in manifest.variants)]
     names = dict.fromkeys(file.path for record in records if record for file in record.files)
     lead = "These were used to calibrate or measure. They are not included, and their terms are not recorded."
     wrote = any(record and record.origin == "model-written" for record in records)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import yaml
 
 from cluster.sizes import format_size
+from jobs.recipes.recipe import DEFAULT_WINDOW
 from jobs.releases.cards.licenses import license_id
 from jobs.releases.cards.phrases import (
     baseline_phrase,
@@ -20,7 +21,7 @@ from jobs.releases.cards.phrases import (
 )
 from jobs.releases.cards.tensors import name_patterns, reasons_tables, type_mix
 from jobs.releases.layout import BENCHMARKS, LICENSES, PROVENANCE, SUMS
-from jobs.releases.manifest import MANIFEST_NAME, Manifest, VariantRecord
+from jobs.releases.manifest import MANIFEST_NAME, Manifest, VariantRecord, text_names
 from jobs.releases.markdown import bullets, code, fenced, joined, link, page, section, table, text
 
 _MAX_FILES = 12  # Listed for each variant.
@@ -66,6 +67,16 @@ def _introduction(manifest: Manifest) -> list[str]:
     return [refused, *map(text, re.split(r"\n\s*\n", manifest.description or "")), summary]
 
 
+def _on_each_text(manifest: Manifest) -> str:
+    rows = (
+        [variant.name, name, kl_phrase(quality), f"{quality.top_token_agreement:.1%}"]
+        for variant in manifest.variants
+        for name, quality in zip(text_names(manifest.evaluations), variant.qualities, strict=False)
+        if variant.further_qualities
+    )
+    return section("### On each text", table(["Variant", "Text", ">KL", ">Same top token"], rows))
+
+
 def _variants(manifest: Manifest) -> str:
     rows = []
     for variant in manifest.variants:
@@ -79,7 +90,7 @@ def _variants(manifest: Manifest) -> str:
         f"It was measured on {text(data_phrase(manifest.evaluation))}. {link(BENCHMARKS)} has the details."
     )
     notes = [measured, text(baseline_phrase(manifest.source))] if manifest.evaluation else []
-    return section("## Variants", table(titles, rows), *notes)
+    return section("## Variants", table(titles, rows), *notes, _on_each_text(manifest))
 
 
 def _files(manifest: Manifest) -> str:
@@ -176,7 +187,9 @@ def _unverified(variant: VariantRecord) -> Iterator[str]:
 def model_card(manifest: Manifest) -> str:
     checks = {check.name for each in manifest.variants for check in each.checks if check.status == "passed"}
     tried = "text and one plain picture" if "picture" in checks else "text"
-    never_tested = f"Not tested: task benchmarks, long contexts, safety, and any input other than {tried}."
+    window = (manifest.evaluation and manifest.evaluation.window_tokens) or 0
+    contexts = f"contexts beyond {window:,} tokens" if window > DEFAULT_WINDOW else "long contexts"
+    never_tested = f"Not tested: task benchmarks, {contexts}, safety, and any input other than {tried}."
     return page(
         _front_matter(manifest),
         f"# {text(manifest.name)}",

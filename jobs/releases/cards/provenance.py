@@ -16,7 +16,7 @@ def _digests(files: list[tuple[str, File]]) -> str:
 
 
 def _data(manifest: Manifest) -> str:
-    uses: list[tuple[str, DataRecord | None]] = [("evaluation", manifest.evaluation)]
+    uses: list[tuple[str, DataRecord | None]] = [("evaluation", each) for each in manifest.evaluations]
     uses += [("calibration", variant.calibration) for variant in manifest.variants]
     records = [(role, record) for role, record in uses if record]
     files = dict.fromkeys((role, file) for role, record in records for file in record.files)
