@@ -54,7 +54,7 @@ def try_family(model: Path, work: Path) -> tuple[str, str]:
         model, [tokens[at : at + WIDTH] for at in range(0, WINDOWS * WIDTH, WIDTH)]
     )
     gap, kl = abs(variant.quality.source_perplexity / theirs - 1), variant.quality.kl_mean
-    is_right = gap < 1e-3 and 0 < kl < _MAX_KL and variant.method in ("gptq", "awq+gptq")
+    is_right = gap < 1e-3 and 0 < kl < _MAX_KL and variant.method == "standard"
     details = (
         f"{variant.method}, {variant.bits_per_weight:.1f} bits, KL {kl:.4f}, perplexity off by {gap:.0e}"
     )

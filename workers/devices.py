@@ -15,6 +15,16 @@ from cluster.outputs import Context
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+def _choose_cpu_products() -> None:
+    """On AMD's processors MKL takes half as long again as oneDNN, which torch uses only if it may round.
+
+    oneDNN rounds only with AMX, so without that the products stay whole float32.
+    """
+    has = torch.cpu.get_capabilities()
+    if has.get("avx512_bf16") and not has.get("amx_tile"):
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
+
+
 @contextmanager
 def assigned_devices(context: Context) -> Iterator[list[torch.device]]:
     on_gpu = bool(context.gpus) and not settings.flag("QUANTFLEET_TEST_GPUS_ON_CPU")
@@ -25,6 +35,7 @@ def assigned_devices(context: Context) -> Iterator[list[torch.device]]:
         )
     # The rounding of a CPU matrix product depends on the number of threads.
     torch.set_num_threads(context.threads if on_gpu else 1)
+    _choose_cpu_products()
     try:
         # Triton launches on the current device, and any use of another would open a context there.
         with (

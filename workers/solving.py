@@ -1,6 +1,7 @@
 """Chooses the codes for a slice of rows, on the task's device."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,11 +10,15 @@ import numpy as np
 from cluster.parallel import map_in_order
 from quantfleet_kernels.encode import codec_for, encode
 from quantfleet_kernels.formats import Format
+from workers.tensors import row_sizes
 
 if TYPE_CHECKING:
     import torch
 
+    from quantfleet_kernels.drift import Regression
     from quantfleet_kernels.feedback import Factor
+    from quantfleet_kernels.moments import GradientMoments
+    from quantfleet_kernels.row_feedback import RowFactor
 
 _LEAST_SAMPLE = 16  # Rows, about.
 _WIDEST_STRIDE = 31  # Between sampled rows. Strides are odd, so as not to fall in step with heads.
@@ -24,6 +29,10 @@ class Solver:
     device: "torch.device | None"
     threads: int
     factor: "Factor | None" = None
+    regression: "Regression | None" = None
+    # These are one matrix's own.
+    across: "RowFactor | None" = None
+    stream_gain: float | None = None
 
     @property
     def is_on_gpu(self) -> bool:
@@ -40,6 +49,47 @@ class Solver:
         # Rows are independent, so the number of threads cannot change the bytes.
         shares = np.array_split(rows, min(self.threads, len(rows)))
         return np.concatenate(list(map_in_order(search, shares, len(shares))))
+
+    def for_matrix(
+        self, pieces: Sequence[np.ndarray], gradients: "GradientMoments", joins_stream: bool
+    ) -> "Solver":
+        from quantfleet_kernels.row_feedback import factorize_rows
+
+        across = factorize_rows(gradients, np.concatenate([row_sizes(rows) for rows in pieces]))
+        return replace(self, across=across, stream_gain=gradients.stream_gain if joins_stream else None)
+
+    @property
+    def needs_all_rows(self) -> bool:
+        return self.across is not None or self.regression is not None
+
+    def solve_matrix(
+        self, rows: np.ndarray, fmt: Format, importance: np.ndarray | None, scale: float
+    ) -> tuple[np.ndarray, list[bool]]:
+        """Like `solve`, with what only a whole matrix allows, and an answer for each band of rows."""
+        fed_back = []
+
+        def solve_band(band: np.ndarray) -> np.ndarray:
+            codes, is_fed_back = self.solve(band, fmt, importance, scale)
+            fed_back.append(is_fed_back)
+            return codes
+
+        if not self.needs_all_rows:
+            return solve_band(rows), fed_back
+        import torch
+
+        from quantfleet_kernels.decode import decode
+        from quantfleet_kernels.drift import corrected
+        from quantfleet_kernels.row_feedback import encode_in_bands
+
+        def round_rows(targets: torch.Tensor) -> tuple[np.ndarray, torch.Tensor]:
+            codes = solve_band(targets.cpu().numpy())
+            return codes, decode(fmt, codes, rows.shape[1], targets.device).mul_(scale)
+
+        weight = torch.tensor(rows, device=self.device)
+        weight = corrected(weight, self.regression, self.stream_gain) if self.regression else weight
+        if self.across is None:
+            return solve_band(weight.cpu().numpy()), fed_back
+        return encode_in_bands(weight, self.across, round_rows), fed_back
 
     def solve(
         self, rows: np.ndarray, fmt: Format, importance: np.ndarray | None, scale: float

@@ -13,7 +13,7 @@ from cluster.blobs import Blob, Span
 from cluster.documents import Shared, Value, digest_of
 from cluster.outputs import Context, Ref
 from cluster.parallel import map_in_order
-from quantfleet_kernels.formats import FORMATS, VLLM_FORMATS
+from quantfleet_kernels.formats import ALL_FORMATS, FORMATS, VLLM_FORMATS
 
 if TYPE_CHECKING:
     import torch
@@ -163,10 +163,12 @@ class StoredTensor(Value):
 
         from quantfleet_kernels.decode import decode as decode_on
 
-        if self.type not in FORMATS:
+        if self.type not in ALL_FORMATS:
             return (torch.tensor(rows, device=device) for rows in self.read_pieces(context))
         stored = map_in_order(context.blobs.get, self.pieces, min(len(self.pieces) or 1, context.threads))
-        return (decode_on(FORMATS[self.type], data, math.prod(self.shape[-1:]), device) for data in stored)
+        return (
+            decode_on(ALL_FORMATS[self.type], data, math.prod(self.shape[-1:]), device) for data in stored
+        )
 
     def read(self, context: Context) -> np.ndarray:
         return join_pieces(self.read_pieces(context), self.shape)

@@ -1,15 +1,19 @@
 """The numbers to encode: source tensors, with AWQ's scales folded in, in a container's form."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import SerializeAsAny
 
 from cluster.documents import Value
 from cluster.outputs import Context
-from workers.containers.gguf.transforms import Transform
+from workers.containers.gguf.transforms import Transform, column_order
 from workers.statistics.folding import Folding
 from workers.tensors import Batch, piece_rows
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Values(Value):
@@ -33,6 +37,29 @@ class Values(Value):
         if self.produces:
             whole.T[:] = (whole.T + self.offset) / self.produces.load(index, context) - self.offset
         return whole
+
+    def unfolded(self, matrix: "Tensor", index: int, context: Context) -> "Tensor":
+        """Undoes `folded`, in place."""
+        if self.consumes:
+            matrix /= matrix.new_tensor(self.consumes.load(index, context))
+        if self.produces:
+            matrix *= matrix.new_tensor(self.produces.load(index, context))[:, None]
+        return matrix
+
+    def inputs_as_stored(self, inputs: "Tensor", index: int, context: Context) -> "Tensor":
+        """From what the source's matrix reads, [tokens, columns], to what these numbers would."""
+        if self.consumes:
+            inputs = inputs / inputs.new_tensor(self.consumes.load(index, context))
+        order = column_order(self.to_gguf)
+        return inputs[:, order.to_gguf(np.arange(inputs.shape[1]))] if order else inputs
+
+    def gradients_as_stored(self, gradients: "Tensor", index: int, context: Context) -> "Tensor":
+        """Likewise for the gradients at its outputs, [tokens, rows]."""
+        if self.produces:
+            gradients = gradients * gradients.new_tensor(self.produces.load(index, context))
+        if self.to_gguf and not column_order(self.to_gguf):
+            return gradients[:, self.to_gguf.to_gguf(np.arange(gradients.shape[1])).ravel()]
+        return gradients
 
     def pieces(self, index: int, context: Context) -> Iterator[np.ndarray]:
         if self.is_as_stored:

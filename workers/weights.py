@@ -13,6 +13,7 @@ from workers.containers.base import Activations, Container
 from workers.containers.gguf.transforms import RotaryPairs, Share, Transform
 from workers.encodings import Encodings
 from workers.tensors import StoredTensor, TensorFile
+from workers.values import Values
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +26,7 @@ class Encoded(Value):
     result: Ref  # Encodings
     index: int
     scale: float
+    values: Values  # What was encoded, which says what was folded into it.
 
 
 @dataclass(frozen=True, slots=True)  # Not a Value: a large model has 40,000.
@@ -80,6 +82,13 @@ class WeightReader:
 
     def whole(self, name: str, device: "torch.device") -> "Tensor":
         weight = self.tensors[name]
+        whole, place = self._joined(weight, device), weight.place
+        # Unfolded, an encoding can stand beside any of the source's tensors.
+        return (
+            place.values.unfolded(whole, place.index, self._context) if isinstance(place, Encoded) else whole
+        )
+
+    def _joined(self, weight: Weight, device: "torch.device") -> "Tensor":
         if not weight.others:
             return self._undone(weight, device)
         shares = [(each.transform, self._undone(each, device)) for each in (weight, *weight.others)]

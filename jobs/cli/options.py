@@ -40,7 +40,9 @@ Calibration = Annotated[
 CalibrationWeights = Annotated[
     list[float] | None, takes("W", "One for each --calibration file. Default: their lengths.")
 ]
-CalibrationTokens = Annotated[int | None, takes("N", "Default: 16384.")]
+CalibrationTokens = Annotated[
+    int | None, takes("N", "Default: 16384, or more for a wide model or many experts.")
+]
 TextColumn = Annotated[str | None, takes("NAME", "The column of the data files that holds their text.")]
 WindowTokens = Annotated[int | None, takes("N", "Tokens that the model reads at once. Default: 512.")]
 EvalText = Annotated[

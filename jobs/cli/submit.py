@@ -106,8 +106,12 @@ def quantize(
         list[str] | None, takes("NAME", _VARIANT_HELP, autocompletion=lambda: _VARIANTS)
     ] = None,
     recipe: options.RecipeFile = None,
+    effort: Annotated[
+        str | None, takes("NAME", "standard, the default, or best, which takes a few times as long.")
+    ] = None,
     method: Annotated[
-        str | None, takes("NAME", "rtn (no data), imatrix (fast), gptq, awq or awq+gptq. Default: the best.")
+        str | None,
+        takes("NAME", "In place of an effort: rtn (no data), imatrix (fast), gptq, awq, awq+gptq."),
     ] = None,
     calibration: options.Calibration = None,
     calibration_weight: options.CalibrationWeights = None,

@@ -15,6 +15,7 @@ from jobs.planner.model import model_tokens
 from quantfleet_kernels.formats import ALL_FORMATS
 from workers.model.specs import Role, parameters
 from workers.runtimes.llama_tools import logits_bytes
+from workers.stages.advance import Advance
 from workers.stages.collect import Collect, MergeShards
 from workers.stages.convert import Convert
 from workers.stages.costs import EstimateBlockCosts, EstimateVocabularyCosts
@@ -42,6 +43,8 @@ _RECORD_BYTES = 1000
 _REPLY_TOKENS = 300  # In all of a runtime's replies and their prompts.
 _SCRIPT_START_SECONDS = 10
 _PICTURE_CPU_SECONDS = 60
+_PROBED_WINDOWS = 8
+_PART_OF_A_TURN = 0.3  # A replay for one input stops there. This much of a block is run, on average.
 _AWQ_ROWS = 256 * 10  # Rows that the search for one matrix's scales encodes, over all its trials.
 
 
@@ -184,7 +187,7 @@ class Costs:
             self._read_blocks(output.blocks, work, output.weights.files)
             self._forward(output.blocks, tokens, work, shard=self._shard(output.start))
         if not isinstance(output, Collect):
-            work.store(states / 2 if output.is_last else states)
+            work.store(states / 2 if output.is_last or isinstance(output, Advance) else states)
         elif output.keeps is None:
             work.store(8 * sum(self._sizes(block)[3] for block in output.blocks))
             work.store(states / 2 * (not output.is_last))
@@ -204,8 +207,8 @@ class Costs:
         self._head(self._tokens(output.tokens) / 2, work, times=2)
         work.store(_RECORD_BYTES)
 
-    def _replay(self, replay: Replay, work: Work) -> int:
-        """Returns the number of tokens."""
+    def _replay(self, replay: Replay, work: Work, part: float = 1) -> int:
+        """Returns the number of tokens. `part` is how much of the blocks it runs."""
         tokens = sum(map(self._tokens, replay.shards))
         if replay not in work.reads:
             work.read(replay, self._state_bytes(tokens) / 2)
@@ -215,7 +218,7 @@ class Costs:
             )
             share = held / max(sum(self._sizes(block)[0] for block in blocks), 1)
             work.read((replay, "weights"), 2 * held, held * (self._draft.device == "cpu"))
-            self._forward(blocks, tokens, work, times=max(share, 0.3))
+            self._forward(blocks, tokens, work, times=part * max(share, 0.3))
         return tokens
 
     def _search_seconds(self, weights: float, type_name: str, device: rates.Device) -> float:
@@ -235,12 +238,20 @@ class Costs:
             work.cpu_seconds += searching * (output.device == "cpu")
             work.device_seconds += searching * (output.device != "cpu")
             return
-        tokens = self._replay(output.replay, work)
+        tokens = self._replay(output.replay, work, _PART_OF_A_TURN if output.reference else 1)
         flops: float = weights * columns
+        if output.reference:
+            self._replay(output.reference, work, _PART_OF_A_TURN)
+            flops += 4 * weights * columns
+        if output.row_run and (probes := (output.replay, "gradients")) not in work.reads:
+            work.read(probes, 0)
+            probed = min(tokens, _PROBED_WINDOWS * self._draft.recipe.window_tokens)
+            self._forward(range(output.replay.block, output.replay.block + 1), probed, work, times=2)
         if (hessians := (output.replay, batch.inputs[0], output.values.consumes)) not in work.reads:
             work.read(hessians, 0)
             share = 1 if batch.first_expert is None else self._model.active_experts / self._model.experts
-            flops += len(batch.tensors) * (tokens * share * columns**2 + 2 * columns**3)
+            times = 3 if output.reference else 1  # The drift's products are a whole square.
+            flops += times * len(batch.tensors) * (tokens * share * columns**2 + 2 * columns**3)
         work.device_seconds += searching + weights / device.swept_weights + flops / device.flops
 
     @_add.register

@@ -148,3 +148,12 @@ def encoding(specs: list[TensorSpec], device: str, replayed: list[TensorSpec] | 
         # All the Hessians beside the blocks' weights; then the largest beside two of its factors.
         working += sum(hessians) + max(held, 2 * max(hessians, default=0))
     return replace(_computing(working, staged + (0 if device == "cpu" else 32 * _PIECE), device), disk=packs)
+
+
+def encoding_in_order(specs: list[TensorSpec], device: str, replayed: list[TensorSpec]) -> Needs:
+    """It holds the block twice, and beside the Hessian, the drift's products and a factor for them."""
+    twice = encoding(specs, device, 2 * replayed, 1)
+    more = 3 * 4 * max(spec.shape[-1] for spec in specs) ** 2 + 4 * 4 * max(parameters([s]) for s in specs)
+    if device == "cpu":
+        return replace(twice, memory=twice.memory + more)
+    return replace(twice, gpu_memory=twice.gpu_memory + more)

@@ -1,11 +1,15 @@
 """The quantize stage of a graph: an output for each batch of tensors, and for AWQ's scales."""
 
+import math
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from functools import cache
 
 from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
+from jobs.graphs.draft import weight_of
+from jobs.graphs.in_order import InOrder
 from jobs.graphs.units import QuantizeTasks
 from jobs.planner.corpus import Corpus
 from jobs.planner.request import DataFile
@@ -21,8 +25,10 @@ from workers.statistics.folding import Folding
 from workers.statistics.importance import Given, Importance, Measured
 from workers.tensors import Batch
 from workers.values import Values
+from workers.weights import Encoded, Weight, Weights, WeightTable
 
 _EXPERTS_SAMPLED = 4  # By AWQ, for each kind of matrix.
+_TYPICAL_TYPES = ("Q4_K", "Q4_0")  # Gentle scales are searched with the first that fits, whatever the mix.
 # AWQ's scales stay within these factors of one. A tensor scale must leave room for the largest.
 _LIMIT, _LIMIT_UNDER_A_TENSOR_SCALE = 16.0, 4.0
 
@@ -30,7 +36,8 @@ _LIMIT, _LIMIT_UNDER_A_TENSOR_SCALE = 16.0, 4.0
 class VariantEncoding:
     """Adds the outputs that make one variant's tensors. Asked for one tensor, it adds that tensor's batch."""
 
-    def __init__(self, tasks: QuantizeTasks, variant: PlannedVariant) -> None:
+    def __init__(self, tasks: QuantizeTasks, variant: PlannedVariant, *, in_parallel: bool = False) -> None:
+        """`in_parallel` solves a variant of the best effort as the standard one would."""
         self._tasks, self.variant = tasks, variant
         self._draft, self._model = tasks.draft, tasks.draft.model
         is_scaled = bool(variant.folds) and any(
@@ -41,9 +48,13 @@ class VariantEncoding:
         self._consumes: dict[str, Folding] = {}
         self._produces: dict[str, tuple[Folding, float]] = {}  # With the offset of a weight or bias.
         # Variants that differ only in their types share most of their outputs.
-        self._added = tasks.added[
-            variant.tensor_map, variant.statistics, bool(variant.folds) and variant.name
-        ]
+        folded = (
+            (self._limit, *variant.folds) if variant.folds_gently else bool(variant.folds) and variant.name
+        )
+        self._in_order = None
+        if variant.method.in_order and isinstance(variant.statistics, Corpus) and not in_parallel:
+            self._in_order = InOrder(tasks, variant.statistics, variant.name, self.weights)
+        self._added = tasks.added[variant.tensor_map, variant.statistics, folded, self._in_order]
         self._input_scale = cache(self._add_input_scale)
         for fold in variant.folds:
             if tasks.places[f"{fold.producer}.weight"][1] == 0:
@@ -54,17 +65,25 @@ class VariantEncoding:
 
     def _importance(self, tensor: PlannedTensor) -> Importance | None:
         data, spec = self.variant.statistics, tensor.spec
-        if data is None or not tensor.uses_importance:
+        if data is None:
             return None
         if isinstance(data, DataFile):
             order = column_order(gguf_slots(self._model)[spec.name].transform)
             return Given(imatrix=data.content, entry=tensor.imatrix_entry, order=order)
         return Measured(sums=self._tasks.statistics[data].sums_of(spec.block))
 
+    def _type_to_fold_for(self, tensor: PlannedTensor) -> str | None:
+        if not self.variant.folds_gently:
+            return tensor.type if tensor.uses_importance else None
+        fitting = (
+            kind for kind in _TYPICAL_TYPES if tensor.spec.shape[-1] % ALL_FORMATS[kind].block_size == 0
+        )
+        return next(fitting, None) if tensor.spec.role == Role.MATRIX else None
+
     def _add_fold(self, fold: Fold) -> None:
         kinds: dict[str, list[PlannedTensor]] = defaultdict(list)
         for tensor in (self.variant.tensor(f"{module}.weight") for module in fold.consumers):
-            kinds[kind_of(tensor.spec)] += [tensor] if tensor.uses_importance else []
+            kinds[kind_of(tensor.spec)] += [tensor] if self._type_to_fold_for(tensor) else []
         samples = [
             (alike[:: -(-len(alike) // _EXPERTS_SAMPLED)], len(alike)) for alike in kinds.values() if alike
         ]
@@ -73,7 +92,7 @@ class VariantEncoding:
                 values=self._source_values(tensor.spec),
                 index=self._tasks.places[tensor.spec.name][1],
                 importance=self._importance(tensor),
-                format=tensor.type,
+                format=self._type_to_fold_for(tensor),
                 stands_for=count / len(sample),
             )
             for sample, count in samples
@@ -89,6 +108,7 @@ class VariantEncoding:
             head_size=fold.head_size,
             repeats=fold.repeats,
             limit=self._limit,
+            gently=self.variant.folds_gently,
         )
         required = needs.decoding(*(tensor.spec for sample, _ in samples for tensor in sample))
         scales = self._draft.graph.add(
@@ -122,24 +142,39 @@ class VariantEncoding:
     def tensor_scale(self, tensor: PlannedTensor) -> float:
         return self._tensor_scale(tensor.spec, tensor.type) if tensor.choice.is_scaled else 1.0
 
+    def _row_run(self, tensor: PlannedTensor) -> int | None:
+        """Experts see too few tokens for feedback across rows, and the head's rows have no runs."""
+        spec = tensor.spec
+        if not (
+            tensor.solver and tensor.solver.across_rows and spec.block is not None and spec.expert is None
+        ):
+            return None
+        return math.gcd(math.prod(tensor.slot.shape[:-1]), self._model.head_size)
+
     def _add(self, tensor: PlannedTensor, values: Values) -> Ref:
         spec, corpus, batched = tensor.spec, self.variant.statistics, self._tasks.places[tensor.spec.name][0]
         has_device = tensor.solver and (spec.block is not None or spec.role in (Role.EMBEDDING, Role.HEAD))
-        replay = None
+        replay = turn = None
         if tensor.solver and tensor.solver.uses_hessians and isinstance(corpus, Corpus):
-            replay = self._tasks.replay(corpus, batched)
+            turn = self._in_order.turn(spec) if self._in_order else None
+            replay = turn.replay if turn else self._tasks.replay(corpus, batched)
+        scales_type = self.variant.container.scales_type(self._model) if tensor.solver else None
         scaled = batched.specs if tensor.choice.is_scaled else ()
         output = Encode(
             values=values,
             shape=tensor.slot.shape,
             format=tensor.type,
-            scales_type=self.variant.container.scales_type(self._model) if tensor.solver else None,
-            importance=self._importance(tensor),
+            scales_type=scales_type,
+            importance=self._importance(tensor) if tensor.uses_importance else None,
             replay=replay,
+            reference=turn and turn.reference,
+            joins_stream=bool(turn and turn.writer == spec.name and not tensor.slot.others),
+            keeps_rows=bool(self._in_order and scales_type),
+            row_run=self._row_run(tensor),
             tensor_scales=tuple(self._tensor_scale(each, tensor.type) for each in scaled),
             device=self._draft.device if has_device else "cpu",
         )
-        return self._draft.graph.add(output, self._tasks.task(batched))
+        return self._draft.graph.add(output, turn.task if turn else self._tasks.task(batched))
 
     def _once(self, tensor: PlannedTensor, may_copy: bool) -> Ref | Batch:
         rows = self._first_in_batch(tensor.spec), tensor.slot.transform
@@ -154,6 +189,24 @@ class VariantEncoding:
         ref = self._once(tensor, may_copy=False)
         assert isinstance(ref, Ref)
         return ref
+
+    def _encoded(self, slot: Slot) -> Weight:
+        tensor, index = self.variant.tensor_in(slot), self._tasks.places[slot.spec.name][1]
+        place = Encoded(
+            result=self.add(tensor), index=index, scale=self.tensor_scale(tensor), values=self.values(slot)
+        )
+        others = tuple(map(self._encoded, slot.others))
+        return weight_of(slot.spec, place=place, shape=slot.shape, transform=slot.transform, others=others)
+
+    def weights(self, specs: Sequence[TensorSpec], encoded: Collection[str]) -> Weights:
+        """The source's, but for those of `encoded` that are quantized. No file need be written."""
+        slots = (self.variant.tensor_map.slots[name] for name in encoded)
+        own = {
+            s.spec.name: self._encoded(s)
+            for s in sorted(slots, key=lambda s: s.spec.name)
+            if self.variant.tensor_in(s).solver
+        }
+        return Weights(table=WeightTable(tensors=self._draft.source_weights(specs).tensors | own))
 
     def stored_or_encoded(self, tensor: PlannedTensor) -> Ref | Batch:
         """The source's own batch, where that needs no change."""

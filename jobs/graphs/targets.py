@@ -1,13 +1,13 @@
 """From a target size to the mix that measures best within it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cluster.graph import Task
 from cluster.outputs import Ref
 from jobs.graphs import needs
-from jobs.graphs.draft import Draft, WeightsOf, weight_of
+from jobs.graphs.draft import Draft, WeightsOf
 from jobs.graphs.passes import Statistics, add_evaluations, add_statistics
 from jobs.graphs.quantize import VariantEncoding
 from jobs.graphs.ranges import locality, tensors_of_range
@@ -19,33 +19,27 @@ from jobs.planner.target import with_measured_types
 from jobs.planner.variants import PlannedVariant, Target
 from jobs.policy.rules import Choice
 from quantfleet_kernels.formats import FORMATS
-from workers.containers.base import Slot
-from workers.data.windows import held_out_windows
+from workers.data.windows import evenly, held_out_windows
 from workers.model.specs import Role, TensorSpec
 from workers.stages.allocate import Allocate, Allocations
 from workers.stages.costs import Candidates, EstimateBlockCosts, EstimateVocabularyCosts
 from workers.stages.evaluate import Quality
 from workers.stages.gradients import SENSITIVITY_STAGE as STAGE
 from workers.stages.gradients import PassBack, SampleLabels
-from workers.weights import Encoded, Weight, Weights, WeightTable
+from workers.weights import Weights
 
 _GRADIENT_WINDOWS = 8
 _KEPT_ASIDE_WINDOWS = 8
 
 
-def _evenly(numbers: Sequence[int], count: int) -> list[int]:
-    count = min(count, len(numbers))
-    return [numbers[index * len(numbers) // count] for index in range(count)]
-
-
 def _for_gradients(count: int) -> list[int]:
-    return _evenly(
+    return evenly(
         [number for number in range(count) if number not in held_out_windows(count)], _GRADIENT_WINDOWS
     )
 
 
 def _kept_aside(count: int) -> list[int]:
-    return _evenly(held_out_windows(count) or [0], _KEPT_ASIDE_WINDOWS)
+    return evenly(held_out_windows(count) or [0], _KEPT_ASIDE_WINDOWS)
 
 
 @dataclass(frozen=True)
@@ -116,17 +110,11 @@ def _add_costs(draft: Draft, back: _Backward, candidates: list[tuple[TensorSpec,
 
 
 def _encoded_weights(tasks: QuantizeTasks, variant: PlannedVariant) -> WeightsOf:
-    encoding = VariantEncoding(tasks, variant)
-
-    def weight(slot: Slot) -> Weight:
-        tensor, index = variant.tensor_in(slot), tasks.places[slot.spec.name][1]
-        place = Encoded(result=encoding.add(tensor), index=index, scale=encoding.tensor_scale(tensor))
-        others = tuple(map(weight, slot.others))
-        return weight_of(slot.spec, place=place, shape=slot.shape, transform=slot.transform, others=others)
+    encoding = VariantEncoding(tasks, variant, in_parallel=True)
 
     def weights(blocks: range | None) -> Weights:
-        specs, slots = tensors_of_range(tasks.draft.model, blocks), variant.tensor_map.slots
-        return Weights(table=WeightTable(tensors={spec.name: weight(slots[spec.name]) for spec in specs}))
+        specs = tensors_of_range(tasks.draft.model, blocks)
+        return encoding.weights(specs, [spec.name for spec in specs])
 
     return weights
 
@@ -135,7 +123,7 @@ def _add_allocations(
     tasks: QuantizeTasks, estimate: PlannedVariant, target: Target, calibration: Tokens
 ) -> list[PlannedVariant]:
     """The few mixes whose estimated KL is least. Empty until their task has run."""
-    draft, encoding = tasks.draft, VariantEncoding(tasks, estimate)
+    draft, encoding = tasks.draft, VariantEncoding(tasks, estimate, in_parallel=True)
     planner = VariantPlanner(draft.inputs, draft.model, estimate.settings, estimate.tensor_map, None)
     candidates = []
     for name, types in target.options.items():

@@ -1,7 +1,7 @@
 """Plans the text for calibration and evaluation, and refuses too little of it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -11,10 +11,12 @@ from jobs.planner.request import DataFile, Inputs
 from jobs.recipes.recipe import Recipe
 from workers.data.prompts import CALIBRATION_PROMPTS, EVALUATION_PROMPTS, Prompt
 from workers.model.model import Model
+from workers.model.specs import Role
 from workers.stages.tokenize import CHARACTERS_PER_TOKEN, join_texts
 from workers.tokenizer import SourceTokenizer
 
 Purpose = Literal["calibration", "evaluation"]
+_TOKENS_FOR_A_COLUMN, _MOST_GROWN_TOKENS = 8, 2**18
 _PASSAGE = 200  # Characters in a row that two unrelated texts would not share.
 
 
@@ -76,6 +78,16 @@ def asked_for(recipe: Recipe, purpose: Purpose) -> tuple[int, int]:
     if purpose == "calibration":
         return recipe.window_tokens, recipe.calibration_tokens
     return recipe.eval_window_tokens or recipe.window_tokens, recipe.eval_tokens
+
+
+def with_grown_calibration(inputs: Inputs, model: Model) -> Inputs:
+    """A Hessian needs several tokens for each column, and an expert sees only its share of them."""
+    request, sparsity = inputs.request, model.experts // model.active_experts
+    matrices = (spec for spec in model.tensors if spec.role == Role.MATRIX and spec.is_reached)
+    widest = max((spec.shape[-1] * (1 if spec.expert is None else sparsity) for spec in matrices), default=0)
+    tokens = max(request.recipe.calibration_tokens, min(_TOKENS_FOR_A_COLUMN * widest, _MOST_GROWN_TOKENS))
+    recipe = request.recipe.model_copy(update={"calibration_tokens": tokens})
+    return replace(inputs, request=request.model_copy(update={"recipe": recipe}))
 
 
 def corpus_size(inputs: Inputs, purpose: Purpose, context_length: int) -> tuple[int, int]:

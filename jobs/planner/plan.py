@@ -10,7 +10,7 @@ from cluster.errors import InputError
 from cluster.memory import release_free_memory, without_collecting
 from jobs.planner.candidate import check_candidate
 from jobs.planner.conversion import Conversion, converted_model, plan_conversion
-from jobs.planner.corpus import Corpus, plan_corpus
+from jobs.planner.corpus import Corpus, plan_corpus, with_grown_calibration
 from jobs.planner.llama_cpp import LlamaCpp, with_llama_cpp
 from jobs.planner.model import entries_by_name, read_model
 from jobs.planner.projector import plan_projector, tower_is_dropped, tower_names
@@ -21,7 +21,7 @@ from jobs.planner.target import plan_target
 from jobs.planner.variants import PlannedVariant
 from jobs.planner.warnings import REQUANTIZED, plan_warnings
 from jobs.policy.gguf import GgufPolicy
-from jobs.policy.methods import IMATRIX, RTN
+from jobs.policy.methods import EFFORTS, IMATRIX, RTN
 from jobs.policy.mixes import MIXES
 from jobs.policy.rules import search_all
 from jobs.policy.safetensors import SafetensorsPolicy
@@ -39,7 +39,7 @@ from workers.sources.source import RemoteFile
 from workers.stages.convert import Converted
 from workers.tensors import FLOAT_TYPES
 
-Calibrate = Callable[[tuple[str, ...], tuple[float, ...]], Corpus]
+Calibrate = Callable[[tuple[str, ...], tuple[float, ...], bool], Corpus]  # Files, weights, whether it grows.
 _CONVERTED_WITHOUT = "only the language model goes through llama.cpp's script"
 
 
@@ -83,17 +83,15 @@ class Plan:
         return bool(self.projector_of(variant) or variant.settings.given_projector)
 
 
-def _settled(
-    recipe: Recipe, model: Model, variant: Variant, llama_cpp: LlamaCpp | None
-) -> tuple[Variant, list[str]]:
+def _settled(recipe: Recipe, model: Model, variant: Variant, llama_cpp: LlamaCpp | None) -> Variant:
     """A default method gives way to what the model allows. One that was asked for does not."""
     settled = recipe.settled(variant)
-    is_default = not (variant.method or recipe.method)
+    is_default = not recipe.method_asked_for(variant)
     if isinstance(model.runnable, Unstreamable) and settled.uses_data and not settled.imatrix:
         raise InputError(f"{model.runnable} Without data, --method rtn can still make a weight-only variant.")
     has_data = settled.calibration or settled.imatrix
     if is_default and not (model.can_run or has_data) and variant.type in SCHEMES:
-        return settled.model_copy(update={"method": RTN.name}), []
+        return settled.model_copy(update={"method": RTN.name})
     if llama_cpp and not settled.imatrix and variant.type not in SCHEMES and settled.solver.uses_importance:
         if variant.type == MEASURED or not (is_default or settled.solver == IMATRIX):
             way_out = "Choose a fixed mix" if variant.type == MEASURED else "Pass --method imatrix"
@@ -101,13 +99,13 @@ def _settled(
                 f"{settled.label} needs more of the model than llama-imatrix gives. "
                 f"{model.runnable} {way_out}."
             )
-        return settled.model_copy(update={"method": IMATRIX.name}), []
-    if not (model.can_run and settled.solver.folds) or model.folds:
-        return settled, []
-    plain, lack = settled.solver.folding(False).name, f"{model.source.id} has no place to fold AWQ's scales"
-    if not is_default:
-        raise InputError(f"{lack}, so {settled.label} cannot use {settled.method}. Pass --method {plain}.")
-    return settled.model_copy(update={"method": plain}), [f"{lack}, so {settled.label} uses {plain}."]
+        return settled.model_copy(update={"method": IMATRIX.name})
+    if model.can_run and (plain := settled.solver.folding(False)) != settled.solver and not model.folds:
+        raise InputError(
+            f"{model.source.id} has no place to fold AWQ's scales, so {settled.label} cannot use "
+            f"{settled.method}. Pass --method {plain.name}."
+        )
+    return settled
 
 
 def _check_mostly_quantized(planned: PlannedVariant) -> None:
@@ -171,7 +169,8 @@ def _statistics(
         raise InputError(
             f"No forward pass reaches {unreached.slot.name}, so {variant.label} cannot scale its inputs."
         )
-    return calibrate(variant.calibration, variant.calibration_weights)
+    grows = inputs.request.recipe.grow_calibration and planned.method in EFFORTS
+    return calibrate(variant.calibration, variant.calibration_weights, grows)
 
 
 def _attachments(inputs: Inputs, planned: PlannedVariant) -> dict[str, RemoteFile]:
@@ -200,14 +199,13 @@ def _plan_variants(
     recipe, variants = inputs.request.recipe, []
     map_tensors = cache(lambda container, text_only: container.map_tensors(model, text_only=text_only))
     searched: set[object] = set()  # Variants mostly share their rules.
-    for variant, warnings in (_settled(recipe, model, variant, llama_cpp) for variant in recipe.variants):
+    for variant in (_settled(recipe, model, variant, llama_cpp) for variant in recipe.variants):
         tensor_map = map_tensors(variant.container, bool(variant.text_only))
         patterns = [rule.pattern for rule in variant.rules]
         if patterns and (search := (variant.container, bool(variant.text_only), *patterns)) not in searched:
             _check_rules_are_bounded(model, patterns, tensor_map)
             searched.add(search)
         planned = _typed(VariantPlanner.of(inputs, model, variant, tensor_map))
-        planned.warnings.extend(warnings)
         _check_gates(recipe, model, planned, calibrate is not None)
         attachments = _attachments(inputs, planned)
         statistics = _statistics(inputs, model, planned, calibrate)
@@ -219,7 +217,13 @@ def _plan_model(inputs: Inputs, model: Model) -> Plan:
     request, recipe = inputs.request, inputs.request.recipe
     model, llama_cpp = with_llama_cpp(model)
     corpus = partial(llama_cpp.plan_corpus, inputs) if llama_cpp else partial(plan_corpus, inputs, model)
-    calibrate = cache(partial(corpus, "calibration")) if model.can_run or llama_cpp else None
+
+    def calibration(paths: tuple[str, ...], weights: tuple[float, ...], grows: bool) -> Corpus:
+        if grows:
+            return plan_corpus(with_grown_calibration(inputs, model), model, "calibration", paths, weights)
+        return corpus("calibration", paths, weights)
+
+    calibrate = cache(calibration) if model.can_run or llama_cpp else None
     variants = _plan_variants(inputs, model, llama_cpp, calibrate) if request.kind == "quantize" else []
     calibrations = list(dict.fromkeys(v.statistics for v in variants if isinstance(v.statistics, Corpus)))
     evaluations = []
@@ -228,9 +232,8 @@ def _plan_model(inputs: Inputs, model: Model) -> Plan:
     if request.kind == "imatrix":
         calibrations = [corpus("calibration", recipe.calibration, recipe.calibration_weights)]
     elif recipe.eval_tokens and (calibrate or request.kind == "eval"):
-        evaluations = [corpus("evaluation", [path]) for path in recipe.eval_texts] or [
-            corpus("evaluation", [])
-        ]
+        texts = [[path] for path in recipe.eval_texts] or [[]]
+        evaluations = [corpus("evaluation", paths) for paths in texts]
     if request.kind == "eval":
         check_candidate(request, model)
     runs_it = llama_cpp if calibrations or evaluations else None

@@ -8,7 +8,7 @@ from functools import cached_property
 from cluster.errors import InputError
 from jobs.planner.request import Inputs
 from jobs.planner.variants import PlannedTensor, PlannedVariant
-from jobs.policy.methods import IMATRIX, RTN
+from jobs.policy.methods import EFFORTS, IMATRIX, RTN
 from jobs.policy.rules import Choice
 from jobs.recipes.recipe import Variant
 from quantfleet_kernels.formats import ALL_FORMATS
@@ -89,8 +89,11 @@ class VariantPlanner:
         tensors = {name: self.tensor(stack[0], choices[name]) for name, stack in stacks.items()}
         naming = Naming(request.name, self.variant.label, request.recipe.split_size, file_type)
         layout = container.lay_out(self.tensor_map, choices, naming)
+        method = self.variant.solver
+        # At eight bits an effort has nothing to add, and the file keeps the source's own norms.
+        is_idle = method in EFFORTS and not any(each.solver in EFFORTS for each in tensors.values())
         weighed = (
-            name for name, each in tensors.items() if each.uses_importance and self.variant.solver.folds
+            name for name, each in tensors.items() if each.uses_importance and method.folds and not is_idle
         )
         measured = {slot.spec.module for name in weighed for slot in stacks[name]}
         kept = {slot.spec.module for name in stacks if choices[name].is_as_published for slot in stacks[name]}

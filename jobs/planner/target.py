@@ -10,6 +10,7 @@ from cluster.sizes import format_size
 from jobs.planner.solvers import VariantPlanner
 from jobs.planner.variants import PlannedVariant, Target
 from jobs.policy.gguf import GgufPolicy
+from jobs.policy.methods import EFFORTS, GPTQ, IMATRIX
 from jobs.policy.mixes import MIXES
 from jobs.policy.rules import Choice
 from workers.containers.gguf.container import padded_size
@@ -59,9 +60,9 @@ def with_measured_types(
 def plan_target(planner: VariantPlanner) -> PlannedVariant:
     """Until the costs are measured, the largest fixed mix that fits stands in."""
     model, variant, tensor_map = planner.model, planner.variant, planner.tensor_map
-    if variant.imatrix or variant.pure or variant.solver.folds or not variant.solver.uses_importance:
+    if variant.imatrix or variant.pure or variant.solver not in (*EFFORTS, GPTQ, IMATRIX):
         raise InputError(
-            f"{variant.label} measures each tensor on calibration text, by the method gptq or imatrix. "
+            f"{variant.label} measures each tensor on calibration text, at an effort or by gptq or imatrix. "
             "Remove --imatrix, --pure, or the other method."
         )
     rules = variant.rules

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jobs.planner.corpus import Corpus
 from jobs.planner.request import DataFile
-from jobs.policy.methods import RTN, Method
+from jobs.policy.methods import EFFORTS, RTN, Method
 from jobs.policy.rules import Choice
 from jobs.recipes.checks import Gates
 from jobs.recipes.recipe import Variant
@@ -97,8 +97,15 @@ class PlannedVariant:
     def method(self) -> Method:
         """The most that any of its tensors gets."""
         solvers = (tensor.solver for tensor in self.tensors.values() if tensor.solver)
-        best = max(solvers, key=lambda each: (each.uses_hessians, each.uses_importance), default=RTN)
+        best = max(
+            solvers, key=lambda each: (each.in_order, each.uses_hessians, each.uses_importance), default=RTN
+        )
         return best.folding(bool(self.folds))
+
+    @property
+    def folds_gently(self) -> bool:
+        """Then the scales do not depend on the types, and variants share them and their Hessians."""
+        return self.settings.solver in EFFORTS and self.container.rounds_inputs
 
     @cached_property
     def rounds_activations(self) -> bool:

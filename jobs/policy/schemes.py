@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jobs.policy.methods import AWQ_GPTQ, RTN, Method
+from jobs.policy.methods import RTN, STANDARD, Method
 from workers.containers.base import Activations, Container
 from workers.containers.safetensors.declarations import CompressedTensors, ModelOpt
 
@@ -26,10 +26,10 @@ class Scheme:
 
 
 SCHEMES = {
-    "W4A16": Scheme(CompressedTensors(), "INT4", AWQ_GPTQ),
-    "W4A16_ASYM": Scheme(CompressedTensors(), "INT4_ASYM", AWQ_GPTQ),
-    "NVFP4A16": Scheme(CompressedTensors(), "NVFP4", AWQ_GPTQ),
-    "NVFP4A4": Scheme(CompressedTensors(), "NVFP4", AWQ_GPTQ, "nvfp4"),
+    "W4A16": Scheme(CompressedTensors(), "INT4", STANDARD),
+    "W4A16_ASYM": Scheme(CompressedTensors(), "INT4_ASYM", STANDARD),
+    "NVFP4A16": Scheme(CompressedTensors(), "NVFP4", STANDARD),
+    "NVFP4A4": Scheme(CompressedTensors(), "NVFP4", STANDARD, "nvfp4"),
     "FP8_DYNAMIC": Scheme(CompressedTensors(), "FP8", RTN, "fp8"),
-    "W4A16_NVFP4": Scheme(ModelOpt(), "NVFP4", AWQ_GPTQ),
+    "W4A16_NVFP4": Scheme(ModelOpt(), "NVFP4", STANDARD),
 }

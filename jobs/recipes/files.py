@@ -119,8 +119,10 @@ def load_recipe(path: str | os.PathLike[str] | None = None, **overrides: Any) ->
     if "imatrix" in overrides or "calibration" in overrides:
         fields["calibration_weights"] = None
     if "imatrix" in overrides:
-        fields |= {"calibration": None, "method": None}
-    method = METHODS.get(overrides.get("method", "").lower(), IMATRIX)
+        fields["calibration"] = None
+    if overrides.keys() & {"imatrix", "method", "effort"}:
+        fields |= {"method": None, "effort": None}
+    method = METHODS.get(overrides.get("method", overrides.get("effort", "")).lower(), IMATRIX)
     if "calibration" in overrides or not method.takes_an_imatrix:
         fields["imatrix"] = None
     if "model" not in fields | overrides:

@@ -37,7 +37,8 @@ def _recipes(path: str) -> list[Recipe]:
         own = {"model": entry} if isinstance(entry, str) else normalize_keys(entry, list(Recipe.model_fields))
         where = f"{path}, model {number}"
         has_own_data = "calibration" in own or "imatrix" in own
-        replaced = ("calibration", "calibration_weights", "imatrix") if has_own_data else ()
+        replaced = ["calibration", "calibration_weights", "imatrix"] if has_own_data else []
+        replaced += ("method", "effort") if "method" in own or "effort" in own else ()
         inherited = {key: value for key, value in shared.items() if key not in replaced}
         recipe = validate(Recipe, inherited | own, where)
         sets = {} if has_own_data else matrix.calibration_sets

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from cluster.documents import Document
-from jobs.policy.methods import GPTQ, IMATRIX, METHODS, Method
+from jobs.policy.methods import BEST, IMATRIX, METHODS, STANDARD, Method
 from jobs.policy.mixes import ALIASES, MIXES
 from jobs.policy.rules import TypeRule, did_you_mean, parse_rule
 from jobs.policy.schemes import DEFAULT_GROUP_SIZE, SCHEMES
@@ -80,6 +80,7 @@ Bits = Annotated[float, Field(gt=0, le=32)]
 class Settings(Table):
     """What a recipe sets for all variants, and a variant may set for itself."""
 
+    effort: Annotated[Literal["standard", "best"], BeforeValidator(lower)] | None = None
     method: MethodName | None = None
     calibration: Files = ()
     calibration_weights: Annotated[tuple[Weight, ...], Listed] = ()
@@ -99,12 +100,19 @@ class Settings(Table):
             return fields | {"calibration": list(weighted), "calibration_weights": list(weighted.values())}
         return fields
 
+    @property
+    def asked_method(self) -> str | None:
+        """None leaves the choice to the type and the model, as the standard effort does."""
+        return self.method or (BEST.name if self.effort == BEST.name else None)
+
     @model_validator(mode="after")
     def _data_suits_method(self) -> Self:
+        if self.effort and self.method not in (None, self.effort):
+            raise ValueError(f"the effort {self.effort} chooses the method. Remove it or {self.method}")
         if self.imatrix and self.calibration:
             raise ValueError("give calibration files or an imatrix, not both")
-        if self.imatrix and self.method and not METHODS[self.method].takes_an_imatrix:
-            raise ValueError(f"an imatrix file cannot serve the method {self.method}. Remove one of them")
+        if self.imatrix and (method := self.asked_method) and not METHODS[method].takes_an_imatrix:
+            raise ValueError(f"an imatrix file cannot serve the method {method}. Remove one of them")
         if len(self.calibration_weights) not in (0, len(self.calibration)):
             raise ValueError("give one calibration weight for each calibration file, or none")
         return self
@@ -143,8 +151,8 @@ class Variant(Settings):
     @property
     def solver(self) -> Method:
         """Its method, or else its type's default."""
-        default = SCHEMES[self.type].method if self.type in SCHEMES else GPTQ
-        return METHODS[self.method] if self.method else default
+        default = SCHEMES[self.type].method if self.type in SCHEMES else STANDARD
+        return METHODS[self.asked_method] if self.asked_method else default
 
     @property
     def rules(self) -> list[TypeRule]:
@@ -183,6 +191,7 @@ class Recipe(Settings, Document):
         default=(Variant(type="Q4_K_M"),), max_length=MAX_VARIANTS
     )
     calibration_tokens: int = Field(default=16384, ge=MIN_WINDOW, le=MAX_TOKENS)
+    grow_calibration: bool = False  # True unless calibration_tokens is given.
     text_column: Line | None = None
     eval_text: Annotated[FileOrFiles | None, BeforeValidator(_one_or_several)] = None
     eval_tokens: int = Field(default=DEFAULT_EVAL_TOKENS, ge=0, le=MAX_TOKENS)  # For each text.
@@ -210,6 +219,7 @@ class Recipe(Settings, Document):
 
         if targets := [{key: size} for key in TARGET_KEYS for size in listed(fields.pop(key, []))]:
             fields["variants"] = listed(fields.get("variants", [])) + targets
+        fields.setdefault("grow_calibration", "calibration_tokens" not in fields)
         window = str(fields.get("eval_window_tokens"))  # YAML's numbers are still text here.
         if window.isdecimal() and len(window) < 7 and int(window) > DEFAULT_EVAL_TOKENS:
             fields.setdefault("eval_tokens", window)
@@ -233,28 +243,33 @@ class Recipe(Settings, Document):
                 "Raise it, or lower eval_window_tokens"
             )
         for variant in self.variants:
-            if variant.method and variant.solver.uses_hessians and self.imatrix and not variant.calibration:
+            method = variant.asked_method
+            if method and variant.solver.uses_hessians and self.imatrix and not variant.calibration:
                 raise ValueError(
-                    f"{variant.label} uses gptq, which needs calibration text and not an imatrix"
+                    f"{variant.label} uses {method}, which needs calibration text and not an imatrix"
                 )
         labels = [variant.label.lower() for variant in self.variants]
         if repeated := [each.label for each in self.variants if labels.count(each.label.lower()) > 1]:
             raise ValueError(f"two variants are called {repeated[0]}. Remove one, or give it a `name`")
         return self
 
+    def method_asked_for(self, variant: Variant) -> str | None:
+        return (variant if variant.method or variant.effort else self).asked_method
+
     def settled(self, variant: Variant) -> Variant:
         """The variant with the recipe's settings filled in. Its own rules come first."""
         data = variant if variant.calibration or variant.imatrix else self
-        shared = self.method
-        if data.imatrix and not (shared and METHODS[shared].takes_an_imatrix):
-            shared = IMATRIX.name
-        method = variant.method or shared or variant.solver.name
+        asked = self.method_asked_for(variant)
+        if data.imatrix and not (asked and METHODS[asked].takes_an_imatrix):
+            asked = IMATRIX.name
+        method = variant.method or asked or variant.solver.name
         uses_data = variant.model_copy(update={"method": method}).uses_data
         inherited = ("pure", "group_size", "text_only", "mmproj")
         return variant.model_copy(
             update={
                 **{key: getattr(self, key) for key in inherited if getattr(variant, key) is None},
                 "name": variant.label,
+                "effort": None,
                 "method": method,
                 "calibration": data.calibration if uses_data else (),
                 "calibration_weights": data.calibration_weights if uses_data else (),

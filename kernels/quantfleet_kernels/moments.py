@@ -1,4 +1,4 @@
-"""What calibration learns about one input of a model: its Hessian, and a sketch of held-out tokens."""
+"""What calibration learns about a matrix: its inputs' Hessian, and how its outputs' gradients go together."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ _STRIP = 256  # Rows of the Hessian in one product.
 _SKETCH_ROWS = 256
 _LARGEST_NORM = 32.0  # Times a window's median norm. A larger token would drown the others in float32.
 _ORDINARY_NORM = 2.0
+_LARGEST_GRADIENT = 4.0  # Times the median, likewise.
+_LEAST_LIKENESS = 0.5  # A correlation.
 _FIRST_TOKEN_SHARE = 1 / 2  # Of its window's weight: later tokens attend to it, and inherit its error.
 
 
@@ -19,17 +21,23 @@ class InputMoments:
     energy: float32 [columns], what its diagonal would be if no token were huge or counted extra.
     sketch: float32 [rows, columns], held-out tokens summed with random signs. Its Gram matrix estimates
     their Hessian without bias, at a cost that does not grow with their number.
+    drift_products: float32 [drift, columns], the sum of each token's drift from the source times its inputs.
+    drift_sketch: float32 [rows, drift], the held-out tokens' drift under the same signs.
     """
 
-    def __init__(self, columns: int, device: torch.device) -> None:
+    def __init__(self, columns: int, device: torch.device, drift: int = 0) -> None:
         self.hessian = torch.zeros(columns, columns, dtype=torch.float32, device=device)
         self.energy = torch.zeros(columns, dtype=torch.float32, device=device)
-        self.sketch = torch.zeros(_SKETCH_ROWS, columns, dtype=torch.float32, device=device)
+        self._sketches = torch.zeros(_SKETCH_ROWS, columns + drift, dtype=torch.float32, device=device)
+        self.sketch, self.drift_sketch = self._sketches.split([columns, drift], dim=1)
+        self.drift_products = torch.zeros(drift, columns, dtype=torch.float32, device=device)
         self.tokens = self.held_out_tokens = 0
         self._signs = torch.Generator().manual_seed(0)  # On the CPU, so that devices agree.
 
     @torch.no_grad()
-    def add(self, inputs: Tensor, *, held_out: bool, is_whole: bool = True) -> None:
+    def add(
+        self, inputs: Tensor, drift: Tensor | None = None, *, held_out: bool, is_whole: bool = True
+    ) -> None:
         """Take in one window, [tokens, columns] of any float dtype. An expert sees only part of one."""
         columns = len(self.hessian)
         if inputs.ndim != 2 or inputs.shape[1] != columns:
@@ -42,8 +50,9 @@ class InputMoments:
         if is_whole:
             multipliers[0] *= max(1.0, len(inputs) * _FIRST_TOKEN_SHARE) ** 0.5
         tokens = inputs * multipliers[:, None]
+        drift = (inputs[:, :0] if drift is None else drift) * multipliers[:, None]
         if held_out:
-            self._add_to_sketch(tokens)
+            self._add_to_sketch(torch.cat([tokens, drift], dim=1))
             return
         self.tokens += len(inputs)
         self.energy += _limiters(norms, _ORDINARY_NORM).square() @ inputs.square()
@@ -53,13 +62,43 @@ class InputMoments:
             for top in range(0, columns, _STRIP):
                 stop = top + _STRIP
                 self.hessian[top:stop, :stop].addmm_(tokens[:, top:stop].T, tokens[:, :stop])
+            self.drift_products.addmm_(drift.T, tokens)
 
     def _add_to_sketch(self, tokens: Tensor) -> None:
         for chunk in tokens.split(_SKETCH_ROWS):
             signs = torch.randint(2, (len(chunk), 1), generator=self._signs) * 2 - 1
             rows = (torch.arange(len(chunk)) + self.held_out_tokens) % _SKETCH_ROWS
-            self.sketch[rows.to(chunk.device)] += chunk * signs.to(chunk)
+            self._sketches[rows.to(chunk.device)] += chunk * signs.to(chunk)
             self.held_out_tokens += len(chunk)
+
+
+class GradientMoments:
+    """Sums of outer products of the gradients at a matrix's outputs, within each run of rows: a head, say.
+
+    products, held_out: float32 [runs, width, width], over the two kinds of window.
+    """
+
+    def __init__(self, rows: int, width: int, device: torch.device) -> None:
+        self.products, self.held_out = torch.zeros(2, rows // width, width, width, device=device)
+        self._likeness = torch.zeros(2, 2, device=device)  # The Gram matrix of its gradients and the block's.
+
+    @torch.no_grad()
+    def add(self, gradients: Tensor, at_block: Tensor, *, held_out: bool) -> None:
+        """Take in one window, [tokens, rows], and the gradient at the block's output that it came from."""
+        if gradients.shape == at_block.shape:
+            both = torch.stack([gradients[1:], at_block[1:]]).flatten(1)  # The first token is like no other.
+            self._likeness += both @ both.T
+        limited = (
+            gradients * _limiters(torch.linalg.vector_norm(gradients, dim=1), _LARGEST_GRADIENT)[:, None]
+        )
+        by_run = limited.unflatten(1, self.products.shape[:2]).transpose(0, 1)
+        (self.held_out if held_out else self.products).baddbmm_(by_run.mT, by_run)
+
+    @property
+    def stream_gain(self) -> float | None:
+        """What the outputs are multiplied by as they join the residual stream, if they go straight in."""
+        (own, shared), (_, of_block) = self._likeness.tolist()
+        return shared / of_block if shared**2 > _LEAST_LIKENESS**2 * own * of_block else None
 
 
 def _limiters(norms: Tensor, ratio: float) -> Tensor:

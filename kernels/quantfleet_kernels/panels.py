@@ -69,12 +69,25 @@ def decompose(strips: list[Tensor], damping: Tensor) -> list[Panel] | None:
     return panels[::-1] if is_finite else None
 
 
-def noise_gain(panels: list[Panel], tokens: Tensor) -> float:
-    """Return the squared output error on tokens [n, columns] in sweep order, if rounding were white noise."""
+def _after_feedback(panels: list[Panel], tokens: Tensor) -> Tensor:
+    """Return [columns, n]: what each column's own rounding error is multiplied by, for each of the tokens."""
     residuals = tokens.T.clone(memory_format=torch.contiguous_format)
-    total = tokens.new_zeros(())
     for panel in reversed(panels):
         own = residuals[panel.columns]
         residuals[: panel.columns.start].addmm_(panel.incoming, own, alpha=-1)
-        total += (panel.carry @ own).square().sum()
-    return float(total)
+        own.copy_(panel.carry @ own)
+    return residuals
+
+
+def noise_gain(panels: list[Panel], tokens: Tensor) -> float:
+    """Return the squared output error on tokens [n, columns] in sweep order, if rounding were white noise."""
+    return float(_after_feedback(panels, tokens).square().sum())
+
+
+def solve(panels: list[Panel], rows: Tensor) -> Tensor:
+    """Return rows [n, columns] in sweep order, times the inverse of the factorized Hessian."""
+    solved = _after_feedback(panels, rows)
+    for panel in panels:
+        own = panel.carry.T @ (solved[panel.columns] / panel.importance[:, None])
+        solved[panel.columns] = own.addmm_(panel.incoming.T, solved[: panel.columns.start], alpha=-1)
+    return solved.T

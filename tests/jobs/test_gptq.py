@@ -10,13 +10,13 @@ from tests.support.runs import cli_json, manifest_of, release_digests
 
 
 def both_methods(variant):
-    return {"type": variant, "name": "gptq"}, {"type": variant, "name": "imatrix", "method": "imatrix"}
+    return [{"type": variant, "name": method, "method": method} for method in ("gptq", "imatrix")]
 
 
 @pytest.mark.parametrize(
     "settings", [{"num_hidden_layers": 9}, {"architecture": "gpt2", "tokenizer": "gpt-2"}]
 )
-def test_it_is_the_default_covers_the_head_and_beats_imatrix(settings, quantize, tmp_path):
+def test_it_covers_the_head_and_beats_imatrix(settings, quantize, tmp_path):
     folder = make_model(tmp_path / "model", **settings)
     result = quantize(
         folder, *both_methods("Q3_K_M"), calibration_tokens=4096, shard_windows=32, eval_tokens=1024

@@ -44,7 +44,7 @@ def test_our_evaluation_is_what_compressed_tensors_computes(model, quantize):
         theirs = (source.exp() * (source - predictions(folder_of(variant)))).sum(-1).mean().item()
         assert variant.kl_mean == pytest.approx(theirs, rel=0.1), variant.name
     assert result.variants[2].kl_mean > 1.5 * result.variants[1].kl_mean
-    assert [each.method for each in manifest_of(result.release).variants] == [*["awq+gptq"] * 4, "rtn"]
+    assert [each.method for each in manifest_of(result.release).variants] == [*["standard"] * 4, "rtn"]
 
 
 def test_three_containers_hold_one_nvfp4_encoding_with_one_scale_for_a_fused_group(quantize, tmp_path):
@@ -189,7 +189,10 @@ def test_an_mtp_layer_is_counted_from_its_tensors_and_made_without_data(plan, qu
     assert config_of(folder_of(result.variants[0]))["mtp_num_hidden_layers"] == 0
     assert gguf_field(result.variants[1].files[0], "qwen35.block_count") == 2
     tensors = {tensor.name: tensor for tensor in plan(add_mtp(source), "Q4_K_M").variants[0].tensors}
-    assert (tensors["blk.1.ffn_up.weight"].method, tensors["blk.2.ffn_up.weight"].method) == ("gptq", "rtn")
+    assert (tensors["blk.1.ffn_up.weight"].method, tensors["blk.2.ffn_up.weight"].method) == (
+        "standard",
+        "rtn",
+    )
     assert "no forward pass reaches it" in tensors["blk.2.nextn.eh_proj.weight"].fallbacks[0]
 
 

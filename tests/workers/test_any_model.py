@@ -103,10 +103,9 @@ def test_an_indexer_is_quantized_only_by_a_rule_that_names_it(tiny, plan):
     assert quantized(tensor_types=["wq_b=INT4"]) == {"wq_b"}
 
 
-def test_without_a_place_to_fold_the_default_is_gptq_and_the_plan_says_so(tiny, plan):
+def test_without_a_place_to_fold_the_default_does_without_and_awq_is_refused(tiny, plan):
     planned = plan(tiny("bert"))  # Its norms feed the residual stream too.
-    assert planned.variants[0].method == "gptq"
-    assert "no place to fold AWQ's scales, so W4A16 uses gptq" in planned.warnings[0]
+    assert planned.variants[0].method == "standard"
     with pytest.raises(jobs.InputError, match="Pass --method imatrix"):
         plan(tiny("bert"), method="awq")
 
@@ -282,4 +281,4 @@ def test_a_model_as_wide_as_a_70b_is_planned_from_its_headers(plan, tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 8, "vocab_size": 128256}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
     planned = plan(hollow_model(tmp_path / "model", {"model_type": "llama", **sizes, **heads}), eval_tokens=0)
-    assert (planned.parameters, planned.variants[0].method) == (8_946_589_696, "awq+gptq")
+    assert (planned.parameters, planned.variants[0].method) == (8_946_589_696, "standard")

@@ -90,7 +90,7 @@ def test_llama_cpp_agrees_with_transformers_and_with_our_evaluation(
     if "mtp" in name:
         add_mtp(folder)
     unrounded = {"type": "F32", "gates": {"skip": ["runtime", "token_ids", "template", "stops", "panel"]}}
-    calibrated = {"type": "Q4_K_M", "method": "awq+gptq", "gates": GATES}, {"type": "NVFP4", "gates": GATES}
+    calibrated = {"type": "Q4_K_M", "gates": GATES}, {"type": "NVFP4", "gates": GATES}
     result = quantize(folder, unrounded, *calibrated, shard_windows=8, text_only=True)
     full, *quantized = manifest_of(result.release).variants
     file, logits = result.variants[0].files[0], tmp_path / "logits"
@@ -251,5 +251,5 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_for_gguf_alone(
         dry_run(load_recipe(model=folder), store=tmp_path / "store")
     assert (
         dry_run(load_recipe(model=folder, variants="W4A16"), store=tmp_path / "store").variants[0].method
-        == "awq+gptq"
+        == "standard"
     )

@@ -136,6 +136,7 @@ class Container(Value):
     runtime: ClassVar[str]
     decoder: ClassVar[str]  # For a manifest: what reads the files back.
     recipe_keys: ClassVar[tuple[str, ...]]  # Those that only this container uses.
+    rounds_inputs: ClassVar[bool] = False  # Its runtime rounds every quantized matrix's inputs to eight bits.
 
     @abstractmethod
     def map_tensors(self, model: Model, *, text_only: bool) -> TensorMap:

@@ -51,3 +51,8 @@ def held_out_windows(count: int) -> range:
     """The calibration windows that no Hessian is made from."""
     period = min(_HELD_OUT_EVERY, max(count, 2))
     return range(period - 1, count, period)
+
+
+def evenly(numbers: Sequence[int], count: int) -> list[int]:
+    count = min(count, len(numbers))
+    return [numbers[index * len(numbers) // count] for index in range(count)]

@@ -121,6 +121,14 @@ class Description:
                 specs[own] = TensorSpec(own, role, skeleton.shapes[name], module_of(own), reader, *place)
         return specs
 
+    @cached_property
+    def by_block(self) -> dict[int | None, list[TensorSpec]]:
+        """In the order of their use, which a checkpoint does not keep."""
+        blocks = defaultdict(list)
+        for spec in self.specs.values():
+            blocks[spec.block].append(spec)
+        return blocks
+
 
 @lru_cache(maxsize=8)
 def _described(settings: str, rope_divisors: tuple[float, ...]) -> Description:

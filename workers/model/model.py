@@ -114,6 +114,13 @@ class Model:
         return heads // keys if isinstance(heads, int) and isinstance(keys, int) and keys else 1
 
     @cached_property
+    def head_size(self) -> int:
+        """Where the config is silent, a usual size will do: it only says which rows are solved together."""
+        config = self.description.config.per_layer_config[0]
+        size = getattr(config, "head_dim", None)
+        return size if isinstance(size, int) and size > 0 else 64
+
+    @cached_property
     def dtype(self) -> str:
         """The float type that most of its weights have."""
         sizes = Counter({"BF16": 0})

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -63,13 +63,12 @@ class BlockRunner(Streamer):
             for number, tokens in enumerate(ids)
         ]
 
-    def holding(self, blocks: Iterable[int]) -> AbstractContextManager[Any]:
-        """Hold several of the source's blocks at once."""
-        return self.skeleton.holding(self._read(name for block in blocks for name in self._by_block[block]))
+    def read_blocks(self, blocks: Iterable[int]) -> dict[str, Tensor]:
+        return self._read(name for block in blocks for name in self._by_block[block])
 
     def blocks(self, blocks: Sequence[int]) -> Iterator[int]:
         """Hold the weights of each block in turn, reading the next one's meanwhile."""
-        loads = (self._read(self._by_block[block]) for block in blocks)
+        loads = (self.read_blocks([block]) for block in blocks)
         for block, weights in zip(blocks, read_ahead(loads), strict=True):
             with self.skeleton.holding(weights), ExitStack() as hooks:
                 for name in weights:
@@ -94,6 +93,22 @@ class BlockRunner(Streamer):
             ends = [self.head_inputs(leaving)] if is_last else floats_in(leaving)
             total = sum((end * at_end).sum() for end, at_end in zip(ends, gradient, strict=True))
         return torch.autograd.grad(torch.as_tensor(total), floats_in(entering), materialize_grads=True)
+
+    def gradients_at(
+        self, modules: Collection[str], block: int, state: State, seed: int
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Noise at the block's output, and the gradient that it gives at each module's output."""
+        outputs: dict[str, Tensor] = {}
+        with torch.enable_grad(), ExitStack() as hooks:
+            for name in modules:
+                keep = partial(lambda name, _, __, output: outputs.update({name: output}), name)
+                hooks.enter_context(self.module(name).register_forward_hook(keep))
+            end = floats_in(self.step(block, with_gradients(state))["result"])[0]
+        reached = {name: output for name, output in outputs.items() if output.requires_grad}
+        noise = torch.randn(end.shape, generator=torch.Generator().manual_seed(seed)).to(end)
+        found = torch.autograd.grad(end, list(reached.values()), noise, allow_unused=True) if reached else ()
+        by_name = zip(reached, found, strict=True)
+        return noise.flatten(0, -2), {name: each.flatten(0, -2) for name, each in by_name if each is not None}
 
     def head_rows(self) -> Iterator[tuple[int, Tensor]]:
         """Runs of the head's rows, each with the token that it starts at, so that logits are never whole."""

@@ -6,12 +6,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Ref
-from workers.containers.gguf.transforms import column_order
 from workers.data.windows import unpack_array
 from workers.encodings import Encodings
 from workers.stages.gradients import SENSITIVITY_STAGE, Gradients, Sampled
@@ -72,14 +69,13 @@ def _matrix_gradients(seen: list[tuple["Tensor", "Tensor"]], rows: "Tensor", sta
     return torch.stack(by_window or [torch.zeros_like(rows)], dim=1)
 
 
-def _as_stored(values: Values, inputs: "Tensor", outputs: "Tensor") -> tuple["Tensor", "Tensor"]:
-    """With columns and rows in the order that the file has them."""
-    inputs, outputs = inputs.flatten(0, -2), outputs.flatten(0, -2)
-    if order := column_order(values.to_gguf):
-        return inputs[:, order.to_gguf(np.arange(inputs.shape[1]))], outputs
-    if values.to_gguf:
-        return inputs, outputs[:, values.to_gguf.to_gguf(np.arange(outputs.shape[1])).ravel()]
-    return inputs, outputs
+def _as_stored(
+    own: Candidates, inputs: "Tensor", outputs: "Tensor", context: Context
+) -> tuple["Tensor", "Tensor"]:
+    return (
+        own.values.inputs_as_stored(inputs.flatten(0, -2), own.index, context),
+        own.values.gradients_as_stored(outputs.flatten(0, -2), own.index, context),
+    )
 
 
 class EstimateBlockCosts(ModelOutput):
@@ -95,7 +91,7 @@ class EstimateBlockCosts(ModelOutput):
         with running(self.network, self.weights, context) as runner:
             by_module = self._replay(runner, context)
             for own in self.candidates:
-                seen = [_as_stored(own.values, *window) for window in by_module[own.module]]
+                seen = [_as_stored(own, *window, context) for window in by_module[own.module]]
                 for kind, cost in _costs(
                     own, partial(_matrix_gradients, seen), context, runner.device
                 ).items():

@@ -1,7 +1,8 @@
 """Encodes tensors. A task reads each tensor of its block once, and encodes it for every variant."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -17,11 +18,12 @@ from workers.containers.gguf.transforms import column_order
 from workers.containers.safetensors.fields import pack_zero_points, take_apart
 from workers.encodings import EncodedTensor, Encodings, Outcome
 from workers.statistics.importance import Importance, ImportanceReader
-from workers.statistics.replay import MatrixInput, Replay
+from workers.statistics.replay import MatrixInput, MatrixOutput, Replay
 from workers.tensors import piece_rows, row_sizes
 from workers.values import Values
 
 if TYPE_CHECKING:
+    from quantfleet_kernels.moments import GradientMoments
     from workers.solving import Solver
 
 _PIECES_AT_ONCE_ON_A_GPU = 16  # A sweep is parallel over rows, and one piece has too few to fill a GPU.
@@ -39,6 +41,10 @@ class Encode(Output):
     scales_type: str | None  # Set if codes and scales are kept apart, as safetensors have them.
     importance: Importance | None  # None asks for data-free quantization.
     replay: Replay | None  # It gives the Hessians for error feedback.
+    reference: Replay | None = None  # The source's, if `replay` is of the quantized model.
+    joins_stream: bool = False  # Then it takes up the residual stream's drift too.
+    keeps_rows: bool = False  # Beside its codes and scales, for later blocks to read.
+    row_run: int | None = None  # How many neighbouring rows feed their errors back to each other.
     tensor_scales: tuple[float, ...]  # One for each tensor, or none.
     device: str
     kernel_revision: int = KERNEL_REVISION
@@ -46,7 +52,15 @@ class Encode(Output):
     def input(self, index: int) -> MatrixInput:
         values, batch = self.values, self.values.batch
         order, is_routed = column_order(values.to_gguf), batch.first_expert is not None
-        return MatrixInput(batch.inputs[index], self.shape[-1], order, values.consumes, index, is_routed)
+        stream = self.shape[0] * self.joins_stream
+        return MatrixInput(
+            batch.inputs[index], self.shape[-1], order, values.consumes, index, is_routed, stream
+        )
+
+    @property
+    def output(self) -> MatrixOutput | None:
+        rows, module = math.prod(self.shape[:-1]), self.values.batch.modules[0]
+        return MatrixOutput(module, self.values, rows, self.row_run) if self.row_run else None
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Any, Encodings]]:
@@ -60,20 +74,26 @@ class Encode(Output):
 
                 device = stack.enter_context(assigned_devices(context))[0]
             plain, encoder = list[_Job](), _Encoder(context)
-            by_replay: dict[Replay, dict[MatrixInput, list[_Job]]] = defaultdict(lambda: defaultdict(list))
+            by_replay: dict[tuple[Replay, Replay | None], _JobsByInput] = defaultdict(
+                lambda: defaultdict(list)
+            )
             for output in batch:
                 writer = _Writer(output, stack.enter_context(Packer(context.blobs)))
                 for index in range(len(output.values.batch.tensors)):
-                    jobs = by_replay[output.replay][output.input(index)] if output.replay else plain
+                    replay = output.replay
+                    jobs = by_replay[replay, output.reference][output.input(index)] if replay else plain
                     jobs.append(_Job(writer, index))
-            yield from encoder.run(plain, Solver(device, context.threads))
-            for replay, by_input in by_replay.items():
-                from workers.statistics.hessians import factors
+            yield from encoder.run(plain, Solver(device, context.threads), {})
+            for replays, by_input in by_replay.items():
+                from workers.statistics.hessians import BlockMoments
 
                 assert device is not None
-                for each, factor in factors(replay, list(by_input), context, device):
-                    yield from encoder.run(by_input[each], Solver(device, context.threads, factor))
-                    del factor  # Before the next one is made.
+                outputs = (job.writer.output.output for jobs in by_input.values() for job in jobs)
+                moments = BlockMoments(*replays, by_input, filter(None, outputs), context, device)
+                for each, jobs in by_input.items():
+                    solver = Solver(device, context.threads, *moments.factors(each))
+                    yield from encoder.run(jobs, solver, moments.gradients)
+                    del solver  # Before the next factor is made.
 
 
 class _Writer:
@@ -90,7 +110,8 @@ class _Writer:
 
     def add_rows(self, rows: np.ndarray) -> None:
         dtype = self.output.scales_type
-        fields: dict[Field, np.ndarray] = take_apart(rows, self.format, dtype) if dtype else {"rows": rows}
+        fields: dict[Field, np.ndarray] = take_apart(rows, self.format, dtype) if dtype else {}
+        fields |= {"rows": rows} if self.output.keeps_rows or not dtype else {}
         self._zero_points += [fields.pop("zero points")] if "zero points" in fields else []
         for field, array in fields.items():
             self._places[field].append(self._add(array))
@@ -121,22 +142,32 @@ class _Job(NamedTuple):
     number: int  # In the output's batch.
 
 
+_JobsByInput = dict[MatrixInput, list[_Job]]
+
+
 class _Encoder:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._importances = ImportanceReader(context)
 
-    def run(self, jobs: Sequence[_Job], solver: "Solver") -> Iterator[tuple[Encode, Encodings]]:
-        by_tensor: dict[tuple[Values, int], list[_Writer]] = defaultdict(list)
+    def run(
+        self, jobs: Sequence[_Job], solver: "Solver", gradients: Mapping[MatrixOutput, "GradientMoments"]
+    ) -> Iterator[tuple[Encode, Encodings]]:
+        by_tensor: dict[tuple[Values, int, MatrixOutput | None], list[_Writer]] = defaultdict(list)
         for writer, index in jobs:
-            by_tensor[writer.output.values, index].append(writer)
+            by_tensor[writer.output.values, index, writer.output.output].append(writer)
         reads = read_ahead(
-            rows for values, index in by_tensor for rows in values.pieces(index, self._context)
+            rows for values, index, _ in by_tensor for rows in values.pieces(index, self._context)
         )
         with closing(reads):
-            for (_, index), writers in by_tensor.items():
-                pieces = islice(reads, len(piece_rows(writers[0].output.shape)))
-                yield from self._encode_tensor(writers, index, pieces, solver)
+            for (_, index, output), writers in by_tensor.items():
+                pieces: Iterable[np.ndarray] = islice(reads, len(piece_rows(writers[0].output.shape)))
+                own = solver
+                if output and solver.factor:
+                    own = solver.for_matrix(
+                        pieces := list(pieces), gradients[output], writers[0].output.joins_stream
+                    )
+                yield from self._encode_tensor(writers, index, iter(pieces), own)
 
     def _importance(self, output: Encode, index: int) -> np.ndarray | None:
         if output.importance is None:
@@ -153,15 +184,16 @@ class _Encoder:
         weights = [self._importance(writer.output, index) for writer in writers]
         fed_back: list[list[bool]] = [[] for _ in writers]
         sizes, is_quantized = [], not all(writer.format.is_float for writer in writers)
-        while group := list(islice(pieces, _PIECES_AT_ONCE_ON_A_GPU if solver.is_on_gpu else 1)):
+        at_once = None if solver.needs_all_rows else _PIECES_AT_ONCE_ON_A_GPU if solver.is_on_gpu else 1
+        while group := list(islice(pieces, at_once)):
             rows = np.concatenate(group) if len(group) > 1 else group[0]
             sizes += [row_sizes(rows)] if is_quantized else []
             for writer, importance, chosen in zip(writers, weights, fed_back, strict=True):
                 scale = scales[index] if (scales := writer.output.tensor_scales) else 1.0
-                codes, is_fed_back = solver.solve(rows, writer.format, importance, scale)
+                codes, by_slice = solver.solve_matrix(rows, writer.format, importance, scale)
                 for part in np.split(codes, np.cumsum([len(piece) for piece in group])[:-1]):
                     writer.add_rows(part)
-                chosen.append(is_fed_back)
+                chosen += by_slice
         for writer, importance, chosen in zip(writers, weights, fed_back, strict=True):
             output = writer.output
             outcome = _outcome(output, importance, chosen, solver)

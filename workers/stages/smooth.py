@@ -51,6 +51,7 @@ class SearchScales(Output):
     head_size: int
     repeats: int
     limit: float
+    gently: bool = False  # For a runtime that rounds its inputs to eight bits, in the format's blocks.
     kernel_revision: int = KERNEL_REVISION
 
     @classmethod
@@ -71,11 +72,14 @@ class SearchScales(Output):
             importance = importances.read_or_even(each.importance, each.values.batch, each.index + expert)
             fmt = ALL_FORMATS[each.format]
             share = each.stands_for * len(matrix) / len(rows)
-            samples.append(smoothing.Consumer(rows, share, importance, partial(_round_trip, fmt)))
+            input_block = fmt.block_size if self.gently else None
+            samples.append(
+                smoothing.Consumer(rows, share, importance, partial(_round_trip, fmt), input_block)
+            )
         channels = channels_of(
             self.consumers[0].values.batch.columns // self.repeats, self.head_size, self.repeats
         )
-        return smoothing.search_scales(samples, channels, self.limit)
+        return smoothing.search_scales(samples, channels, self.limit, gently=self.gently)
 
     def _storable(self, scales: np.ndarray, context: Context) -> np.ndarray:
         """Nudge each scale so that the folded norm is a number of its type. Then folding loses nothing."""

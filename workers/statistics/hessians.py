@@ -1,8 +1,10 @@
 """Rebuilds a block's Hessians from its stored inputs, so that they never cross the network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,63 +13,114 @@ from torch import Tensor
 from cluster.blobs import Blob
 from cluster.memory import release_free_memory
 from cluster.outputs import Context
-from quantfleet_kernels.feedback import Factor, InputMoments, factorize
-from workers.data.windows import held_out_windows, unpack_array
+from quantfleet_kernels.drift import Regression, regress
+from quantfleet_kernels.feedback import Factor, factorize
+from quantfleet_kernels.moments import GradientMoments, InputMoments
+from workers.data.windows import evenly, held_out_windows, unpack_array
 from workers.model.runner import BlockRunner
-from workers.statistics.replay import BlockInputs, MatrixInput, Replay
+from workers.model.states import State, floats_in
+from workers.statistics.replay import BlockInputs, MatrixInput, MatrixOutput, Replay
+
+# Windows that gradients are taken in, and held-out ones. A head has so few rows that more gain nothing.
+_PROBED, _PROBED_HELD_OUT = 6, 2
 
 
-def _inputs(
-    replay: Replay, modules: set[str], runner: BlockRunner, context: Context
-) -> Iterator[tuple[dict[str, Tensor], bool]]:
-    """For each window: what the modules read, and whether it is held out. An idle expert is left out."""
-    starts = [
-        unpack_array(context.blobs.get(shard))
-        if isinstance(shard, Blob)
-        else context.load(shard, BlockInputs)
-        for shard in replay.shards
-    ]
-    held_out = held_out_windows(sum(len(s) if isinstance(s, np.ndarray) else s.windows for s in starts))
-    shards = (
-        runner.start(s) if isinstance(s, np.ndarray) else runner.load(s.blocks[replay.first_block])
-        for s in starts
-    )
-    with runner.holding(range(replay.first_block, replay.block + 1)):
-        for number, state in enumerate(chain.from_iterable(shards)):
-            for block in range(replay.first_block, replay.block):
-                state = runner.step(block, state)
-            if replay.block == replay.network.block_count:
-                seen = dict.fromkeys(modules, runner.head_inputs(state))
-            else:
-                seen = runner.inputs_of(modules, partial(runner.step, replay.block, state))
-            yield seen, number in held_out
+class _Replaying:
+    def __init__(self, replay: Replay, context: Context, device: torch.device) -> None:
+        self._replay, self.runner = replay, BlockRunner(replay.network, replay.weights, context, device)
+        self._held = self.runner.read_blocks(range(replay.first_block, replay.block + 1))
+        self._starts = [
+            unpack_array(context.blobs.get(shard))
+            if isinstance(shard, Blob)
+            else context.load(shard, BlockInputs)
+            for shard in replay.shards
+        ]
+        self.count = sum(len(s) if isinstance(s, np.ndarray) else s.windows for s in self._starts)
+
+    def holding(self) -> AbstractContextManager[Any]:
+        """Two replays take turns in one skeleton."""
+        return self.runner.skeleton.holding(self._held)
+
+    def windows(self, modules: set[str]) -> Iterator[tuple[State, dict[str, Tensor]]]:
+        """Each as it enters the block, and what the modules read of it. An idle expert is left out."""
+        replay, runner = self._replay, self.runner
+        shards = (
+            runner.start(s) if isinstance(s, np.ndarray) else runner.load(s.blocks[replay.first_block])
+            for s in self._starts
+        )
+        for state in chain.from_iterable(shards):
+            with self.holding():
+                for block in range(replay.first_block, replay.block):
+                    state = runner.step(block, state)
+                if replay.block == replay.network.block_count:
+                    seen = dict.fromkeys(modules, runner.head_inputs(state))
+                else:
+                    seen = runner.inputs_of(modules, partial(runner.step, replay.block, state))
+            yield state, seen
 
 
-class _Measuring:
-    def __init__(self, wanted: MatrixInput, context: Context, device: torch.device) -> None:
-        self.moments = InputMoments(wanted.columns, device)
-        self._order = self._scales = None
-        if wanted.order:
-            self._order = torch.tensor(wanted.order.to_gguf(np.arange(wanted.columns)), device=device)
-        if wanted.folding:
-            self._scales = torch.tensor(wanted.folding.load(wanted.number, context), device=device)
+class BlockMoments:
+    """What a replay shows of some matrices. With a `reference`, it also shows their drift from the source."""
 
-    def add(self, inputs: Tensor, held_out: bool, is_whole: bool) -> None:
-        inputs = inputs if self._scales is None else inputs / self._scales
-        inputs = inputs if self._order is None else inputs[:, self._order]
-        self.moments.add(inputs, held_out=held_out, is_whole=is_whole)
+    def __init__(
+        self,
+        replay: Replay,
+        reference: Replay | None,
+        inputs: Iterable[MatrixInput],
+        outputs: Iterable[MatrixOutput],
+        context: Context,
+        device: torch.device,
+    ) -> None:
+        self._replay, self._context = replay, context
+        self._inputs = {
+            each: InputMoments(each.columns, device, drift=each.columns + each.stream if reference else 0)
+            for each in inputs
+        }
+        self.gradients = {each: GradientMoments(each.rows, each.run, device) for each in outputs}
+        self._scales = {
+            each: torch.tensor(each.folding.load(each.number, context), device=device)
+            for each in self._inputs
+            if each.folding
+        }
+        ours, modules = _Replaying(replay, context, device), {each.module for each in self._inputs}
+        source = _Replaying(reference, context, device).windows(modules) if reference else repeat(None)
+        held_out = held_out_windows(ours.count)
+        trained = [number for number in range(ours.count) if number not in held_out]
+        probed = {*evenly(trained, _PROBED), *evenly(held_out, _PROBED_HELD_OUT)} if self.gradients else ()
+        for number, ((state, seen), in_source) in enumerate(zip(ours.windows(modules), source, strict=False)):
+            for each in (each for each in self._inputs if each.module in seen):
+                read = self._as_stored(each, seen[each.module])
+                drift = self._drift(each, read, state, *in_source) if in_source else None
+                self._inputs[each].add(read, drift, held_out=number in held_out, is_whole=not each.is_routed)
+            if number in probed:
+                with ours.holding():
+                    self._add_gradients(ours.runner, state, number, number in held_out)
 
+    def _as_stored(self, each: MatrixInput, inputs: Tensor) -> Tensor:
+        inputs = inputs / self._scales[each] if each in self._scales else inputs
+        return inputs[:, each.order.to_gguf(np.arange(each.columns))] if each.order else inputs
 
-def factors(
-    replay: Replay, inputs: Sequence[MatrixInput], context: Context, device: torch.device
-) -> Iterator[tuple[MatrixInput, Factor | None]]:
-    """One factor for each input, made only when it is asked for."""
-    measuring = {each: _Measuring(each, context, device) for each in inputs}
-    runner, modules = BlockRunner(replay.network, replay.weights, context, device), {i.module for i in inputs}
-    for seen, is_held_out in _inputs(replay, modules, runner, context):
-        for each in (each for each in inputs if each.module in seen):
-            measuring[each].add(seen[each.module], is_held_out, is_whole=not each.is_routed)
-    is_looked_up = replay.block == replay.network.block_count and replay.network.ties_head
-    for each in inputs:
+    def _drift(
+        self, each: MatrixInput, read: Tensor, state: State, source: State, seen: dict[str, Tensor]
+    ) -> Tensor:
+        drift = self._as_stored(each, seen[each.module]) - read
+        if not each.stream:
+            return drift
+        theirs, ours = (floats_in(one["result"])[0].flatten(0, -2) for one in (source, state))
+        return torch.cat([drift, theirs - ours], dim=1)
+
+    def _add_gradients(self, runner: BlockRunner, state: State, seed: int, held_out: bool) -> None:
+        modules = {each.module for each in self.gradients}
+        noise, found = runner.gradients_at(modules, self._replay.block, state, seed)
+        for each, moments in self.gradients.items():
+            if each.module in found:
+                gradients = each.values.gradients_as_stored(found[each.module], 0, self._context)
+                moments.add(gradients, noise, held_out=held_out)
+
+    def factors(self, each: MatrixInput) -> tuple[Factor | None, Regression | None]:
+        """It uses up that input's Hessian."""
         release_free_memory()
-        yield each, factorize(measuring.pop(each).moments, also_looked_up=is_looked_up)
+        network, moments = self._replay.network, self._inputs.pop(each)
+        is_looked_up = self._replay.block == network.block_count and network.ties_head
+        regression = regress(moments)
+        return factorize(moments, also_looked_up=is_looked_up), regression

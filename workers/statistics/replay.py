@@ -8,6 +8,7 @@ from cluster.outputs import Ref
 from workers.containers.gguf.transforms import ValueHeads
 from workers.model.network import Network
 from workers.statistics.folding import Folding
+from workers.values import Values
 from workers.weights import Weights
 
 
@@ -36,3 +37,13 @@ class MatrixInput(NamedTuple):
     folding: Folding | None
     number: int  # In its batch.
     is_routed: bool  # An expert sees only some of each window's tokens.
+    stream: int  # The residual stream's width, if a reader is to take up its drift. Otherwise 0.
+
+
+class MatrixOutput(NamedTuple):
+    """What gradients are taken at: one matrix's outputs, as the rows being encoded have them."""
+
+    module: str
+    values: Values
+    rows: int
+    run: int  # How many neighbouring rows make up for each other's errors.

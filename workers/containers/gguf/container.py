@@ -137,6 +137,7 @@ class Gguf(Container):
     runtime = "llama.cpp"
     decoder = "a reader that is tested against the gguf package"
     recipe_keys = ("mmproj", "pure")
+    rounds_inputs = True
 
     def map_tensors(self, model: Model, *, text_only: bool = True) -> TensorMap:
         if model.header:

@@ -1,0 +1,59 @@
+"""Making up for drift in a matrix's inputs, judged on fresh tokens."""
+
+import pytest
+import torch
+
+from quantfleet_kernels.drift import corrected, regress
+from quantfleet_kernels.moments import InputMoments
+from quantfleet_kernels.panels import decompose, solve, split_hessian
+from tests.kernels.test_feedback import CPU, correlated
+from tests.kernels.test_row_feedback import normal
+
+COLUMNS, ROWS = 288, 40
+WEIGHT = normal(0, ROWS, COLUMNS)
+
+
+def regression_of(drift_of, held_out=(4,)):
+    moments = InputMoments(COLUMNS, CPU, drift=drift_of(correlated(0, columns=COLUMNS), 0).shape[1])
+    for seed in range(5):
+        inputs = correlated(seed, columns=COLUMNS)
+        moments.add(inputs, drift_of(inputs, seed), held_out=seed in held_out, is_whole=False)
+    return regress(moments)
+
+
+@pytest.mark.parametrize("columns", [40, 256, 600])
+def test_panels_solve_as_a_dense_matrix_does(columns):
+    inputs, rows = correlated(0, 2048, columns), normal(1, 7, columns)
+    hessian = inputs.T @ inputs
+    damping = 0.1 * hessian.diagonal()
+    panels = decompose(split_hessian(hessian.tril(), torch.arange(columns)), damping)
+    torch.testing.assert_close(solve(panels, rows) @ (hessian + damping.diag()), rows, atol=2e-3, rtol=0)
+
+
+def test_most_of_a_drift_that_the_inputs_predict_is_made_up_for():
+    mixing = normal(1, COLUMNS, COLUMNS) * 0.005
+    weight = corrected(WEIGHT, regression_of(lambda inputs, _: inputs @ mixing), None)
+    fresh = correlated(9, columns=COLUMNS)
+    wanted = (fresh + fresh @ mixing) @ WEIGHT.T
+    assert (fresh @ weight.T - wanted).square().sum() < 0.2 * (fresh @ WEIGHT.T - wanted).square().sum()
+
+
+def test_the_streams_drift_is_taken_up_at_the_matrixs_own_gain():
+    leak, gain = normal(1, COLUMNS, ROWS) * 0.02, 0.25
+    regression = regression_of(lambda inputs, _: torch.cat([0 * inputs, inputs @ leak], dim=1))
+    fresh = correlated(9, columns=COLUMNS)
+    left = fresh @ leak - gain * fresh @ (corrected(WEIGHT, regression, gain) - WEIGHT).T
+    assert left.square().sum() < 0.2 * (fresh @ leak).square().sum()
+    assert torch.equal(corrected(WEIGHT, regression, None), WEIGHT)
+
+
+def test_a_drift_that_is_only_noise_does_no_harm():
+    regression = regression_of(lambda inputs, seed: normal(seed + 10, *inputs.shape))
+    weight = corrected(WEIGHT, regression, None) if regression else WEIGHT
+    harm = (correlated(9, columns=COLUMNS) @ (weight - WEIGHT).T).square().sum()
+    assert harm < 0.002 * (normal(20, 512, COLUMNS) @ WEIGHT.T).square().sum()
+
+
+def test_nothing_is_fitted_without_drift_or_without_held_out_tokens():
+    assert regression_of(lambda inputs, _: 0 * inputs) is None
+    assert regression_of(lambda inputs, _: 0.1 * inputs, held_out=()) is None
