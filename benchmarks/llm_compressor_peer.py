@@ -22,10 +22,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "windows", type=Path, help="a .npy of token ids, [windows, width]; rtn does not read it"
     )
-    parser.add_argument("method", choices=["awq", "gptq", "rtn"])
-    parser.add_argument("scheme", choices=["W4A16_ASYM", "NVFP4A16"])
+    parser.add_argument("method", choices=["auto-round", "awq", "gptq", "rtn"])
+    parser.add_argument("scheme", choices=["W4A16", "W4A16_ASYM", "NVFP4A16"])
     parser.add_argument("output", type=Path)
-    parser.add_argument("--group-size", type=int, help="for W4A16_ASYM (default: the preset's 128)")
+    parser.add_argument("--group-size", type=int, help="for INT4 (default: the preset's 128)")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
     if arguments.group_size and arguments.scheme == "NVFP4A16":
@@ -35,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def make_recipe(method: str, scheme_name: str, group_size: int | None) -> list[Any]:
     from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor.modifiers.autoround import AutoRoundModifier
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
@@ -43,6 +44,8 @@ def make_recipe(method: str, scheme_name: str, group_size: int | None) -> list[A
     if group_size:
         scheme.weights.group_size = group_size
     settings = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head"]}
+    if method == "auto-round":  # Compiling changes only its speed, and needs a C++ compiler.
+        return [AutoRoundModifier(**settings, enable_torch_compile=False)]
     if method == "gptq":
         return [GPTQModifier(**settings)]
     return [AWQModifier()] * (method == "awq") + [QuantizationModifier(**settings)]

@@ -1,15 +1,19 @@
 """Our safetensors variants beside llm-compressor's, on the same tokens and cores.
 
-    python -m benchmarks.vllm_variants --model MODEL --calibration A --eval-text B --work DIR --peer PYTHON
+    python -m benchmarks.vllm_variants --model MODEL --calibration A --eval-text B --work DIR \\
+        --peer PYTHON --variant W4A16 --method standard --peer-method awq
 
 PYTHON is that of an environment with llmcompressor. The judge of both sides is transformers, with
 compressed-tensors decoding. Times are of whole processes: ours includes starting Ray and publishing.
+The peer's files are kept in DIR, and a later run gives no time for them.
 """
 
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +21,10 @@ import torch
 import transformers
 
 from benchmarks.checkpoints import download_checkpoint
-from benchmarks.peer import WIDTH, Bench
+from benchmarks.peer import WIDTH, Bench, made
 from benchmarks.quality import protocol_arguments
 
 PEER = Path(__file__).with_name("llm_compressor_peer.py")
-RUNS = {"W4A16_ASYM": ("gptq", "awq"), "NVFP4A16": ("rtn",)}
 
 
 def _windows(bench: Bench, text: Path, count: int) -> np.ndarray:
@@ -44,6 +47,9 @@ def _predictions(folder: Path, windows: np.ndarray) -> Iterator[torch.Tensor]:
 def main() -> None:
     parser = protocol_arguments(__doc__)
     parser.add_argument("--peer", type=Path, required=True)
+    parser.add_argument("--variant", default="W4A16", type=str.upper)
+    parser.add_argument("--method", action="append", default=[])
+    parser.add_argument("--peer-method", action="append", default=[], help="awq, gptq, auto-round or rtn")
     parser.add_argument("--group-size", type=int, default=64)
     given = parser.parse_args()
     transformers.logging.disable_progress_bar()
@@ -53,27 +59,32 @@ def main() -> None:
     windows = _windows(bench, given.eval_text, given.eval_windows)
     reference = list(_predictions(source, windows))
 
-    def report(variant: str, maker: str, folder: Path, seconds: float) -> None:
+    def report(maker: str, folder: Path, seconds: float) -> None:
         pairs = zip(reference, _predictions(folder, windows), strict=True)
         kl = torch.cat([(ours.exp() * (ours - theirs)).sum(-1) for ours, theirs in pairs])
-        print(
-            f"| {variant} | {maker} | {kl.mean():.4f} ± {kl.std() / len(kl) ** 0.5:.4f} | {seconds:.0f} |",
-            flush=True,
-        )
+        print(f"| {maker} | {kl.mean():.4f} ± {kl.std() / len(kl) ** 0.5:.4f} | {seconds:.0f} |", flush=True)
 
-    print("| Variant | Made by | KL | Seconds |\n|---|---|---|---|")
-    grouping = ["--group-size", str(given.group_size)]
-    for variant, methods in RUNS.items():
+    variant = given.variant
+    grouping = ["--group-size", str(given.group_size)] if variant.startswith("W4A16") else []
+
+    def run_peer(method: str, output: Path) -> None:
+        command = [given.peer, PEER, source, calibration, method, variant, output, *grouping]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+
+    print("| Made by | KL | Seconds |\n|---|---|---|")
+    for method in given.method:
         shutil.rmtree(bench.folder / "empty", ignore_errors=True)
-        files, usage = bench.quantize([variant], *bench.calibrating(), *grouping, store="empty")
-        report(variant, "quantfleet", files[variant].parent, usage.seconds)
-        for method in methods:
-            shutil.rmtree(output := bench.folder / f"peer-{variant}-{method}", ignore_errors=True)
-            started = time.perf_counter()
-            command = [given.peer, PEER, source, calibration, method, variant, output]
-            command += grouping if variant == "W4A16_ASYM" else []
-            subprocess.run(command, check=True, capture_output=True)
-            report(variant, f"llm-compressor, {method}", output, time.perf_counter() - started)
+        files, usage = bench.quantize(
+            [variant], *bench.calibrating(), *grouping, "--method", method, store="empty"
+        )
+        report(f"quantfleet, {method}", files[variant].parent, usage.seconds)
+    for method in given.peer_method:
+        started, name = (
+            time.perf_counter(),
+            f"peer-{variant}-{given.group_size}-{method}-{bench.calibration.stem}",
+        )
+        output = made(bench.folder / name, partial(run_peer, method))
+        report(f"llm-compressor, {method}", output, time.perf_counter() - started)
 
 
 if __name__ == "__main__":

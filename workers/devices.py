@@ -10,19 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cluster import settings
 from cluster.errors import InputError, OutOfMemory
 from cluster.outputs import Context
+from quantfleet_kernels.precision import fastest_cpu_products
 
 # Not cuDNN's, which plans again for each length of the keys, and so for each token that is sampled.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-def _choose_cpu_products() -> None:
-    """On AMD's processors MKL takes half as long again as oneDNN, which torch uses only if it may round.
-
-    oneDNN rounds only with AMX, so without that the products stay whole float32.
-    """
-    has = torch.cpu.get_capabilities()
-    if has.get("avx512_bf16") and not has.get("amx_tile"):
-        torch.backends.mkldnn.matmul.fp32_precision = "bf16"  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -35,11 +26,11 @@ def assigned_devices(context: Context) -> Iterator[list[torch.device]]:
         )
     # The rounding of a CPU matrix product depends on the number of threads.
     torch.set_num_threads(context.threads if on_gpu else 1)
-    _choose_cpu_products()
     try:
         # Triton launches on the current device, and any use of another would open a context there.
         with (
             torch.no_grad(),
+            fastest_cpu_products(),
             sdpa_kernel(_ATTENTION_KERNELS),
             torch.cuda.device(context.gpus[0]) if on_gpu else nullcontext(),
         ):

@@ -145,9 +145,9 @@ class VariantEncoding:
     def _row_run(self, tensor: PlannedTensor) -> int | None:
         """Experts see too few tokens for feedback across rows, and the head's rows have no runs."""
         spec = tensor.spec
-        if not (
-            tensor.solver and tensor.solver.across_rows and spec.block is not None and spec.expert is None
-        ):
+        if not (tensor.solver and tensor.solver.across_rows) or spec.block is None or spec.expert is not None:
+            return None
+        if spec.name not in self._model.description.specs:  # It is saved in another layout than it runs in.
             return None
         return math.gcd(math.prod(tensor.slot.shape[:-1]), self._model.head_size)
 

@@ -62,7 +62,8 @@ class InputMoments:
             for top in range(0, columns, _STRIP):
                 stop = top + _STRIP
                 self.hessian[top:stop, :stop].addmm_(tokens[:, top:stop].T, tokens[:, :stop])
-            self.drift_products.addmm_(drift.T, tokens)
+            if drift.numel():
+                self.drift_products.addmm_(drift.T, tokens)
 
     def _add_to_sketch(self, tokens: Tensor) -> None:
         for chunk in tokens.split(_SKETCH_ROWS):

@@ -30,9 +30,9 @@ def test_best_beats_standard_in_both_containers(quantize, tmp_path):
         assert best.quality.kl_mean < 0.93 * standard.quality.kl_mean
 
 
-def test_best_resumes_and_does_not_depend_on_shards_or_on_other_variants(model, quantize, tmp_path):
+def test_best_resumes_and_does_not_depend_on_other_variants(model, quantize, tmp_path):
     best = {"type": "Q4_0", "effort": "best"}
-    alone = quantize(model, best, eval_tokens=0, shard_windows=8, store=tmp_path / "alone")
+    alone = quantize(model, best, eval_tokens=0, store=tmp_path / "alone")
     first = quantize(model, "Q5_0", best, eval_tokens=0)
     assert release_digests(alone.release).items() < release_digests(first.release).items()
     # Another type for the last matrix leaves the chain before it cached.

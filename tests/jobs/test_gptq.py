@@ -49,7 +49,7 @@ def test_each_fallback_is_listed_with_its_reason(model, quantize):
         weights["model.layers.1.post_attention_layernorm.weight"][:] = 0
 
     edit_weights(model, starve)
-    (variant,) = manifest_of(quantize(model, "Q5_K_M", eval_tokens=0).release).variants
+    (variant,) = manifest_of(quantize(model, "Q5_K_M", method="gptq", eval_tokens=0).release).variants
     reasons = {t.name: " ".join(t.fallbacks) for t in variant.tensors if t.method == "imatrix"}
     for part in ("gate", "up", "down"):
         assert "Hessian could not be factored" in reasons.pop(f"blk.1.ffn_{part}.weight")

@@ -173,5 +173,5 @@ def test_the_closing_table_and_plain_progress(model, texts, tmp_path):
     titles, row = (line.split() for line in result.stdout.splitlines()[:2])
     assert titles[:4] == ["variant", "size", "bits/weight", "KL"]
     assert (row[0], row[-1]) == ("Q4_K_M", "Q4_K_M/tiny-Q4_K_M.gguf")
-    assert "quantize: 5/5 tasks, done" in result.stderr
+    assert "quantize: 7/7 tasks, done" in result.stderr
     assert "\x1b" not in result.stderr

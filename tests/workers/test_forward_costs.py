@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.tiny_models import tiny_config
+from cluster.outputs import Context
 from quantfleet_kernels.feedback import InputMoments, factorize
 from workers.devices import assigned_devices
 from workers.model import library
@@ -184,3 +185,11 @@ def test_a_hessian_is_summed_in_tf32_and_factorized_in_float32():
     with InTf32() as factorizing:
         assert factorize(moments)
     assert summing.calls[Tensor.addmm_] == 1 and not factorizing.calls
+
+
+def test_a_cpu_task_multiplies_in_whole_float32_and_leaves_torch_as_it_was():
+    before, random = torch.backends.mkldnn.matmul.fp32_precision, torch.Generator().manual_seed(0)
+    left, right = torch.randn(2, 256, 256, generator=random)
+    with assigned_devices(Context(None, {})):
+        assert (left @ right - left.double() @ right.double()).abs().max() < 1e-3  # bfloat16 gives 0.15.
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
