@@ -85,8 +85,10 @@ class InOrder:
         by_use = (spec for spec in model.description.by_block[block] if spec.expert is None)
         groups = input_groups(by_use)
         number = next((n for n, group in enumerate(groups) if group[0].input == read), 0)
-        waiting = {spec.input for group in groups[number:] for spec in group} | {read}
-        encoded = {spec.name for spec in specs if spec.role != Role.MATRIX or spec.input not in waiting}
+        earlier = {group[0].input for group in groups[:number]}
+        encoded = {
+            s.name for s in specs if s.role != Role.MATRIX or s.expert is not None or s.input in earlier
+        }
         # The first that is as wide as the stream, such as attention's output. Later ones would do it twice.
         writers = (
             spec for group in groups[1:] for spec in group if spec.shape[0] == model.description.state_width

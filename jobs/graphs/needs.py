@@ -143,10 +143,11 @@ def encoding(specs: list[TensorSpec], device: str, replayed: list[TensorSpec] | 
         return Needs(_PLAIN_PROCESS + staged, cpus=min(4, 1 + parameters(specs) // (200 * 10**6)), disk=packs)
     working = staged if device == "cpu" else 96 * _PIECE
     if replayed is not None:
+        whole = 2 * 4 * max(parameters([spec]) * (spec.block is not None) for spec in specs)  # Rows in bands.
         hessians = [4 * group[0].shape[-1] ** 2 for group in input_groups(specs) or [specs] if group[0].shape]
         held = 4 * parameters(spec for spec in replayed if spec.block is not None)
         # All the Hessians beside the blocks' weights; then the largest beside two of its factors.
-        working += sum(hessians) + max(held, 2 * max(hessians, default=0))
+        working += sum(hessians) + max(held, 2 * max(hessians, default=0), whole)
     return replace(_computing(working, staged + (0 if device == "cpu" else 32 * _PIECE), device), disk=packs)
 
 

@@ -1,5 +1,7 @@
 """The standard and best efforts in whole jobs."""
 
+from pathlib import Path
+
 import pytest
 from gguf import GGUFReader
 
@@ -49,13 +51,21 @@ def test_best_serves_unlike_blocks(architecture, quantize, tmp_path):
     assert best.kl_mean != standard.kl_mean and best.kl_mean < 1.15 * standard.kl_mean
 
 
+def test_a_target_size_is_measured_as_standard_and_then_solved_in_order(model, quantize, tmp_path):
+    keys = {"target_bpw": 4, "calibration_tokens": 1024, "shard_windows": 16}
+    standard, best = (quantize(model, effort=effort, **keys) for effort in ("standard", "best"))
+    assert cli_json("status", best.job, "--store", tmp_path / "store")["stages"]["weigh"]["ran"] == 0
+    assert best.variants[0].size == standard.variants[0].size
+    assert best.variants[0].kl_mean < standard.variants[0].kl_mean
+
+
 def test_gguf_variants_share_their_scales_and_eight_bits_keeps_the_sources_norms(model, quantize, tmp_path):
     def norms(variant):
         return {t.name: t.data.tobytes() for t in GGUFReader(variant.files[0]).tensors if "norm" in t.name}
 
-    small, large, eight, source = map(
-        norms, quantize(model, "Q2_K", "Q5_0", "Q8_0", "F32", eval_tokens=0).variants
-    )
+    result = quantize(model, "Q2_K", "Q5_0", "Q8_0", "F32", eval_tokens=0)
+    small, large, eight, source = map(norms, result.variants)
+    assert "no LoRA adapter" in Path(result.release, "README.md").read_text()
     assert small == large != source == eight
 
 

@@ -58,9 +58,9 @@ class Encode(Output):
         )
 
     @property
-    def output(self) -> MatrixOutput | None:
-        rows, module = math.prod(self.shape[:-1]), self.values.batch.modules[0]
-        return MatrixOutput(module, self.values, rows, self.row_run) if self.row_run else None
+    def rows(self) -> MatrixOutput | None:
+        count, module = math.prod(self.shape[:-1]), self.values.batch.modules[0]
+        return MatrixOutput(module, self.values, count, self.row_run) if self.row_run else None
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Any, Encodings]]:
@@ -88,7 +88,7 @@ class Encode(Output):
                 from workers.statistics.hessians import BlockMoments
 
                 assert device is not None
-                outputs = (job.writer.output.output for jobs in by_input.values() for job in jobs)
+                outputs = (job.writer.output.rows for jobs in by_input.values() for job in jobs)
                 moments = BlockMoments(*replays, by_input, filter(None, outputs), context, device)
                 for each, jobs in by_input.items():
                     solver = Solver(device, context.threads, *moments.factors(each))
@@ -155,7 +155,7 @@ class _Encoder:
     ) -> Iterator[tuple[Encode, Encodings]]:
         by_tensor: dict[tuple[Values, int, MatrixOutput | None], list[_Writer]] = defaultdict(list)
         for writer, index in jobs:
-            by_tensor[writer.output.values, index, writer.output.output].append(writer)
+            by_tensor[writer.output.values, index, writer.output.rows].append(writer)
         reads = read_ahead(
             rows for values, index, _ in by_tensor for rows in values.pieces(index, self._context)
         )

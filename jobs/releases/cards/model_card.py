@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import yaml
 
 from cluster.sizes import format_size
+from jobs.policy.methods import EFFORTS, METHODS
 from jobs.recipes.recipe import DEFAULT_WINDOW
 from jobs.releases.cards.licenses import license_id
 from jobs.releases.cards.phrases import (
@@ -133,6 +134,8 @@ def _serving(manifest: Manifest) -> str:
         is_gguf = variant.container == "gguf"
         commands += _llama_cpp_commands(variant) if is_gguf else _vllm_commands(manifest, variant)
     lead = "From this folder, run the command for the variant that you want."
+    if any(each.container == "gguf" and METHODS.get(each.method) in EFFORTS for each in manifest.variants):
+        lead += " Scales may be folded into the GGUF's norms, so use no LoRA adapter of the source with it."
     return section("## Serving", lead, fenced("\n".join(commands), "sh"))
 
 
