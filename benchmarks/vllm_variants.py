@@ -5,7 +5,7 @@
 
 PYTHON is that of an environment with llmcompressor. The judge of both sides is transformers, with
 compressed-tensors decoding. Times are of whole processes: ours includes starting Ray and publishing.
-The peer's files are kept in DIR, and a later run gives no time for them.
+The peer's files and times are kept in DIR, for later runs.
 """
 
 import shutil
@@ -69,7 +69,9 @@ def main() -> None:
 
     def run_peer(method: str, output: Path) -> None:
         command = [given.peer, PEER, source, calibration, method, variant, output, *grouping]
+        started = time.perf_counter()
         subprocess.run(command, check=True, stdout=sys.stderr)
+        (output / "seconds.txt").write_text(str(time.perf_counter() - started))
 
     print("| Made by | KL | Seconds |\n|---|---|---|")
     for method in given.method:
@@ -79,12 +81,9 @@ def main() -> None:
         )
         report(f"quantfleet, {method}", files[variant].parent, usage.seconds)
     for method in given.peer_method:
-        started, name = (
-            time.perf_counter(),
-            f"peer-{variant}-{given.group_size}-{method}-{bench.calibration.stem}",
-        )
+        name = f"peer-{variant}-{given.group_size}-{method}-{bench.calibration.stem}"
         output = made(bench.folder / name, partial(run_peer, method))
-        report(f"llm-compressor, {method}", output, time.perf_counter() - started)
+        report(f"llm-compressor, {method}", output, float((output / "seconds.txt").read_text()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The numbers to encode: source tensors, with AWQ's scales folded in, in a container's form."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +14,21 @@ from workers.tensors import Batch, piece_rows
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+TokenMap = Callable[["Tensor"], "Tensor"]  # Of [tokens, channels].
+
+
+def _token_map(multipliers: np.ndarray | None, order: Transform | None) -> TokenMap:
+    def apply(tokens: "Tensor") -> "Tensor":
+        tokens = tokens if multipliers is None else tokens * tokens.new_tensor(multipliers)
+        return tokens[:, order.to_gguf(np.arange(tokens.shape[1])).ravel()] if order else tokens
+
+    return apply
+
+
+def input_map(consumes: Folding | None, order: Transform | None, index: int, context: Context) -> TokenMap:
+    """From what the source's matrix reads to what its folded and reordered columns would."""
+    return _token_map(1 / consumes.load(index, context) if consumes else None, order)
 
 
 class Values(Value):
@@ -46,20 +61,10 @@ class Values(Value):
             matrix *= matrix.new_tensor(self.produces.load(index, context))[:, None]
         return matrix
 
-    def inputs_as_stored(self, inputs: "Tensor", index: int, context: Context) -> "Tensor":
-        """From what the source's matrix reads, [tokens, columns], to what these numbers would."""
-        if self.consumes:
-            inputs = inputs / inputs.new_tensor(self.consumes.load(index, context))
-        order = column_order(self.to_gguf)
-        return inputs[:, order.to_gguf(np.arange(inputs.shape[1]))] if order else inputs
-
-    def gradients_as_stored(self, gradients: "Tensor", index: int, context: Context) -> "Tensor":
-        """Likewise for the gradients at its outputs, [tokens, rows]."""
-        if self.produces:
-            gradients = gradients * gradients.new_tensor(self.produces.load(index, context))
-        if self.to_gguf and not column_order(self.to_gguf):
-            return gradients[:, self.to_gguf.to_gguf(np.arange(gradients.shape[1])).ravel()]
-        return gradients
+    def gradient_map(self, index: int, context: Context) -> TokenMap:
+        """From the gradients at the source's outputs to those at these numbers'."""
+        order = None if column_order(self.to_gguf) else self.to_gguf
+        return _token_map(self.produces.load(index, context) if self.produces else None, order)
 
     def pieces(self, index: int, context: Context) -> Iterator[np.ndarray]:
         if self.is_as_stored:

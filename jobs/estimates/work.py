@@ -13,6 +13,7 @@ from jobs.estimates import rates
 from jobs.graphs.job import JobGraph
 from jobs.planner.model import model_tokens
 from quantfleet_kernels.formats import ALL_FORMATS
+from workers.data.windows import probed_windows
 from workers.model.specs import Role, parameters
 from workers.runtimes.llama_tools import logits_bytes
 from workers.stages.advance import Advance
@@ -43,7 +44,6 @@ _RECORD_BYTES = 1000
 _REPLY_TOKENS = 300  # In all of a runtime's replies and their prompts.
 _SCRIPT_START_SECONDS = 10
 _PICTURE_CPU_SECONDS = 60
-_PROBED_WINDOWS = 8
 _PART_OF_A_TURN = 0.3  # A replay for one input stops there. This much of a block is run, on average.
 _AWQ_ROWS = 256 * 10  # Rows that the search for one matrix's scales encodes, over all its trials.
 
@@ -245,7 +245,8 @@ class Costs:
             flops += 4 * weights * columns
         if output.row_run and (probes := (output.replay, "gradients")) not in work.reads:
             work.read(probes, 0)
-            probed = min(tokens, _PROBED_WINDOWS * self._draft.recipe.window_tokens)
+            window = min(self._draft.recipe.window_tokens, max(tokens, 1))
+            probed = window * len(probed_windows(tokens // window))
             self._forward(range(output.replay.block, output.replay.block + 1), probed, work, times=2)
         if (hessians := (output.replay, batch.inputs[0], output.values.consumes)) not in work.reads:
             work.read(hessians, 0)

@@ -19,7 +19,7 @@ from jobs.planner.target import with_measured_types
 from jobs.planner.variants import PlannedVariant, Target
 from jobs.policy.rules import Choice
 from quantfleet_kernels.formats import FORMATS
-from workers.data.windows import evenly, held_out_windows
+from workers.data.windows import evenly, held_out_windows, trained_windows
 from workers.model.specs import Role, TensorSpec
 from workers.stages.allocate import Allocate, Allocations
 from workers.stages.costs import Candidates, EstimateBlockCosts, EstimateVocabularyCosts
@@ -33,9 +33,7 @@ _KEPT_ASIDE_WINDOWS = 8
 
 
 def _for_gradients(count: int) -> list[int]:
-    return evenly(
-        [number for number in range(count) if number not in held_out_windows(count)], _GRADIENT_WINDOWS
-    )
+    return evenly(trained_windows(count), _GRADIENT_WINDOWS)
 
 
 def _kept_aside(count: int) -> list[int]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from cluster.documents import describe_invalid
 from cluster.errors import InputError
 from cluster.store import is_s3
-from jobs.policy.methods import IMATRIX, METHODS
+from jobs.policy.methods import BEST, IMATRIX, METHODS
 from jobs.recipes.recipe import TARGET_KEYS, Recipe
 from jobs.recipes.values import normalize_keys
 from workers.data.text import decode_text, read_file
@@ -122,7 +122,8 @@ def load_recipe(path: str | os.PathLike[str] | None = None, **overrides: Any) ->
         fields["calibration"] = None
     if overrides.keys() & {"imatrix", "method", "effort"}:
         fields |= {"method": None, "effort": None}
-    method = METHODS.get(overrides.get("method", overrides.get("effort", "")).lower(), IMATRIX)
+    is_best = overrides.get("effort", "").lower() == BEST.name  # The standard effort takes any data.
+    method = BEST if is_best else METHODS.get(overrides.get("method", "").lower(), IMATRIX)
     if "calibration" in overrides or not method.takes_an_imatrix:
         fields["imatrix"] = None
     if "model" not in fields | overrides:

@@ -56,9 +56,7 @@ class InputMoments:
             return
         self.tokens += len(inputs)
         self.energy += _limiters(norms, _ORDINARY_NORM).square() @ inputs.square()
-        with (
-            tf32_products()
-        ):  # It is then the Hessian of rounded tokens, which differs far less than damping.
+        with tf32_products():  # The Hessian of rounded tokens differs far less than damping makes it.
             for top in range(0, columns, _STRIP):
                 stop = top + _STRIP
                 self.hessian[top:stop, :stop].addmm_(tokens[:, top:stop].T, tokens[:, :stop])

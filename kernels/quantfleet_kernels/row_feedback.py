@@ -23,9 +23,7 @@ _LEAST_GAIN = 0.03  # Less would not pay for the wider range of the targets that
 
 class RowFactor(NamedTuple):
     order: Tensor  # int64 [runs, width]: the rows of each run, in the order of their rounding.
-    carry: (
-        Tensor  # float32 [runs, width, width]: row i's target gains [i, j] of row j's weight minus decoded.
-    )
+    carry: Tensor  # float32 [runs, width, width]: row i's target gains [i, j] of row j's error.
 
 
 def _band_size(width: int) -> int:

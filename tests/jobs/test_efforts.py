@@ -91,6 +91,12 @@ def test_a_variant_and_a_flag_each_override_the_recipe(tmp_path):
         assert [recipe.settled(each).method for each in recipe.variants] == methods
 
 
+def test_only_the_best_effort_replaces_a_recipes_imatrix(tmp_path):
+    (path := tmp_path / "recipe.yaml").write_text("imatrix: /given.gguf")
+    kept = [jobs.load_recipe(path, model="any", effort=each).imatrix for each in ("standard", "best")]
+    assert kept == ["/given.gguf", None]
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [

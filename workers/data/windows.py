@@ -10,6 +10,7 @@ from safetensors import numpy as safetensors
 from cluster.documents import Value
 
 _HELD_OUT_EVERY = 8
+_PROBED, _PROBED_HELD_OUT = 6, 2  # A head has so few rows that more windows gain nothing.
 
 
 class Windows(Value):
@@ -56,3 +57,12 @@ def held_out_windows(count: int) -> range:
 def evenly(numbers: Sequence[int], count: int) -> list[int]:
     count = min(count, len(numbers))
     return [numbers[index * len(numbers) // count] for index in range(count)]
+
+
+def trained_windows(count: int) -> list[int]:
+    return [number for number in range(count) if number not in held_out_windows(count)]
+
+
+def probed_windows(count: int) -> set[int]:
+    """Those that gradients are taken in, for feedback across rows."""
+    return {*evenly(trained_windows(count), _PROBED), *evenly(held_out_windows(count), _PROBED_HELD_OUT)}

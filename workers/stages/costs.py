@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from cluster.blobs import Blob
 from cluster.documents import Value
 from cluster.outputs import Context, Ref
+from workers.containers.gguf.transforms import column_order
 from workers.data.windows import unpack_array
 from workers.encodings import Encodings
 from workers.stages.gradients import SENSITIVITY_STAGE, Gradients, Sampled
 from workers.stages.passes import ModelOutput, running
 from workers.statistics.replay import BlockInputs
-from workers.values import Values
+from workers.values import Values, input_map
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,12 +71,13 @@ def _matrix_gradients(seen: list[tuple["Tensor", "Tensor"]], rows: "Tensor", sta
 
 
 def _as_stored(
-    own: Candidates, inputs: "Tensor", outputs: "Tensor", context: Context
-) -> tuple["Tensor", "Tensor"]:
-    return (
-        own.values.inputs_as_stored(inputs.flatten(0, -2), own.index, context),
-        own.values.gradients_as_stored(outputs.flatten(0, -2), own.index, context),
-    )
+    own: Candidates, seen: list[tuple["Tensor", "Tensor"]], context: Context
+) -> list[tuple["Tensor", "Tensor"]]:
+    of_inputs = input_map(own.values.consumes, column_order(own.values.to_gguf), own.index, context)
+    of_outputs = own.values.gradient_map(own.index, context)
+    return [
+        (of_inputs(inputs.flatten(0, -2)), of_outputs(outputs.flatten(0, -2))) for inputs, outputs in seen
+    ]
 
 
 class EstimateBlockCosts(ModelOutput):
@@ -91,7 +93,7 @@ class EstimateBlockCosts(ModelOutput):
         with running(self.network, self.weights, context) as runner:
             by_module = self._replay(runner, context)
             for own in self.candidates:
-                seen = [_as_stored(own, *window, context) for window in by_module[own.module]]
+                seen = _as_stored(own, by_module[own.module], context)
                 for kind, cost in _costs(
                     own, partial(_matrix_gradients, seen), context, runner.device
                 ).items():

@@ -16,13 +16,11 @@ from cluster.outputs import Context
 from quantfleet_kernels.drift import Regression, regress
 from quantfleet_kernels.feedback import Factor, factorize
 from quantfleet_kernels.moments import GradientMoments, InputMoments
-from workers.data.windows import evenly, held_out_windows, unpack_array
+from workers.data.windows import held_out_windows, probed_windows, unpack_array
 from workers.model.runner import BlockRunner
 from workers.model.states import State, floats_in
 from workers.statistics.replay import BlockInputs, MatrixInput, MatrixOutput, Replay
-
-# Windows that gradients are taken in, and held-out ones. A head has so few rows that more gain nothing.
-_PROBED, _PROBED_HELD_OUT = 6, 2
+from workers.values import input_map
 
 
 class _Replaying:
@@ -71,39 +69,33 @@ class BlockMoments:
         context: Context,
         device: torch.device,
     ) -> None:
-        self._replay, self._context = replay, context
+        self._replay = replay
         self._inputs = {
             each: InputMoments(each.columns, device, drift=each.columns + each.stream if reference else 0)
             for each in inputs
         }
         self.gradients = {each: GradientMoments(each.rows, each.run, device) for each in outputs}
-        self._scales = {
-            each: torch.tensor(each.folding.load(each.number, context), device=device)
-            for each in self._inputs
-            if each.folding
+        self._as_stored = {
+            each: input_map(each.folding, each.order, each.number, context) for each in self._inputs
         }
+        self._gradient_maps = {each: each.values.gradient_map(0, context) for each in self.gradients}
         ours, modules = _Replaying(replay, context, device), {each.module for each in self._inputs}
         source = _Replaying(reference, context, device).windows(modules) if reference else repeat(None)
         held_out = held_out_windows(ours.count)
-        trained = [number for number in range(ours.count) if number not in held_out]
-        probed = {*evenly(trained, _PROBED), *evenly(held_out, _PROBED_HELD_OUT)} if self.gradients else ()
+        probed = probed_windows(ours.count) if self.gradients else ()
         for number, ((state, seen), in_source) in enumerate(zip(ours.windows(modules), source, strict=False)):
             for each in (each for each in self._inputs if each.module in seen):
-                read = self._as_stored(each, seen[each.module])
+                read = self._as_stored[each](seen[each.module])
                 drift = self._drift(each, read, state, *in_source) if in_source else None
                 self._inputs[each].add(read, drift, held_out=number in held_out, is_whole=not each.is_routed)
             if number in probed:
                 with ours.holding():
                     self._add_gradients(ours.runner, state, number, number in held_out)
 
-    def _as_stored(self, each: MatrixInput, inputs: Tensor) -> Tensor:
-        inputs = inputs / self._scales[each] if each in self._scales else inputs
-        return inputs[:, each.order.to_gguf(np.arange(each.columns))] if each.order else inputs
-
     def _drift(
         self, each: MatrixInput, read: Tensor, state: State, source: State, seen: dict[str, Tensor]
     ) -> Tensor:
-        drift = self._as_stored(each, seen[each.module]) - read
+        drift = self._as_stored[each](seen[each.module]) - read
         if not each.stream:
             return drift
         theirs, ours = (floats_in(one["result"])[0].flatten(0, -2) for one in (source, state))
@@ -114,8 +106,7 @@ class BlockMoments:
         noise, found = runner.gradients_at(modules, self._replay.block, state, seed)
         for each, moments in self.gradients.items():
             if each.module in found:
-                gradients = each.values.gradients_as_stored(found[each.module], 0, self._context)
-                moments.add(gradients, noise, held_out=held_out)
+                moments.add(self._gradient_maps[each](found[each.module]), noise, held_out=held_out)
 
     def factors(self, each: MatrixInput) -> tuple[Factor | None, Regression | None]:
         """It uses up that input's Hessian."""
