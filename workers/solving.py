@@ -30,9 +30,7 @@ class Solver:
     threads: int
     factor: "Factor | None" = None
     regression: "Regression | None" = None
-    # These are one matrix's own.
-    across: "RowFactor | None" = None
-    stream_gain: float | None = None
+    across: "RowFactor | None" = None  # This is one matrix's own.
 
     @property
     def is_on_gpu(self) -> bool:
@@ -50,13 +48,11 @@ class Solver:
         shares = np.array_split(rows, min(self.threads, len(rows)))
         return np.concatenate(list(map_in_order(search, shares, len(shares))))
 
-    def for_matrix(
-        self, pieces: Sequence[np.ndarray], gradients: "GradientMoments", joins_stream: bool
-    ) -> "Solver":
+    def for_matrix(self, pieces: Sequence[np.ndarray], gradients: "GradientMoments") -> "Solver":
         from quantfleet_kernels.row_feedback import factorize_rows
 
         across = factorize_rows(gradients, np.concatenate([row_sizes(rows) for rows in pieces]))
-        return replace(self, across=across, stream_gain=gradients.stream_gain if joins_stream else None)
+        return replace(self, across=across)
 
     @property
     def needs_all_rows(self) -> bool:
@@ -86,7 +82,7 @@ class Solver:
             return codes, decode(fmt, codes, rows.shape[1], targets.device).mul_(scale)
 
         weight = torch.tensor(rows, device=self.device)
-        weight = corrected(weight, self.regression, self.stream_gain) if self.regression else weight
+        weight = corrected(weight, self.regression) if self.regression else weight
         if self.across is None:
             return solve_band(weight.cpu().numpy()), fed_back
         return encode_in_bands(weight, self.across, round_rows), fed_back

@@ -238,10 +238,11 @@ class Costs:
             work.cpu_seconds += searching * (output.device == "cpu")
             work.device_seconds += searching * (output.device != "cpu")
             return
-        tokens = self._replay(output.replay, work, _PART_OF_A_TURN if output.reference else 1)
+        stops_early = output.reference and output.reference.block == output.replay.block
+        tokens = self._replay(output.replay, work, _PART_OF_A_TURN if stops_early else 1)
         flops: float = weights * columns
         if output.reference:
-            self._replay(output.reference, work, _PART_OF_A_TURN)
+            self._replay(output.reference, work, _PART_OF_A_TURN if stops_early else 0)
             flops += 4 * weights * columns
         if output.row_run and (probes := (output.replay, "gradients")) not in work.reads:
             work.read(probes, 0)

@@ -28,6 +28,7 @@ class Turn(NamedTuple):
     replay: Replay
     reference: Replay
     writer: str | None  # The name of one that may take up the residual stream's drift too.
+    follows_writer: bool  # It is the turn of the block's first such matrix, or a later one.
 
 
 class _Stream:
@@ -89,16 +90,19 @@ class InOrder:
         encoded = {
             s.name for s in specs if s.role != Role.MATRIX or s.expert is not None or s.input in earlier
         }
-        # The first that is as wide as the stream, such as attention's output. Later ones would do it twice.
-        writers = (
+        writers = [
             spec for group in groups[1:] for spec in group if spec.shape[0] == model.description.state_width
-        )
-        writer = next(writers, None) if block else None
+        ]
+        has_experts = any(spec.expert is not None for spec in model.description.by_block[block])
+        ends_block = not has_experts and groups[-1:] == [writers[-1:]] and writers[-1].input == read
+        # The first, such as attention's output, takes up what the block was handed. The last takes the rest.
+        writer = writers[-1:] if ends_block else writers[:1] if block else []
         own = [spec for spec in specs if spec.input == read]
         required = needs.encoding_in_order(own, self._draft.device, specs)
         return Turn(
             Task("quantize", f"variant {self._variant}, {read}", required, f"block {block} in order"),
             self._quantized.replay(block, specs, encoded),
-            self._source.replay(block, specs, ()),
-            writer.name if writer else None,
+            self._source.replay(block + 1, [], ()) if ends_block else self._source.replay(block, specs, ()),
+            writer[0].name if writer else None,
+            any(spec.input == read or spec.input in earlier for spec in writers),
         )

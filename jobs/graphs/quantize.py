@@ -170,7 +170,8 @@ class VariantEncoding:
             reference=turn and turn.reference,
             joins_stream=bool(turn and turn.writer == spec.name and not tensor.slot.others),
             keeps_rows=bool(self._in_order and scales_type),
-            row_run=self._row_run(tensor),
+            # Later rows' errors are taken up by the matrices that follow.
+            row_run=None if turn and turn.follows_writer else self._row_run(tensor),
             tensor_scales=tuple(self._tensor_scale(each, tensor.type) for each in scaled),
             device=self._draft.device if has_device else "cpu",
         )

@@ -13,17 +13,30 @@ from quantfleet_kernels.moments import InputMoments
 from quantfleet_kernels.panels import Panel, decompose, solve, split_hessian
 
 _SHRINKAGES = (0.4, 1.6, 6.4, 25.6)
-_TRUST = 0.8  # Held-out windows resemble the others more than real use does.
+_LEAST_SHARED = 0.5  # Of the variance. Under it, one gain for all channels would add more than it takes away.
 _LONGEST_MOVE = 0.5  # Of a row's own length.
 
 
 class Regression(NamedTuple):
-    """Drift has a column for each input, and then one for each row if the stream's is taken up too."""
+    """Drift is that of the inputs, then that of the residual stream. Either may be left out."""
 
     panels: list[Panel]  # Of the damped Hessian.
     products: Tensor  # [drift, columns]: the sum of drift times input.
     held_out: Tensor  # [n, drift]
     predicted: Tensor  # [n, drift]: what the fit makes of those tokens.
+    of_inputs: int  # How many of the drift's columns are the inputs'.
+
+
+def stream_gain(gradients: Tensor, at_block: Tensor) -> float | None:
+    """What a matrix's outputs are multiplied by as they join the residual stream, if they go straight in.
+
+    Both are [tokens, rows]: the gradients at those outputs, and at the block's, which they came from.
+    """
+    if gradients.shape != at_block.shape:
+        return None
+    both = torch.stack([gradients[1:], at_block[1:]]).flatten(1)  # The first token is like no other.
+    (own, shared), (_, of_block) = (both @ both.T).tolist()
+    return shared / of_block if shared**2 > _LEAST_SHARED * own * of_block else None
 
 
 def _step(wanted: Tensor, predicted: Tensor) -> float:
@@ -39,7 +52,8 @@ def regress(moments: InputMoments) -> Regression | None:
     if not (drift.any() and energy.any()):
         return None
     strips = split_hessian(moments.hessian, torch.arange(columns, device=energy.device))
-    judged = slice(columns if drift.shape[1] > columns else 0, None)  # The stream's drift is the larger.
+    of_inputs = moments.input_drift
+    judged = slice(of_inputs if drift.shape[1] > of_inputs else 0, None)  # The stream's drift is the larger.
     best, least = None, float(drift[:, judged].square().sum())
     for shrinkage in _SHRINKAGES:
         if (panels := decompose(strips, shrinkage * (energy + energy[energy > 0].median()) / 2)) is None:
@@ -47,7 +61,7 @@ def regress(moments: InputMoments) -> Regression | None:
         predicted = solve(panels, inputs) @ moments.drift_products.T
         wanted, found = drift[:, judged], predicted[:, judged]
         if (left := float((wanted - _step(wanted, found) * found).square().sum())) < least:
-            best, least = Regression(panels, moments.drift_products, drift, predicted), left
+            best, least = Regression(panels, moments.drift_products, drift, predicted, of_inputs), left
         elif best:
             break
     return best
@@ -60,16 +74,13 @@ def moved(rows: Tensor, change: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def corrected(weight: Tensor, regression: Regression, stream_gain: float | None) -> Tensor:
-    """Return the weight to round in place of weight, float32 [rows, columns].
-
-    stream_gain: what its outputs are multiplied by as they join the residual stream. None if they do not.
-    """
-    columns = weight.shape[1]
+def corrected(weight: Tensor, regression: Regression) -> Tensor:
+    """Return the weight to round in place of weight, float32 [rows, columns]."""
+    split = regression.of_inputs
 
     def at_outputs(drift: Tensor) -> Tensor:
-        lacking = drift[:, :columns] @ weight.T
-        return lacking + drift[:, columns:] / stream_gain if stream_gain else lacking
+        lacking = drift[:, :split] @ weight[:, :split].T
+        return lacking + drift[:, split:] if drift.shape[1] > split else lacking
 
     step = _step(at_outputs(regression.held_out), at_outputs(regression.predicted))
-    return moved(weight, _TRUST * step * solve(regression.panels, at_outputs(regression.products.T).T))
+    return moved(weight, step * solve(regression.panels, at_outputs(regression.products.T).T))

@@ -10,7 +10,6 @@ _SKETCH_ROWS = 256
 _LARGEST_NORM = 32.0  # Times a window's median norm. A larger token would drown the others in float32.
 _ORDINARY_NORM = 2.0
 _LARGEST_GRADIENT = 4.0  # Times the median, likewise.
-_LEAST_LIKENESS = 0.5  # A correlation.
 _FIRST_TOKEN_SHARE = 1 / 2  # Of its window's weight: later tokens attend to it, and inherit its error.
 
 
@@ -25,7 +24,10 @@ class InputMoments:
     drift_sketch: float32 [rows, drift], the held-out tokens' drift under the same signs.
     """
 
-    def __init__(self, columns: int, device: torch.device, drift: int = 0) -> None:
+    def __init__(
+        self, columns: int, device: torch.device, input_drift: int = 0, stream_drift: int = 0
+    ) -> None:
+        self.input_drift, drift = input_drift, input_drift + stream_drift  # Counts of columns.
         self.hessian = torch.zeros(columns, columns, dtype=torch.float32, device=device)
         self.energy = torch.zeros(columns, dtype=torch.float32, device=device)
         self._sketches = torch.zeros(_SKETCH_ROWS, columns + drift, dtype=torch.float32, device=device)
@@ -79,25 +81,15 @@ class GradientMoments:
 
     def __init__(self, rows: int, width: int, device: torch.device) -> None:
         self.products, self.held_out = torch.zeros(2, rows // width, width, width, device=device)
-        self._likeness = torch.zeros(2, 2, device=device)  # The Gram matrix of its gradients and the block's.
 
     @torch.no_grad()
-    def add(self, gradients: Tensor, at_block: Tensor, *, held_out: bool) -> None:
-        """Take in one window, [tokens, rows], and the gradient at the block's output that it came from."""
-        if gradients.shape == at_block.shape:
-            both = torch.stack([gradients[1:], at_block[1:]]).flatten(1)  # The first token is like no other.
-            self._likeness += both @ both.T
+    def add(self, gradients: Tensor, *, held_out: bool) -> None:
+        """Take in one window, [tokens, rows]."""
         limited = (
             gradients * _limiters(torch.linalg.vector_norm(gradients, dim=1), _LARGEST_GRADIENT)[:, None]
         )
         by_run = limited.unflatten(1, self.products.shape[:2]).transpose(0, 1)
         (self.held_out if held_out else self.products).baddbmm_(by_run.mT, by_run)
-
-    @property
-    def stream_gain(self) -> float | None:
-        """What the outputs are multiplied by as they join the residual stream, if they go straight in."""
-        (own, shared), (_, of_block) = self._likeness.tolist()
-        return shared / of_block if shared**2 > _LEAST_LIKENESS**2 * own * of_block else None
 
 
 def _limiters(norms: Tensor, ratio: float) -> Tensor:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from quantfleet_kernels.drift import corrected, regress
+from quantfleet_kernels.drift import corrected, regress, stream_gain
 from quantfleet_kernels.moments import InputMoments
 from quantfleet_kernels.panels import decompose, solve, split_hessian
 from tests.kernels.test_feedback import CPU, correlated
@@ -13,8 +13,8 @@ COLUMNS, ROWS = 288, 40
 WEIGHT = normal(0, ROWS, COLUMNS)
 
 
-def regression_of(drift_of, held_out=(4,)):
-    moments = InputMoments(COLUMNS, CPU, drift=drift_of(correlated(0, columns=COLUMNS), 0).shape[1])
+def regression_of(drift_of, held_out=(4,), input_drift=COLUMNS, stream_drift=0):
+    moments = InputMoments(COLUMNS, CPU, input_drift, stream_drift)
     for seed in range(5):
         inputs = correlated(seed, columns=COLUMNS)
         moments.add(inputs, drift_of(inputs, seed), held_out=seed in held_out, is_whole=False)
@@ -32,24 +32,34 @@ def test_panels_solve_as_a_dense_matrix_does(columns):
 
 def test_most_of_a_drift_that_the_inputs_predict_is_made_up_for():
     mixing = normal(1, COLUMNS, COLUMNS) * 0.005
-    weight = corrected(WEIGHT, regression_of(lambda inputs, _: inputs @ mixing), None)
+    weight = corrected(WEIGHT, regression_of(lambda inputs, _: inputs @ mixing))
     fresh = correlated(9, columns=COLUMNS)
     wanted = (fresh + fresh @ mixing) @ WEIGHT.T
     assert (fresh @ weight.T - wanted).square().sum() < 0.2 * (fresh @ WEIGHT.T - wanted).square().sum()
 
 
-def test_the_streams_drift_is_taken_up_at_the_matrixs_own_gain():
-    leak, gain = normal(1, COLUMNS, ROWS) * 0.02, 0.25
-    regression = regression_of(lambda inputs, _: torch.cat([0 * inputs, inputs @ leak], dim=1))
+@pytest.mark.parametrize("of_inputs", [0, COLUMNS])
+def test_the_streams_drift_is_taken_up_with_or_without_that_of_the_inputs(of_inputs):
+    leak, mixing = normal(1, COLUMNS, ROWS) * 0.05, normal(2, COLUMNS, of_inputs) * 0.003
+    regression = regression_of(
+        lambda inputs, _: inputs @ torch.cat([mixing, leak], dim=1), input_drift=of_inputs, stream_drift=ROWS
+    )
     fresh = correlated(9, columns=COLUMNS)
-    left = fresh @ leak - gain * fresh @ (corrected(WEIGHT, regression, gain) - WEIGHT).T
-    assert left.square().sum() < 0.2 * (fresh @ leak).square().sum()
-    assert torch.equal(corrected(WEIGHT, regression, None), WEIGHT)
+    lacking = fresh @ (leak + mixing @ WEIGHT[:, :of_inputs].T)
+    left = lacking - fresh @ (corrected(WEIGHT, regression) - WEIGHT).T
+    assert left.square().sum() < 0.2 * lacking.square().sum()
+
+
+@pytest.mark.parametrize(("gain", "noise", "expected"), [(0.22, 0.05, 0.22), (1, 0.5, 1), (0.1, 1, None)])
+def test_the_gain_into_the_stream_is_found_only_where_there_is_one(gain, noise, expected):
+    at_block = normal(0, 512, 64)
+    found = stream_gain(gain * at_block + noise * normal(1, 512, 64), at_block)
+    assert found == (expected and pytest.approx(expected, rel=0.02))
 
 
 def test_a_drift_that_is_only_noise_does_no_harm():
     regression = regression_of(lambda inputs, seed: normal(seed + 10, *inputs.shape))
-    weight = corrected(WEIGHT, regression, None) if regression else WEIGHT
+    weight = corrected(WEIGHT, regression) if regression else WEIGHT
     harm = (correlated(9, columns=COLUMNS) @ (weight - WEIGHT).T).square().sum()
     assert harm < 0.002 * (normal(20, 512, COLUMNS) @ WEIGHT.T).square().sum()
 

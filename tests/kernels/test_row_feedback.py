@@ -24,8 +24,8 @@ def gradients(seed, rows, basis=99):
 
 def factor_of(weight, run, trained, held_out):
     moments = GradientMoments(len(weight), run, CPU)
-    moments.add(trained, torch.empty(0), held_out=False)
-    moments.add(held_out, torch.empty(0), held_out=True)
+    moments.add(trained, held_out=False)
+    moments.add(held_out, held_out=True)
     return factorize_rows(moments, weight.square().mean(dim=1).sqrt().numpy())
 
 
@@ -76,10 +76,3 @@ def test_a_small_row_keeps_its_size():
     factor = factor_of(weight, 64, gradients(1, 64), gradients(2, 64))
     ours = torch.tensor(decode(encode_in_bands(weight, factor, round_rows), Q4_0))
     assert 0.5 < ours[5].norm() / weight[5].norm() < 1.6 and not ours[6].any()
-
-
-@pytest.mark.parametrize(("gain", "noise", "expected"), [(0.22, 0.05, 0.22), (1, 0.5, 1), (0.1, 1, None)])
-def test_the_gain_into_the_stream_is_found_only_where_there_is_one(gain, noise, expected):
-    moments, at_block = GradientMoments(64, 64, CPU), normal(0, 512, 64)
-    moments.add(gain * at_block + noise * normal(1, 512, 64), at_block, held_out=False)
-    assert moments.stream_gain == (expected and pytest.approx(expected, rel=0.02))

@@ -33,7 +33,7 @@ class Encode(Output):
     """A batch of tensors in one type."""
 
     stage = "quantize"
-    revision = 2
+    revision = 3
 
     values: Values
     shape: tuple[int, ...]
@@ -41,7 +41,8 @@ class Encode(Output):
     scales_type: str | None  # Set if codes and scales are kept apart, as safetensors have them.
     importance: Importance | None  # None asks for data-free quantization.
     replay: Replay | None  # It gives the Hessians for error feedback.
-    reference: Replay | None = None  # The source's, if `replay` is of the quantized model.
+    # The source's, if `replay` is of the quantized model. For a matrix that ends a block, it is of the next.
+    reference: Replay | None = None
     joins_stream: bool = False  # Then it takes up the residual stream's drift too.
     keeps_rows: bool = False  # Beside its codes and scales, for later blocks to read.
     row_run: int | None = None  # How many neighbouring rows feed their errors back to each other.
@@ -52,9 +53,9 @@ class Encode(Output):
     def input(self, index: int) -> MatrixInput:
         values, batch = self.values, self.values.batch
         order, is_routed = column_order(values.to_gguf), batch.first_expert is not None
-        stream = self.shape[0] * self.joins_stream
+        writer = MatrixOutput(batch.modules[0], values, self.shape[0], 1) if self.joins_stream else None
         return MatrixInput(
-            batch.inputs[index], self.shape[-1], order, values.consumes, index, is_routed, stream
+            batch.inputs[index], self.shape[-1], order, values.consumes, index, is_routed, writer
         )
 
     @property
@@ -164,9 +165,7 @@ class _Encoder:
                 pieces: Iterable[np.ndarray] = islice(reads, len(piece_rows(writers[0].output.shape)))
                 own = solver
                 if output and solver.factor:
-                    own = solver.for_matrix(
-                        pieces := list(pieces), gradients[output], writers[0].output.joins_stream
-                    )
+                    own = solver.for_matrix(pieces := list(pieces), gradients[output])
                 yield from self._encode_tensor(writers, index, iter(pieces), own)
 
     def _importance(self, output: Encode, index: int) -> np.ndarray | None:

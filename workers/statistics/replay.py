@@ -28,6 +28,15 @@ class Replay(Shared):
     shards: tuple[Blob | Ref, ...]  # Tokens if it starts at the first block, or else BlockInputs.
 
 
+class MatrixOutput(NamedTuple):
+    """What gradients are taken at: one matrix's outputs, as the rows being encoded have them."""
+
+    module: str
+    values: Values
+    rows: int
+    run: int  # How many neighbouring rows make up for each other's errors.
+
+
 class MatrixInput(NamedTuple):
     """What a Hessian is of: one input, in the order and at the scale of the columns being encoded."""
 
@@ -37,13 +46,4 @@ class MatrixInput(NamedTuple):
     folding: Folding | None
     number: int  # In its batch.
     is_routed: bool  # An expert sees only some of each window's tokens.
-    stream: int  # The residual stream's width, if a reader is to take up its drift. Otherwise 0.
-
-
-class MatrixOutput(NamedTuple):
-    """What gradients are taken at: one matrix's outputs, as the rows being encoded have them."""
-
-    module: str
-    values: Values
-    rows: int
-    run: int  # How many neighbouring rows make up for each other's errors.
+    writer: MatrixOutput | None  # Its reader, if that is to take up the residual stream's drift.
