@@ -16,11 +16,11 @@ VARIANTS = ["Q4_K_M", "Q3_K_M", "IQ4_XS", "Q5_K_M"]
 SERIES = ("quantfleet --target-size", "quantfleet, the same mix", "llama-quantize with an imatrix")
 
 
-def _fitted(bench: Bench, sizes: list[int]) -> list[Path]:
+def _fitted(bench: Bench, sizes: list[int], method: str) -> list[Path]:
     files: list[Path] = []
     for group in filter(None, [sizes[:1], sizes[1:2], sizes[2:]]):
         flags = [part for size in group for part in ("--target-size", size)]
-        made, usage = bench.quantize([], *flags, *bench.calibrating())
+        made, usage = bench.quantize([], *flags, *bench.calibrating(), "--method", method)
         print(
             f"Sizes {group}: {usage.seconds:.0f} s, largest process {usage.largest_other_gib:.2f} GiB",
             flush=True,
@@ -32,6 +32,7 @@ def _fitted(bench: Bench, sizes: list[int]) -> list[Path]:
 def main() -> None:
     parser = protocol_arguments(__doc__)
     parser.add_argument("--variant", action="append", type=str.upper, help=f"Default: {', '.join(VARIANTS)}")
+    parser.add_argument("--method", default="standard")
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
     bench, variants = (
@@ -40,8 +41,8 @@ def main() -> None:
     )
     logits = source_logits(bench, given.eval_text, given.eval_windows)
     peers = [peer_file(bench, variant) for variant in variants]
-    fitted = _fitted(bench, [peer.stat().st_size for peer in peers])
-    fixed = bench.quantize(variants, *bench.calibrating())[0]
+    fitted = _fitted(bench, [peer.stat().st_size for peer in peers], given.method)
+    fixed = bench.quantize(variants, *bench.calibrating(), "--method", given.method)[0]
 
     series, ratios = {name: list[Point]() for name in SERIES}, []
     print("| Size of | Bytes, ours / peer | Target size | Our fixed mix | Peer | Ratio |")
