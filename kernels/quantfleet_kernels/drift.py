@@ -48,7 +48,7 @@ def _step(wanted: Tensor, predicted: Tensor) -> float:
 def regress(moments: InputMoments) -> Regression | None:
     """Return the fit that best predicts held-out drift, or None if none does. Call it before `factorize`."""
     columns, energy = len(moments.energy), moments.energy
-    inputs, drift = moments.sketch, moments.drift_sketch
+    inputs, drift = moments.drift_sketch.tensor_split([columns], dim=1)
     if not (drift.any() and energy.any()):
         return None
     strips = split_hessian(moments.hessian, torch.arange(columns, device=energy.device))

@@ -9,7 +9,7 @@ _STRIP = 256  # Rows of the Hessian in one product.
 _SKETCH_ROWS = 256
 _LARGEST_NORM = 32.0  # Times a window's median norm. A larger token would drown the others in float32.
 _ORDINARY_NORM = 2.0
-_LARGEST_GRADIENT = 4.0  # Times the median, likewise.
+_LARGEST_GRADIENT = _LARGEST_DRIFT = 4.0  # Times the median, likewise.
 _FIRST_TOKEN_SHARE = 1 / 2  # Of its window's weight: later tokens attend to it, and inherit its error.
 
 
@@ -21,7 +21,7 @@ class InputMoments:
     sketch: float32 [rows, columns], held-out tokens summed with random signs. Its Gram matrix estimates
     their Hessian without bias, at a cost that does not grow with their number.
     drift_products: float32 [drift, columns], the sum of each token's drift from the source times its inputs.
-    drift_sketch: float32 [rows, drift], the held-out tokens' drift under the same signs.
+    drift_sketch: float32 [rows, columns + drift], a sketch of ordinary held-out tokens beside their drift.
     """
 
     def __init__(
@@ -30,8 +30,9 @@ class InputMoments:
         self.input_drift, drift = input_drift, input_drift + stream_drift  # Counts of columns.
         self.hessian = torch.zeros(columns, columns, dtype=torch.float32, device=device)
         self.energy = torch.zeros(columns, dtype=torch.float32, device=device)
-        self._sketches = torch.zeros(_SKETCH_ROWS, columns + drift, dtype=torch.float32, device=device)
-        self.sketch, self.drift_sketch = self._sketches.split([columns, drift], dim=1)
+        widths = [columns, columns + drift if drift else 0]
+        self._sketches = torch.zeros(_SKETCH_ROWS, sum(widths), dtype=torch.float32, device=device)
+        self.sketch, self.drift_sketch = self._sketches.split(widths, dim=1)
         self.drift_products = torch.zeros(drift, columns, dtype=torch.float32, device=device)
         self.tokens = self.held_out_tokens = 0
         self._signs = torch.Generator().manual_seed(0)  # On the CPU, so that devices agree.
@@ -52,9 +53,10 @@ class InputMoments:
         if is_whole:
             multipliers[0] *= max(1.0, len(inputs) * _FIRST_TOKEN_SHARE) ** 0.5
         tokens = inputs * multipliers[:, None]
-        drift = (inputs[:, :0] if drift is None else drift) * multipliers[:, None]
+        drift = None if drift is None else drift * multipliers[:, None]
         if held_out:
-            self._add_to_sketch(torch.cat([tokens, drift], dim=1))
+            parts = [tokens] if drift is None else [tokens, _ordinary(tokens, drift, is_whole)]
+            self._add_to_sketch(torch.cat(parts, dim=1))
             return
         self.tokens += len(inputs)
         self.energy += _limiters(norms, _ORDINARY_NORM).square() @ inputs.square()
@@ -62,7 +64,7 @@ class InputMoments:
             for top in range(0, columns, _STRIP):
                 stop = top + _STRIP
                 self.hessian[top:stop, :stop].addmm_(tokens[:, top:stop].T, tokens[:, :stop])
-            if drift.numel():
+            if drift is not None:
                 self.drift_products.addmm_(drift.T, tokens)
 
     def _add_to_sketch(self, tokens: Tensor) -> None:
@@ -90,6 +92,17 @@ class GradientMoments:
         )
         by_run = limited.unflatten(1, self.products.shape[:2]).transpose(0, 1)
         (self.held_out if held_out else self.products).baddbmm_(by_run.mT, by_run)
+
+
+def _ordinary(tokens: Tensor, drift: Tensor, is_whole: bool) -> Tensor:
+    """Return tokens beside their drift, with no say for the first and little for those that drift furthest.
+
+    Attention sinks drift alike in every window, so they would favour a fit that only adds noise to the rest.
+    """
+    multipliers = _limiters(torch.linalg.vector_norm(drift, dim=1), _LARGEST_DRIFT)
+    if is_whole:
+        multipliers[0] = 0
+    return torch.cat([tokens, drift], dim=1) * multipliers[:, None]
 
 
 def _limiters(norms: Tensor, ratio: float) -> Tensor:

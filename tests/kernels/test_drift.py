@@ -67,3 +67,15 @@ def test_a_drift_that_is_only_noise_does_no_harm():
 def test_nothing_is_fitted_without_drift_or_without_held_out_tokens():
     assert regression_of(lambda inputs, _: 0 * inputs) is None
     assert regression_of(lambda inputs, _: 0.1 * inputs, held_out=()) is None
+
+
+@pytest.mark.parametrize(("sink", "sink_drift"), [(0, 4), (100, 100)])
+def test_an_attention_sink_does_not_choose_a_fit_that_harms_other_tokens(sink, sink_drift):
+    moments = InputMoments(COLUMNS, CPU, stream_drift=ROWS)
+    for seed in range(5):
+        inputs, drift = normal(seed, 128, COLUMNS), normal(seed + 10, 128, ROWS)
+        inputs[sink], drift[sink] = 0.2 * normal(20, COLUMNS), sink_drift * normal(21, ROWS)
+        moments.add(inputs, drift, held_out=seed == 4)
+    weight = corrected(WEIGHT, regression) if (regression := regress(moments)) else WEIGHT
+    harm = (normal(9, 512, COLUMNS) @ (weight - WEIGHT).T).square().mean()
+    assert harm < 0.05  # Of the drift that those tokens have already.

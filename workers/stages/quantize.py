@@ -33,7 +33,7 @@ class Encode(Output):
     """A batch of tensors in one type."""
 
     stage = "quantize"
-    revision = 3
+    revision = 4
 
     values: Values
     shape: tuple[int, ...]
