@@ -42,6 +42,7 @@ UNLIKE = {
     "ergo": "a norm inside the mixture, after each expert",
     "opt": "learned positions and biases",
     "phi": "parallel attention and feed-forward layers, and a head with a bias",
+    "blt": "a config that does not count its blocks",
 }
 
 

@@ -107,17 +107,20 @@ class Model:
         stated = (getattr(config, key, None) for key in _ACTIVE_EXPERTS_KEYS)
         return min(next((each for each in stated if isinstance(each, int) and each > 0), 8), self.experts)
 
+    def _first_block_setting(self, key: str) -> object:
+        config = self.description.config
+        # Asking for a block's config needs `num_hidden_layers`, which some families lack.
+        return getattr(config.per_layer_config[0] if config.is_heterogeneous else config, key, None)
+
     @cached_property
     def queries_per_key(self) -> int:
-        config = self.description.config.per_layer_config[0]
-        heads, keys = (getattr(config, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
+        heads, keys = (self._first_block_setting(f"num_{kind}_heads") for kind in ("attention", "key_value"))
         return heads // keys if isinstance(heads, int) and isinstance(keys, int) and keys else 1
 
     @cached_property
     def head_size(self) -> int:
         """Where the config is silent, a usual size will do: it only says which rows are solved together."""
-        config = self.description.config.per_layer_config[0]
-        size = getattr(config, "head_dim", None)
+        size = self._first_block_setting("head_dim")
         return size if isinstance(size, int) and size > 0 else 64
 
     @cached_property
