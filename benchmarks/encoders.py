@@ -28,7 +28,7 @@ QUANTIZED = [name for name, fmt in FORMATS.items() if not fmt.is_float]
 _BLOCK_MATRIX = re.compile(r"(^|\.)(layers|h)\.\d+\..*\.weight$")
 _STORED_TRANSPOSED = re.compile(r"\.c_(attn|proj|fc)\.weight$")  # GPT-2's Conv1D.
 _MOST_BLOCKS = 256
-_SEARCHED = re.compile(r"_K$|^IQ4")  # The types on which ggml spends its time.
+_FAMILIES = {"K and IQ4": r"_K$|^IQ4", "codebook": r"^IQ[123]"}  # The types on which ggml spends its time.
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,7 @@ def fastest(run: Callable[[], NDArray[np.uint8]], repeats: int) -> tuple[NDArray
 
 def measure(ggml: Ggml, fmt: Format, samples: list[Sample], repeats: int) -> Result:
     encode(samples[0].weight[:1], fmt)  # Loads or compiles the kernels.
+    ggml.encode(samples[0].weight[:1], fmt)  # Builds its tables.
     seconds = ggml_seconds = 0.0
     weighted_errors, plain_errors = [], []
     for sample in samples:
@@ -138,25 +139,26 @@ def main() -> None:
     print(f"Importance: {options.imatrix or 'synthetic (seeded log-normal); pass --imatrix for a real one'}")
     print("Speed: million weights per CPU second on one core, with importance, packing included")
     print("Error: squared, ours over ggml's; geometric mean over matrices (worst matrix)\n")
-    print("| Type   |  Ours |  ggml | Speed-up | Weighted error | Error, no importance |")
-    print("|--------|------:|------:|---------:|---------------:|---------------------:|")
+    print("| Type    |  Ours |  ggml | Speed-up | Weighted error | Error, no importance |")
+    print("|---------|------:|------:|---------:|---------------:|---------------------:|")
     speed_ups = {}
     for name in options.type or QUANTIZED:
         fitting = [sample for sample in samples if sample.weight.shape[1] % FORMATS[name].block_size == 0]
         if not fitting:
-            print(f"| {name:<6} | no sampled matrix has a width that fits |")
+            print(f"| {name:<7} | no sampled matrix has a width that fits |")
             continue
         result = measure(ggml, FORMATS[name], fitting, options.repeats)
-        if _SEARCHED.search(name):
-            speed_ups[name] = result.speed / result.ggml_speed
+        speed_ups[name] = result.speed / result.ggml_speed
         print(
-            f"| {name:<6} | {result.speed / 1e6:5.0f} | {result.ggml_speed / 1e6:5.1f} "
+            f"| {name:<7} | {result.speed / 1e6:5.0f} | {result.ggml_speed / 1e6:5.1f} "
             f"| {result.speed / result.ggml_speed:7.1f}x | {_ratios(result.weighted_errors):>14} "
             f"| {_ratios(result.plain_errors):>20} |"
         )
-    if speed_ups:
-        mean = statistics.geometric_mean(speed_ups.values())
-        print(f"\nGeometric mean speed-up over {', '.join(speed_ups)}: {mean:.1f}x")
+    for family, pattern in _FAMILIES.items():
+        if own := [ratio for name, ratio in speed_ups.items() if re.search(pattern, name)]:
+            print(
+                f"Geometric mean speed-up over {len(own)} {family} types: {statistics.geometric_mean(own):.1f}x"
+            )
 
 
 if __name__ == "__main__":

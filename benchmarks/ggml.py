@@ -41,6 +41,8 @@ class Ggml:
         weight = np.ascontiguousarray(weight, np.float32)
         imatrix = None if importance is None else np.ascontiguousarray(importance, np.float32)
         rows, columns = weight.shape
+        if imatrix is None and fmt.codebook:  # Some of these would abort the process.
+            imatrix = np.ones(columns, np.float32)
         packed = np.empty((rows, fmt.row_bytes(columns)), np.uint8)
         imatrix_address = None if imatrix is None else imatrix.ctypes.data
         type_id = GGMLQuantizationType[fmt.name]

@@ -1,6 +1,6 @@
 """Runs each CUDA kernel beside the CPU's, on the same weights, for its error and its speed.
 
-It needs only the kernels package, numpy, numba, torch and triton.
+It needs only the kernels package, numpy, numba, gguf, torch and triton.
 """
 
 import math
@@ -22,7 +22,7 @@ Floats = NDArray[np.float32]
 Packed = NDArray[np.uint8]
 T = TypeVar("T")
 
-QUANTIZED = [name for name, fmt in ALL_FORMATS.items() if fmt.grids]
+QUANTIZED = [name for name, fmt in ALL_FORMATS.items() if fmt.grids or fmt.codebook]
 _SUBSPACE = 48
 # The two back ends settle ties differently, which moves a row's error by about this share.
 _ROW_SPREAD = {"search": 0.015, "gptq": 0.12}

@@ -43,12 +43,15 @@ class FeedbackCodec(Codec):
         """The magnitude at which values saturate, before the tensor scale."""
 
     @abstractmethod
-    def round(self, values: "Tensor", carry: "Tensor", importance: "Tensor") -> tuple["Tensor", "Tensor"]:
+    def round(
+        self, values: "Tensor", carry: "Tensor", importance: "Tensor", order: "Tensor | None" = None
+    ) -> tuple["Tensor", "Tensor"]:
         """Round columns from left to right. Return codes [any, blocks, ...], and what they decode to.
 
         values: float32 [a multiple of rows_at_once, whole blocks], already divided by the tensor scale.
         carry: float32 [width, width]. Column j > i loses carry[i, j] times (value - decoded) of column i.
         importance: float32 [width], what each column's squared error costs.
+        order: int64 [width], where each column lies in the file, if they are not in its order.
         """
 
     @abstractmethod

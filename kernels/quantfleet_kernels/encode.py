@@ -3,12 +3,18 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from quantfleet_kernels.codebooks.codec import CodebookCodec
 from quantfleet_kernels.codec import Codec
 from quantfleet_kernels.floats import FloatCodec, Fp8Codec
 from quantfleet_kernels.formats import TENSOR_SCALE_RANGE, Format
 from quantfleet_kernels.scalar import ScalarCodec
 
-CODECS: dict[str, type[Codec]] = {"float": FloatCodec, "fp8": Fp8Codec, "scalar": ScalarCodec}
+CODECS: dict[str, type[Codec]] = {
+    "codebook": CodebookCodec,
+    "float": FloatCodec,
+    "fp8": Fp8Codec,
+    "scalar": ScalarCodec,
+}
 
 
 def codec_for(fmt: Format, columns: int, tensor_scale: float = 1.0, gpu: str | None = None) -> Codec:

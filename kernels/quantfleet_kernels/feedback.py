@@ -109,7 +109,7 @@ def encode_with_feedback(
     for panel in factor.panels:
         own = residuals[:, panel.columns]
         values = torch.addmm(own, residuals[:, : panel.columns.start], panel.incoming)
-        codes, decoded = codec.round(values, panel.carry, panel.importance)
+        codes, decoded = codec.round(values, panel.carry, panel.importance, factor.order[panel.columns])
         own -= decoded
         swept.append(codes)
     return codec.pack(torch.cat(swept, dim=1), factor.order.cpu().numpy())[:rows]

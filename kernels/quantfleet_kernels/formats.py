@@ -1,7 +1,7 @@
 """Block formats as data. The planner imports this, so it needs neither numba nor torch.
 
-Every quantized format decodes as `step * code + offset`. A group of adjacent columns shares one step
-and one offset, and a block is the groups that are stored together.
+A scalar format decodes as `step * code + offset`, and a codebook format as `step * codeword`. A group of
+adjacent columns shares one step and one offset, and a block is the groups that are stored together.
 """
 
 import struct
@@ -53,6 +53,23 @@ class Grids:
     has_zero_points: bool = False  # The offset is -step * stored offset.
 
 
+RUN = 8  # The columns whose signs a codebook format stores together.
+SHIFT = 1 / 8
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """A codeword stands for several adjacent columns. Its group's step is d * (2 * scale + 1)."""
+
+    width: int  # Of a codeword.
+    group_size: int
+    multiplier: float = 1.0  # Of the entries of ggml's grid.
+    top_scale: int = 15
+    # For each run. With 7, a run has an even number of negatives. With none, codewords are signed.
+    sign_bits: int = 0
+    sign_span: int = RUN  # Without sign bits, so many columns share one that adds or subtracts SHIFT.
+
+
 @dataclass(frozen=True)
 class Format:
     """A tensor type, under its ggml name if it has one."""
@@ -64,6 +81,7 @@ class Format:
     codec: str = "scalar"  # A key of `encode.CODECS`.
     has_tensor_scale: bool = False
     has_row_scale: bool = False  # Two bytes that end each row.
+    codebook: Codebook | None = None
 
     @property
     def is_float(self) -> bool:
@@ -90,6 +108,11 @@ _FOUR_BITS = integers(0, 15)
 _SIX_BITS = integers(0, 63)
 _SIGNED_SIX_BITS = integers(-32, 31, bias=32)
 
+
+def _iq(name: str, block_bytes: int, codebook: Codebook) -> Format:
+    return Format(name, 256, block_bytes, codec="codebook", codebook=codebook)
+
+
 FORMATS: dict[str, Format] = {
     fmt.name: fmt
     for fmt in (
@@ -107,6 +130,13 @@ FORMATS: dict[str, Format] = {
         Format("Q4_K", 256, 144, Grids(32, _FOUR_BITS, _SIX_BITS, _SIX_BITS, has_block_units=True)),
         Format("Q5_K", 256, 176, Grids(32, integers(0, 31), _SIX_BITS, _SIX_BITS, has_block_units=True)),
         Format("Q6_K", 256, 210, Grids(16, _SIGNED_SIX_BITS, integers(-128, 127), has_block_units=True)),
+        _iq("IQ1_S", 50, Codebook(8, 32, top_scale=7, sign_span=32)),
+        _iq("IQ1_M", 56, Codebook(8, 16, top_scale=7)),
+        _iq("IQ2_XXS", 66, Codebook(8, 32, 1 / 8, sign_bits=7)),
+        _iq("IQ2_XS", 74, Codebook(8, 16, 1 / 8, sign_bits=7)),
+        _iq("IQ2_S", 82, Codebook(8, 16, 1 / 8, sign_bits=8)),
+        _iq("IQ3_XXS", 98, Codebook(4, 32, 1 / 4, sign_bits=7)),
+        _iq("IQ3_S", 110, Codebook(4, 32, sign_bits=8)),
         Format("IQ4_NL", 32, 18, Grids(32, TABLE, FP16)),
         Format("IQ4_XS", 256, 136, Grids(32, TABLE, _SIGNED_SIX_BITS, has_block_units=True)),
         Format("MXFP4", 32, 17, Grids(32, E2M1, E8M0)),

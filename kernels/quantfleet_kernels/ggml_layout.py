@@ -6,6 +6,7 @@ uint16 [tiles, blocks, SymbolMap.total, LANES]. A tile is LANES rows, which are 
 
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,10 @@ from quantfleet_kernels.simd import LANES, load, splat, store, to_ints, transpos
 
 
 class SymbolMap(NamedTuple):
-    """Where each kind of field starts among a block's symbols. Fields that a format lacks hold nothing."""
+    """Where each kind of field starts among a block's symbols. Fields that a format lacks hold nothing.
+
+    A codebook format's codes are the numbers of codewords, and its offsets are their signs or shifts.
+    """
 
     codes: int
     scales: int
@@ -27,24 +31,28 @@ class SymbolMap(NamedTuple):
     total: int
 
 
-def symbol_map(fmt: Format) -> SymbolMap:
+def _spans(fmt: Format) -> tuple[int, int, int]:
+    """How many columns a code, a scale and an offset each stand for."""
+    if book := fmt.codebook:
+        return book.width, book.group_size, book.sign_span
     assert fmt.grids is not None
-    groups = fmt.block_size // fmt.grids.group_size
-    units = fmt.block_size + 2 * groups
-    return SymbolMap(0, fmt.block_size, fmt.block_size + groups, units, units + 1, units + 2)
+    return 1, fmt.grids.group_size, fmt.grids.group_size
+
+
+def symbol_map(fmt: Format) -> SymbolMap:
+    return SymbolMap(0, *accumulate([*(fmt.block_size // span for span in _spans(fmt)), 1, 1]))
 
 
 def symbol_places(fmt: Format, order: NDArray[np.int64]) -> NDArray[np.int64]:
     """Return where each symbol of a row lies, [blocks * total], if its columns were solved in that order.
 
-    order: [columns], a permutation that splits no group or block.
+    order: [columns], a permutation that splits no codeword, group or block.
     """
-    assert fmt.grids is not None
-    at, group_size = symbol_map(fmt), fmt.grids.group_size
+    at = symbol_map(fmt)
     block, column = np.divmod(np.argsort(order).reshape(-1, fmt.block_size), fmt.block_size)
-    group = column[:, ::group_size] // group_size
+    fields = [start + column[:, ::span] // span for start, span in zip(at[:3], _spans(fmt), strict=True)]
     units = np.broadcast_to([at.scale_unit, at.offset_unit], (len(block), 2))
-    within = np.concatenate([at.codes + column, at.scales + group, at.offsets + group, units], axis=1)
+    within = np.concatenate([*fields, units], axis=1)
     return (block[:, :1] * at.total + within).ravel()
 
 
@@ -97,6 +105,38 @@ def _int4(at: SymbolMap) -> list[Byte]:
     return _plane(at.codes, at.scales - at.codes, 4) + _fp16(at.scales)
 
 
+def _stream(*runs: Bits) -> list[Byte]:
+    """Runs that follow each other in little-endian words, and so may cross from one byte to the next."""
+    bits = [(run.symbol, run.first + bit) for run in runs for bit in range(run.width)]
+    by_byte = (groupby(bits[at : at + 8], key=lambda bit: bit[0]) for at in range(0, len(bits), 8))
+    return [[Bits(*(own := list(run))[0], len(own)) for _, run in byte] for byte in by_byte]
+
+
+def _four(start: int, first: int, width: int) -> list[Bits]:
+    return [Bits(start + index, first, width) for index in range(4)]
+
+
+def _signs_and_scale(at: SymbolMap, group: int) -> list[Byte]:
+    return _stream(*_four(at.offsets + 4 * group, 0, 7), Bits(at.scales + group, 0, 4))
+
+
+def _each(count: int, part: Callable[[int], list[Byte]]) -> list[Byte]:
+    return [byte for index in range(count) for byte in part(index)]
+
+
+def _iq1_s(at: SymbolMap) -> list[Byte]:
+    def word(n: int) -> list[Byte]:
+        return _stream(*_four(at.codes + 4 * n, 8, 3), Bits(at.scales + n, 0, 3), Bits(at.offsets + n, 0, 1))
+
+    return _fp16(at.scale_unit) + _plane(at.codes, 32, 8) + _each(8, word)
+
+
+def _iq1_m(at: SymbolMap) -> list[Byte]:
+    nibbles = (bits for n in range(32) for bits in (Bits(at.codes + n, 8, 3), Bits(at.offsets + n, 0, 1)))
+    words = _each(4, lambda n: _stream(*_four(at.scales + 4 * n, 0, 3), Bits(at.scale_unit, 4 * n, 4)))
+    return _plane(at.codes, 32, 8) + _stream(*nibbles) + words
+
+
 LAYOUTS: dict[str, Callable[[SymbolMap], list[Byte]]] = {
     "Q8_0": lambda at: _fp16(at.scales) + _plane(at.codes, 32, 8),
     "Q4_0": lambda at: _fp16(at.scales) + _four_bit_codes(at),
@@ -127,6 +167,33 @@ LAYOUTS: dict[str, Callable[[SymbolMap], list[Byte]]] = {
         + _plane(at.codes, 256, 2, stride=32, first_bit=4)
         + _plane(at.scales, 16, 8)
         + _fp16(at.scale_unit)
+    ),
+    "IQ1_S": _iq1_s,
+    "IQ1_M": _iq1_m,
+    "IQ2_XXS": lambda at: (
+        _fp16(at.scale_unit) + _each(8, lambda n: _plane(at.codes + 4 * n, 4, 8) + _signs_and_scale(at, n))
+    ),
+    "IQ2_XS": lambda at: (
+        _fp16(at.scale_unit)
+        + _each(32, lambda n: _stream(Bits(at.codes + n, 0, 9), Bits(at.offsets + n, 0, 7)))
+        + _plane(at.scales, 16, 4)
+    ),
+    "IQ2_S": lambda at: (
+        _fp16(at.scale_unit)
+        + _plane(at.codes, 32, 8)
+        + _plane(at.offsets, 32, 8)
+        + _plane(at.codes, 32, 2, first_bit=8)
+        + _plane(at.scales, 16, 4)
+    ),
+    "IQ3_XXS": lambda at: (
+        _fp16(at.scale_unit) + _plane(at.codes, 64, 8) + _each(8, lambda n: _signs_and_scale(at, n))
+    ),
+    "IQ3_S": lambda at: (
+        _fp16(at.scale_unit)
+        + _plane(at.codes, 64, 8)
+        + _plane(at.codes, 64, 1, first_bit=8)
+        + _plane(at.offsets, 32, 8)
+        + _plane(at.scales, 8, 4)
     ),
     "IQ4_NL": lambda at: _fp16(at.scales) + _four_bit_codes(at),
     "IQ4_XS": lambda at: (
@@ -165,15 +232,24 @@ def pack(symbols: NDArray[np.uint16], fmt: Format) -> NDArray[np.uint8]:
     return packed
 
 
+def pack_swept(symbols: NDArray[np.uint16], fmt: Format, order: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """The same, where column order[i] was the i-th to be solved."""
+    in_file_order = symbols.reshape(len(symbols), -1, LANES).take(symbol_places(fmt, order), axis=1)
+    return pack(in_file_order.reshape(symbols.shape), fmt)
+
+
 @cache
 def symbol_sources(fmt: Format) -> NDArray[np.int32]:
-    """Return [symbols, 2, 4]: (byte, right shift, mask, left shift) of each one's low bits, then its rest."""
+    """Return [symbols, runs, 4]: the (byte, right shift, mask, left shift) of each run of a symbol's bits.
+
+    The lowest comes first. A scalar format has two runs. One that is not needed has a mask of zero.
+    """
     moves, ends = _moves(fmt)
-    sources = np.zeros((symbol_map(fmt).total, 2, 4), np.int32)
-    for move, (symbol, first, mask, position) in enumerate(moves):
-        source = sources[symbol, int(first > 0)]
-        assert not source.any(), f"{fmt.name} cuts a symbol into more than two runs."
-        source[:] = np.searchsorted(ends, move, side="right"), position, mask, first
+    total = symbol_map(fmt).total
+    sources, used = np.zeros((total, 4 if fmt.codebook else 2, 4), np.int32), np.zeros(total, int)
+    for move, (symbol, first, mask, position) in sorted(enumerate(moves), key=lambda each: each[1][1]):
+        sources[symbol, used[symbol]] = np.searchsorted(ends, move, side="right"), position, mask, first
+        used[symbol] += 1
     return read_only(sources)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 # No fastmath: results must not depend on how the optimiser orders sums. Callers own every buffer, so
 # reference counting is off.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
+_SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
 _SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 

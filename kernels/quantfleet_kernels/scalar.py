@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from quantfleet_kernels import ggml_layout
 from quantfleet_kernels.blocks import decode_block_tensor, decode_blocks
 from quantfleet_kernels.codec import FeedbackCodec
-from quantfleet_kernels.ggml_layout import symbol_places
 from quantfleet_kernels.nearest import solve
 from quantfleet_kernels.search import normalize_importance, plan_search
 from quantfleet_kernels.simd import LANES
@@ -46,7 +45,9 @@ class ScalarCodec(FeedbackCodec):
             packed[top : top + slab_rows] = ggml_layout.pack(symbols, self.fmt)[: len(slab)]
         return packed
 
-    def round(self, values: "Tensor", carry: "Tensor", importance: "Tensor") -> tuple["Tensor", "Tensor"]:
+    def round(
+        self, values: "Tensor", carry: "Tensor", importance: "Tensor", order: "Tensor | None" = None
+    ) -> tuple["Tensor", "Tensor"]:
         import torch
 
         if values.is_cuda:
@@ -58,9 +59,7 @@ class ScalarCodec(FeedbackCodec):
         return torch.from_numpy(symbols.view(np.int16)), torch.from_numpy(decoded).to(values.device)
 
     def pack(self, codes: "Tensor", order: NDArray[np.int64]) -> NDArray[np.uint8]:
-        swept = codes.cpu().numpy().view(np.uint16)
-        in_file_order = swept.reshape(len(swept), -1, LANES).take(symbol_places(self.fmt, order), axis=1)
-        return ggml_layout.pack(in_file_order.reshape(swept.shape), self.fmt)
+        return ggml_layout.pack_swept(codes.cpu().numpy().view(np.uint16), self.fmt, order)
 
     def decode(self, packed: NDArray[np.uint8]) -> NDArray[np.float32]:
         blocks = decode_blocks(packed.reshape(-1, self.fmt.block_bytes), self.fmt)

@@ -103,6 +103,7 @@ _operator(operator.truediv, _FLOATS, _FLOATS, ir.IRBuilder.fdiv)
 _operator(operator.lt, _FLOATS, _MASK, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
 _operator(operator.gt, _FLOATS, _MASK, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
 _operator(operator.and_, _INTS, _INTS, ir.IRBuilder.and_)
+_operator(operator.add, _INTS, _INTS, ir.IRBuilder.add)
 _operator(operator.or_, _INTS, _INTS, ir.IRBuilder.or_)
 _operator(operator.lshift, _INTS, _INTS, ir.IRBuilder.shl)
 _operator(operator.rshift, _INTS, _INTS, ir.IRBuilder.lshr)
@@ -112,6 +113,7 @@ minimum = _function(_FLOATS, _FLOATS, _pick("<"))
 maximum = _function(_FLOATS, _FLOATS, _pick(">"))
 where = _function(_FLOATS, _FLOATS, ir.IRBuilder.select)  # (mask, a, b)
 magnitude = _function(_FLOATS, _FLOATS, _llvm("fabs"))
+square_root = _function(_FLOATS, _FLOATS, _llvm("sqrt"))
 round_even = _function(_FLOATS, _FLOATS, _llvm("rint"))
 multiply_add = _function(_FLOATS, _FLOATS, _llvm("fmuladd"))  # a * b + c
 to_ints = _conversion(_FLOATS, _INTS, ir.IRBuilder.fptosi)
@@ -157,6 +159,18 @@ def load(typing: Any, tile: Any, row: Any) -> Any:
         return lanes if vector is _FLOATS else builder.zext(lanes, vector.llvm)
 
     return vector(tile, types.intp), lower
+
+
+@intrinsic
+def load_at(typing: Any, tile: Any, offset: Any) -> Any:
+    """Return the row that starts so many bytes into a float32 tile. It saves `load`'s multiplication."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(tile)(context, builder, args[0]).data
+        address = builder.gep(builder.bitcast(data, cgutils.voidptr_t), [args[1]])
+        return builder.load(builder.bitcast(address, _FLOATS.llvm.as_pointer()), align=1)
+
+    return _FLOATS(tile, types.intp), lower
 
 
 @intrinsic

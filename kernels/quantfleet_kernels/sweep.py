@@ -63,7 +63,7 @@ def sweep_tiles(
                 step = scale * units[0]
                 origin = offset * unit_of_offsets(step, units[1], search)
                 _round_group(values, carry, start, search, step, origin, errors, codes)
-                _pass_on(values, carry, start, errors)
+                pass_on(values, carry, start, errors)
         for column in range(0, width, LANES):
             transpose(values, (column, 0), decoded, (tile * LANES, column))
 
@@ -101,7 +101,7 @@ def _round_group(
 
 
 @helper
-def _pass_on(values: Floats, carry: Floats, start: int, errors: Floats) -> None:
+def pass_on(values: Floats, carry: Floats, start: int, errors: Floats) -> None:
     """Update the columns after a group, four at a time so that the sums do not wait for each other."""
     for column in range(start + len(errors), len(values), 4):
         a, b = load(values, column), load(values, column + 1)

@@ -101,10 +101,19 @@ def test_unimportant_columns_are_not_sacrificed(fmt):
     weight, importance = heavy_tailed(), np.zeros(1024, np.float32)
     importance[::16] = 1
     worst = np.abs(round_trip(weight, fmt, importance) - weight).reshape(-1, 256).max(axis=1)
-    limit = {"Q4_0": 0.4, "IQ4_NL": 0.4, "IQ4_XS": 0.4, "MXFP4": 0.6, "Q3_K": 0.6, "Q2_K": 0.9}.get(
-        fmt.name, 0.3
+    limit = (
+        1
+        if fmt.codebook
+        else {"Q4_0": 0.4, "IQ4_NL": 0.4, "IQ4_XS": 0.4, "MXFP4": 0.6, "Q3_K": 0.6, "Q2_K": 0.9}.get(
+            fmt.name, 0.3
+        )
     )
     assert (worst < limit * np.abs(weight).reshape(-1, 256).max(axis=1)).all()
+    if fmt.codebook:  # Its columns share a codeword, so the others do pay, but within bounds.
+        even = squared_error(weight, round_trip(weight, fmt))
+        assert squared_error(weight, round_trip(weight, fmt, importance)) < min(
+            3.5 * even, 0.4 * (weight**2).sum()
+        )
 
 
 def degenerate_rows():
@@ -126,14 +135,20 @@ def test_degenerate_rows_stay_finite_and_do_not_grow(fmt, importance):
     scaled = np.concatenate([round_trip(row[None], fmt, importance) for row in weight])
     for decoded in (unscaled, scaled):
         error = np.abs(decoded.astype(np.float64) - weight).max(axis=1)
-        assert (error <= np.abs(weight).max(axis=1)).all()
+        # Seven sign bits can force the wrong sign on a weight.
+        growth = 2.5 if fmt.codebook and fmt.codebook.sign_bits == 7 else 1
+        assert (error <= growth * np.abs(weight).max(axis=1).astype(np.float64)).all()
 
 
 @quantized_formats
 @pytest.mark.parametrize("value", [0.0, 0.37, -0.37, 300.0])
 def test_constants_come_back(fmt, value):
     weight = np.full((1, 256), value, np.float32)
-    np.testing.assert_allclose(round_trip(weight, fmt), weight, rtol=0.2 if fmt.name == "MXFP4" else 2e-3)
+    decoded = round_trip(weight, fmt)
+    if fmt.codebook:  # Few codewords are constant.
+        assert squared_error(weight, decoded) <= 0.15 * np.square(weight).sum()
+    else:
+        np.testing.assert_allclose(decoded, weight, rtol=0.2 if fmt.name == "MXFP4" else 2e-3)
 
 
 @every_format

@@ -117,7 +117,7 @@ def sweep_groups(
         fields = block_fields(symbols, lane, group // block_groups, width, search)
         store_groups(fields, group % block_groups, member, (scale, offset, codes), None, search)
         tl.store(rows + start + member, decoded)
-        _pass_on(rows, decoded - wanted, own_carry, start + size, width)
+        pass_on(rows, decoded - wanted, own_carry, start + size, width)
         tl.debug_barrier()  # The next group is read by other threads than those that updated it.
 
 
@@ -148,7 +148,7 @@ def _round_group(
 
 
 @triton.jit
-def _pass_on(rows: tl.tensor, errors: tl.tensor, carry: tl.tensor, stop: tl.tensor, width: tl.tensor) -> None:
+def pass_on(rows: tl.tensor, errors: tl.tensor, carry: tl.tensor, stop: tl.tensor, width: tl.tensor) -> None:
     """Add errors [LANES, size], times the group's rows of carry, to the columns from stop on."""
     sources = carry + tl.arange(0, errors.shape[1])[:, None] * width
     for left in range(stop, width, _UPDATE_COLUMNS):

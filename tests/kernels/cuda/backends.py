@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from quantfleet_kernels import feedback, scalar
+from quantfleet_kernels.codebooks import codec
 from quantfleet_kernels.encode import encode
 from quantfleet_kernels.formats import FORMATS
 
@@ -58,9 +59,13 @@ def triton_process(**environment):
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
+def _no_cpu_codebooks():
+    return mock.patch.object(codec, "solve", None)
+
+
 def search(device, weight, *arguments):
     # The interpreter is numpy, and huge weights overflow to saturate. Falling back to the CPU must fail.
-    with np.errstate(over="ignore"), mock.patch.object(scalar, "solve", None):
+    with np.errstate(over="ignore"), mock.patch.object(scalar, "solve", None), _no_cpu_codebooks():
         return encode(weight, *arguments, gpu=device)
 
 
@@ -68,7 +73,7 @@ def sweep(device, sample, fmt, scale):
     weight, factor = torch.tensor(sample.weight, device=device), sample.factor(torch.device(device))
     # The interpreter's tensors pose as a GPU's. Either way, falling back to the CPU's sweep must fail.
     posing = nullcontext() if weight.is_cuda else mock.patch.object(torch.Tensor, "is_cuda", True)
-    with posing, mock.patch.object(scalar, "sweep", None):
+    with posing, mock.patch.object(scalar, "sweep", None), _no_cpu_codebooks():
         return feedback.encode_with_feedback(weight, fmt, factor, scale)
 
 
@@ -77,6 +82,7 @@ def compile_launches(capability, fmt):
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from quantfleet_kernels.cuda import codebooks
     from quantfleet_kernels.cuda.nearest import solve
     from quantfleet_kernels.cuda.sweep import sweep
     from quantfleet_kernels.search import normalize_importance
@@ -93,6 +99,9 @@ def compile_launches(capability, fmt):
 
     weight, importance = torch.zeros(16, 256), torch.ones(256)
     with mock.patch.object(triton.JITFunction, "run", compile_only):
+        if fmt.codebook:
+            codebooks.solve(weight, fmt, importance)
+            return compiled
         solve(weight, fmt, normalize_importance(importance.numpy(), fmt), 1.0)
         if fmt.takes_feedback:
             sweep(weight, torch.eye(256), importance, fmt, 1.0)
@@ -101,3 +110,4 @@ def compile_launches(capability, fmt):
 
 # INT4's other group sizes take no branch that these do not.
 TESTED = [*(name for name, fmt in FORMATS.items() if fmt.grids), "INT4_G64", "INT4_ASYM_G128"]
+CODEBOOKS = [name for name, fmt in FORMATS.items() if fmt.codebook]

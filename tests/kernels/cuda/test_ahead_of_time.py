@@ -7,11 +7,11 @@ import pytest
 from quantfleet_kernels.formats import ALL_FORMATS
 from quantfleet_kernels.search import plan_search
 from tests.kernels.cuda import backends
-from tests.kernels.cuda.backends import TESTED
+from tests.kernels.cuda.backends import CODEBOOKS, TESTED
 from workers.kernel_check import QUANTIZED
 
 # TESTED is compiled for sm_90. For sm_80, to save time, only these, which take every branch.
-COVERING = ["Q4_1", "Q4_K", "IQ4_XS", "NVFP4", "INT4_ASYM_G128", "INT4_G64"]
+COVERING = ["Q4_1", "Q4_K", "IQ4_XS", "NVFP4", "INT4_ASYM_G128", "INT4_G64", "IQ1_S", "IQ3_XXS"]
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +26,8 @@ def compiler(pytestconfig):
 
 def branches(name):
     """Return the compile-time conditions in the kernels, each with the way it goes for a type."""
+    if book := ALL_FORMATS[name].codebook:  # One kernel serves both solvers.
+        return {("signs", book.sign_bits > 0), ("width", book.width)}
     taken = set()
     for with_feedback in {False, ALL_FORMATS[name].takes_feedback}:
         search = plan_search(ALL_FORMATS[name], 1.0, with_feedback=with_feedback)
@@ -49,16 +51,17 @@ def test_the_covering_types_take_every_branch():
 
 
 @pytest.mark.parametrize(
-    ("name", "capability"), [(name, 80) for name in COVERING] + [(name, 90) for name in TESTED]
+    ("name", "capability"), [(name, 80) for name in COVERING] + [(name, 90) for name in TESTED + CODEBOOKS]
 )
 def test_every_kernel_compiles(name, capability, compiler):
     fmt = ALL_FORMATS[name]
     kernels = compiler(backends.compile_launches, capability, fmt)
 
     needed = {
-        "solve_tiles": True,
-        "sweep_groups": fmt.takes_feedback,
-        "fit_units": fmt.grids.has_block_units,
+        "solve_tiles": fmt.grids,
+        "sweep_groups": fmt.grids and fmt.takes_feedback,
+        "fit_units": fmt.grids and fmt.grids.has_block_units,
+        "solve_blocks": fmt.codebook,
     }
     assert set(kernels) == {kernel for kernel, is_needed in needed.items() if is_needed}
     for ptx, cubin in kernels.values():

@@ -25,7 +25,7 @@ def test_the_other_modules_do_not_import_triton():
     assert subprocess.check_output([sys.executable, "-c", IMPORT_THE_REST], text=True) == "True False\n"
 
 
-@pytest.mark.parametrize("name", [name for name in QUANTIZED if name in FORMATS])
+@pytest.mark.parametrize("name", [name for name in QUANTIZED if name in FORMATS and FORMATS[name].grids])
 def test_the_reference_decoder_agrees_with_ggufs(name):
     gguf = pytest.importorskip("gguf")
     weight = synthetic(16, 512, tokens=1).weight * np.logspace(-4, 4, 16, dtype="f4")[:, None]

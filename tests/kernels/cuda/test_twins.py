@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from quantfleet_kernels.encode import encode
 from quantfleet_kernels.feedback import encode_with_feedback
 from quantfleet_kernels.formats import ALL_FORMATS, tensor_scale
 from tests.kernels.cuda import backends
-from tests.kernels.cuda.backends import TESTED
+from tests.kernels.cuda.backends import CODEBOOKS, TESTED
 from tests.kernels.cuda.reference import decode
 from workers.kernel_check import Sample, synthetic
 
@@ -116,6 +117,30 @@ def test_the_sweep_matches_the_cpus_error(name, rows, columns, backend):
     assert_equal_on_average(ratios, spread=0.12)
     if backend.device == "cpu":  # Too few rows for a sharp average, but short ones, which often meet no tie.
         assert np.isclose(ratios, 1, rtol=1e-4).mean() >= 0.25
+    assert np.isfinite(ours).all() and not ours[ordinary].any()
+
+
+@pytest.mark.parametrize("name", CODEBOOKS)
+@pytest.mark.parametrize("feeds_back", [False, True], ids=["search", "sweep"])
+def test_codebooks_match_the_cpus_error(name, feeds_back, backend):
+    fmt = ALL_FORMATS[name]
+    blocks = 2 if name == "IQ2_XXS" else 1  # The others share its way from block to block.
+    sample, ordinary, _ = mixed_sample(*backend.shape(13 * blocks, 256 * blocks))
+    if feeds_back:
+        on_cpu = encode_with_feedback(torch.from_numpy(sample.weight), fmt, sample.factor(CPU))
+        packed, errors = backend.run(backends.sweep, sample, fmt, 1.0), sample.output_errors
+    else:
+        on_cpu = encode(sample.weight, fmt, sample.importance)
+        packed, errors = (
+            backend.run(backends.search, sample.weight, fmt, sample.importance),
+            sample.weighted_errors,
+        )
+    ours, theirs = (gguf.dequantize(each, gguf.GGMLQuantizationType[name]) for each in (packed, on_cpu))
+
+    ratios = errors(ours[:ordinary]) / errors(theirs[:ordinary])
+    assert_equal_on_average(ratios, spread=0.12 if feeds_back else 0.015)
+    if backend.device == "cpu":
+        assert np.isclose(ratios, 1, rtol=1e-4).any()
     assert np.isfinite(ours).all() and not ours[ordinary].any()
 
 
