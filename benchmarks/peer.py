@@ -1,9 +1,11 @@
 """Sets up a fair comparison with llama.cpp: one source file, and the same calibration tokens."""
 
 import json
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import llama_cpp
 from benchmarks.memory import Usage, run_job
@@ -15,13 +17,25 @@ from workers.data.datasets import read_data_set
 WIDTH = 512
 
 
+class Took(NamedTuple):
+    seconds: float
+    cpu_seconds: float  # Of the programs that were run.
+
+
 def made(path: Path, make: Callable[[Path], object]) -> Path:
     """Make a file unless an earlier run in the same folder did."""
     if not path.exists():
-        unfinished = path.with_name(f"unfinished-{path.name}")
+        unfinished, before = path.with_name(f"unfinished-{path.name}"), os.times()
         make(unfinished)
+        *_, user, system, seconds = (now - then for now, then in zip(os.times(), before, strict=True))
+        Path(f"{path}.took").write_text(json.dumps(Took(seconds, user + system)))
         unfinished.rename(path)
     return path
+
+
+def took(path: Path) -> Took:
+    """What making it took, with whatever it was made from that was missing then."""
+    return Took(*json.loads(Path(f"{path}.took").read_text()))
 
 
 class Bench:

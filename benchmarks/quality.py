@@ -3,18 +3,21 @@
     python -m benchmarks.quality --model MODEL --variant Q4_K_M --calibration A --eval-text B --work DIR
 
 The evaluation file is text, or JSON Lines of `messages`, which go through the model's chat template.
+A measured mix, such as QF-Q4_K_M, is set beside the peer's mix of that name.
 """
 
 import argparse
 import hashlib
 import json
 import statistics
+from collections import defaultdict
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from benchmarks import llama_cpp
 from benchmarks.peer import Bench, made
+from jobs.policy.ladder import MEASURED_MIXES
 from workers.containers.gguf.header import read_gguf_header
 from workers.sources.files import range_reader
 from workers.tensors import TensorEntry
@@ -64,22 +67,24 @@ def our_kl(file: Path, logits: Path) -> llama_cpp.Kl:
 
 def compare(bench: Bench, variants: list[str], method: str | None, text: Path, windows: int) -> None:
     logits = source_logits(bench, text, windows)
-    peers = {variant: peer_file(bench, variant) for variant in variants}
+    peers = {variant: peer_file(bench, MEASURED_MIXES.get(variant, variant)) for variant in variants}
     peer_kl = {variant: judged_kl(file, file.stem, logits) for variant, file in peers.items()}
     files, usage = bench.quantize(variants, *bench.calibrating(), *(["--method", method] if method else []))
     print(f"Our job: {usage.seconds:.0f} s, largest process {usage.largest_other_gib:.2f} GiB")
     print("| Variant | Tensor bytes, ours / peer | Our KL | Peer's KL | Ratio |\n|---|---|---|---|---|")
-    ratios = []
+    ratios = defaultdict(list)
     for variant, file in files.items():
         ours, theirs = our_kl(file, logits), peer_kl[variant]
         sizes = [sum(tensor.size for tensor in _weights(path)) for path in (file, peers[variant])]
-        ratios.append(ours.mean / theirs.mean)
+        ratio = ours.mean / theirs.mean
+        ratios["measured mixes" if variant in MEASURED_MIXES else "the same mixes"].append(ratio)
         cells = [f"{kl.mean:.4f} ± {kl.error:.4f}" for kl in (ours, theirs)]
         print(
-            f"| {variant} | {sizes[0]:,} / {sizes[1]:,} | {' | '.join(cells)} | {ratios[-1]:.2f} |",
+            f"| {variant} | {sizes[0]:,} / {sizes[1]:,} | {' | '.join(cells)} | {ratio:.2f} |",
             flush=True,
         )
-    print(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.3f}")
+    for kind, own in ratios.items():
+        print(f"Geometric mean of the ratios, with {kind}: {statistics.geometric_mean(own):.3f}")
 
 
 def protocol_arguments(description: str | None) -> argparse.ArgumentParser:

@@ -20,6 +20,7 @@ from jobs.cli.progress import progress_display
 from jobs.cli.reports import print_result
 from jobs.estimates.estimate import combined
 from jobs.planner.request import Kind
+from jobs.policy.ladder import MEASURED_MIXES, MEASURED_PREFIX
 from jobs.policy.mixes import MIXES
 from jobs.policy.schemes import SCHEMES
 from jobs.recipes.files import load_recipe
@@ -31,7 +32,10 @@ from workers.data.text import read_file
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Start a job.")
 
 _VARIANTS = [*MIXES, *SCHEMES]
-_VARIANT_HELP = f"May be repeated. One of {', '.join(_VARIANTS)}. Default: Q4_K_M."
+_VARIANT_HELP = (
+    f"May be repeated, or a list with commas. One of {', '.join(_VARIANTS)}. Default: Q4_K_M. "
+    f"With {MEASURED_PREFIX} before a GGUF mix, the best mix of its size is measured."
+)
 # Every other flag has the name of its key in a recipe.
 _RECIPE_KEYS = {
     "variant": "variants",
@@ -103,7 +107,10 @@ def _submit(
 def quantize(
     model: options.Model = None,
     variant: Annotated[
-        list[str] | None, takes("NAME", _VARIANT_HELP, autocompletion=lambda: _VARIANTS)
+        list[str] | None, takes("NAME", _VARIANT_HELP, autocompletion=lambda: [*_VARIANTS, *MEASURED_MIXES])
+    ] = None,
+    ladder: Annotated[
+        str | None, takes("NAME", "gguf: about 15 measured mixes, at the sizes that publishers ship.")
     ] = None,
     recipe: options.RecipeFile = None,
     effort: Annotated[
@@ -160,6 +167,8 @@ def quantize(
     \b
     Examples:
       quantfleet submit quantize --model HuggingFaceTB/SmolLM2-135M-Instruct --variant Q4_K_M
+      quantfleet submit quantize --model ./my-model --variant QF-IQ2_M,QF-Q4_K_M
+      quantfleet submit quantize --model ./my-model --ladder gguf
       quantfleet submit quantize --model ./my-model --variant W4A16 --calibration chats.jsonl
       quantfleet submit quantize --model my-model-BF16.gguf --target-size 8GB
     """

@@ -27,7 +27,7 @@ class Device(NamedTuple):
 
     flops: float
     memory_bytes: float  # Writing text reads the weights once for each token.
-    searched_weights: float  # Four times fewer for a type whose grid is a table.
+    searched_weights: float  # Four times fewer for a type whose grid is a table, and six for a codebook.
     swept_weights: float  # With error feedback, apart from its matrix products.
     layer_calls: float  # Whatever their size.
 

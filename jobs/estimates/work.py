@@ -222,7 +222,8 @@ class Costs:
         return tokens
 
     def _search_seconds(self, weights: float, type_name: str, device: rates.Device) -> float:
-        return weights / device.searched_weights * (4 if type_name.startswith("IQ") else 1)
+        slowness = 6 if ALL_FORMATS[type_name].codebook else 4 if type_name.startswith("IQ") else 1
+        return weights / device.searched_weights * slowness
 
     @_add.register
     def _(self, output: Encode, work: Work) -> None:
@@ -349,14 +350,17 @@ class Costs:
 
     @_add.register
     def _(self, output: EstimateBlockCosts, work: Work) -> None:
-        blocks, kinds = (
-            range(output.block, output.block + 1),
-            len(output.candidates[0].encoded),
-        )
-        self._read_blocks(blocks, work)
-        self._forward(blocks, sum(map(self._tokens, output.inputs)), work, times=3)
-        work.read(output.key, (weights := kinds * self._sizes(output.block)[0]) * 0.7, 3 * weights)
+        blocks, batch = range(output.block, output.block + 1), output.candidate.values.batch
+        if output.gradients not in work.reads:  # One pass serves all of a task's outputs.
+            work.read(output.gradients, 0)
+            self._read_blocks(blocks, work)
+            self._forward(blocks, sum(map(self._tokens, output.inputs)), work, times=3)
+        weights = sum(math.prod(each.shape) for each in batch.tensors)
+        work.read(output.key, weights * ALL_FORMATS[output.candidate.format].bits / 8, 3 * weights)
 
     @_add.register
     def _(self, output: EstimateVocabularyCosts, work: Work) -> None:
-        self._head(sum(self._tokens(shard) for shard, _ in output.lookups) / 2 or 2048, work, times=3)
+        if "head" not in work.reads:
+            self._head(sum(self._tokens(shard) for shard, _ in output.lookups) / 2 or 2048, work, times=3)
+        weights = math.prod(output.candidate.values.batch.tensors[0].shape)
+        work.read(output.key, weights * ALL_FORMATS[output.candidate.format].bits / 8, 3 * weights)

@@ -1,8 +1,8 @@
 """From a target size to the mix that measures best within it."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 
 from cluster.graph import Task
 from cluster.outputs import Ref
@@ -16,13 +16,12 @@ from jobs.graphs.units import QuantizeTasks
 from jobs.planner.corpus import Corpus
 from jobs.planner.solvers import VariantPlanner
 from jobs.planner.target import with_measured_types
-from jobs.planner.variants import PlannedVariant, Target
+from jobs.planner.variants import PlannedTensor, PlannedVariant, Target
 from jobs.policy.rules import Choice
-from quantfleet_kernels.formats import FORMATS
 from workers.data.windows import evenly, held_out_windows, trained_windows
 from workers.model.specs import Role, TensorSpec
 from workers.stages.allocate import Allocate, Allocations
-from workers.stages.costs import Candidates, EstimateBlockCosts, EstimateVocabularyCosts
+from workers.stages.costs import Candidate, EstimateBlockCosts, EstimateVocabularyCosts
 from workers.stages.evaluate import Quality
 from workers.stages.gradients import SENSITIVITY_STAGE as STAGE
 from workers.stages.gradients import PassBack, SampleLabels
@@ -76,35 +75,54 @@ def _add_backward(draft: Draft, tokens: Tokens) -> _Backward:
     return _Backward(tokens, forward, sampled, by_range[:0:-1])
 
 
-def _add_costs(draft: Draft, back: _Backward, candidates: list[tuple[TensorSpec, Candidates]]) -> list[Ref]:
-    model, graph, costs = draft.model, draft.graph, []
-    shared = {"network": model.network, "device": draft.device}
-    by_block: dict[int, list[Candidates]] = defaultdict(list)
-    for spec, own in candidates:
-        if spec.block is not None:
-            by_block[spec.block].append(own)
-            continue
-        lookups = zip(back.tokens.shards, back.gradients[0], strict=True)
-        end = EstimateVocabularyCosts(
-            weights=draft.source_weights(model.around_blocks),
-            candidates=own,
-            lookups=tuple(lookups) if spec.role == Role.EMBEDDING else (),
-            predictions=tuple(back.sampled) if spec == model.head else (),
-            **shared,
+class _Costs:
+    """Adds the estimates for one calibration text. All sizes share them."""
+
+    def __init__(self, draft: Draft, calibration: Tokens) -> None:
+        self._draft, self._back = (
+            draft,
+            _add_backward(draft, some_windows(draft, calibration, _for_gradients)),
         )
-        costs.append(graph.add(end, Task(STAGE, own.name, needs.estimating_costs([spec], 0, draft.device))))
-    for block, of_block in by_block.items():
-        output = EstimateBlockCosts(
+        self._shared = {"network": draft.model.network, "device": draft.device}
+        self._of_block, self._added = cache(self._prepare_block), dict[tuple[str, Ref], Ref]()
+
+    def _prepare_block(self, block: int) -> tuple[partial[EstimateBlockCosts], Task]:
+        draft, model, back = self._draft, self._draft.model, self._back
+        output = partial(
+            EstimateBlockCosts,
             block=block,
             weights=draft.source_weights(model.around_blocks + model.blocks[block]),
             inputs=back.forward.add_inputs_of(block),
             gradients=tuple(back.gradients[back.forward.range_of(block)]),
-            candidates=tuple(of_block),
-            **shared,
+            **self._shared,
         )
         required = needs.estimating_costs(model.blocks[block], back.tokens.corpus.tokens, draft.device)
-        costs.append(graph.add(output, Task(STAGE, f"block {block}", required)))
-    return costs
+        return output, Task(STAGE, f"block {block}", required)
+
+    def _add(self, spec: TensorSpec, candidate: Candidate) -> Ref:
+        draft, model, back = self._draft, self._draft.model, self._back
+        if spec.block is not None:
+            output, task = self._of_block(spec.block)
+            return draft.graph.add(output(candidate=candidate), task)
+        lookups = zip(back.tokens.shards, back.gradients[0], strict=True)
+        end = EstimateVocabularyCosts(
+            weights=draft.source_weights(model.around_blocks),
+            candidate=candidate,
+            lookups=tuple(lookups) if spec.role == Role.EMBEDDING else (),
+            predictions=tuple(back.sampled) if spec == model.head else (),
+            **self._shared,
+        )
+        return draft.graph.add(
+            end, Task(STAGE, candidate.name, needs.estimating_costs([spec], 0, draft.device))
+        )
+
+    def add(self, encoding: VariantEncoding, tensor: PlannedTensor) -> Ref:
+        """For the batch that the tensor begins."""
+        encoded, slot = encoding.add(tensor), tensor.slot
+        if (slot.name, encoded) not in self._added:
+            own = Candidate(name=slot.name, values=encoding.values(slot), format=tensor.type, encoded=encoded)
+            self._added[slot.name, encoded] = self._add(tensor.spec, own)
+        return self._added[slot.name, encoded]
 
 
 def _encoded_weights(tasks: QuantizeTasks, variant: PlannedVariant) -> WeightsOf:
@@ -118,24 +136,19 @@ def _encoded_weights(tasks: QuantizeTasks, variant: PlannedVariant) -> WeightsOf
 
 
 def _add_allocations(
-    tasks: QuantizeTasks, estimate: PlannedVariant, target: Target, calibration: Tokens
+    tasks: QuantizeTasks, estimate: PlannedVariant, target: Target, costs: _Costs
 ) -> list[PlannedVariant]:
     """The few mixes whose estimated KL is least. Empty until their task has run."""
     draft, encoding = tasks.draft, VariantEncoding(tasks, estimate, in_parallel=True)
     planner = VariantPlanner(draft.inputs, draft.model, estimate.settings, estimate.tensor_map, None)
-    candidates = []
-    for name, types in target.options.items():
-        quantized = [kind for kind in types if not FORMATS[kind].is_float]
-        for slot in estimate.tensor_map.stacks[name] if len(types) > 1 else ():
-            encoded = {kind: encoding.add(planner.tensor(slot, Choice(kind, ""))) for kind in quantized}
-            values = encoding.values(slot)
-            index = tasks.places[slot.spec.name][1]
-            candidates.append((slot.spec, Candidates(name=name, values=values, index=index, encoded=encoded)))
-    costs = _add_costs(
-        draft, _add_backward(draft, some_windows(draft, calibration, _for_gradients)), candidates
-    )
+    estimates = [
+        costs.add(encoding, planner.tensor(slot, Choice(kind, "")))
+        for name, types in target.measured.items()
+        for slot in tasks.batch_starts(estimate.tensor_map, name)
+        for kind in types
+    ]
     output = Allocate(
-        costs=tuple(costs),
+        costs=tuple(estimates),
         sizes=target.options,
         floor=target.floor,
         budget=target.budget,
@@ -161,11 +174,12 @@ def _best(tasks: QuantizeTasks, rivals: list[PlannedVariant], calibration: Token
 def add_measured_mixes(tasks: QuantizeTasks, calibration: Mapping[Corpus, Tokens]) -> list[PlannedVariant]:
     """The plan's variants. One with a target size is an estimate until two phases of the draft have run."""
     variants, found = tasks.draft.plan.variants, {}
+    costs_on = cache(lambda corpus: _Costs(tasks.draft, calibration[corpus]))
     tasks.draft.next_phase()
     for variant in variants:
         if variant.target and isinstance(variant.statistics, Corpus):
             tokens = calibration[variant.statistics]
-            rivals = _add_allocations(tasks, variant, variant.target, tokens)
+            rivals = _add_allocations(tasks, variant, variant.target, costs_on(variant.statistics))
             found[variant.name] = rivals or [variant], tokens
     tasks.draft.next_phase()
     return [_best(tasks, *found[variant.name]) if variant.name in found else variant for variant in variants]

@@ -17,7 +17,7 @@ from jobs.planner.projector import plan_projector, tower_is_dropped, tower_names
 from jobs.planner.repack import Repack, plan_repack
 from jobs.planner.request import DataFile, Inputs
 from jobs.planner.solvers import VariantPlanner
-from jobs.planner.target import plan_target
+from jobs.planner.target import plan_target, suits_the_model
 from jobs.planner.variants import PlannedVariant
 from jobs.planner.warnings import REQUANTIZED, plan_warnings
 from jobs.policy.gguf import GgufPolicy
@@ -26,7 +26,7 @@ from jobs.policy.mixes import MIXES
 from jobs.policy.rules import search_all
 from jobs.policy.safetensors import SafetensorsPolicy
 from jobs.policy.schemes import SCHEMES
-from jobs.recipes.recipe import MEASURED, Recipe, Variant
+from jobs.recipes.recipe import Recipe, Variant
 from jobs.releases.layout import check_paths
 from workers.containers.base import TensorMap
 from workers.containers.gguf.container import Gguf
@@ -93,8 +93,8 @@ def _settled(recipe: Recipe, model: Model, variant: Variant, llama_cpp: LlamaCpp
     if is_default and not (model.can_run or has_data) and variant.type in SCHEMES:
         return settled.model_copy(update={"method": RTN.name})
     if llama_cpp and not settled.imatrix and variant.type not in SCHEMES and settled.solver.uses_importance:
-        if variant.type == MEASURED or not (is_default or settled.solver == IMATRIX):
-            way_out = "Choose a fixed mix" if variant.type == MEASURED else "Pass --method imatrix"
+        if variant.is_measured or not (is_default or settled.solver == IMATRIX):
+            way_out = "Choose a fixed mix" if variant.is_measured else "Pass --method imatrix"
             raise InputError(
                 f"{settled.label} needs more of the model than llama-imatrix gives. "
                 f"{model.runnable} {way_out}."
@@ -131,7 +131,7 @@ def _check_rules_are_bounded(model: Model, patterns: list[Pattern[str]], tensor_
 
 def _typed(planner: VariantPlanner) -> PlannedVariant:
     model, variant, slots = planner.model, planner.variant, planner.tensor_map.slots
-    if variant.type == MEASURED:
+    if variant.is_measured:
         return plan_target(planner)
     if variant.type in SCHEMES:
         specs = {slot.name: slot.spec for slot in slots.values()}
@@ -205,7 +205,10 @@ def _plan_variants(
         if patterns and (search := (variant.container, bool(variant.text_only), *patterns)) not in searched:
             _check_rules_are_bounded(model, patterns, tensor_map)
             searched.add(search)
-        planned = _typed(VariantPlanner.of(inputs, model, variant, tensor_map))
+        planner = VariantPlanner.of(inputs, model, variant, tensor_map)
+        if variant.if_suitable and not suits_the_model(planner):
+            continue
+        planned = _typed(planner)
         _check_gates(recipe, model, planned, calibrate is not None)
         attachments = _attachments(inputs, planned)
         statistics = _statistics(inputs, model, planned, calibrate)

@@ -82,12 +82,13 @@ class VariantPlanner:
             return PlannedTensor(slot, noted, RTN)
         return PlannedTensor(slot, choice, method.folding(False) if fmt.takes_feedback else IMATRIX, entry)
 
-    def with_types(self, choices: Mapping[str, Choice], file_type: int = 0) -> PlannedVariant:
-        """`choices` are by Slot.name."""
-        request, container = self.inputs.request, self.variant.container
+    def with_types(self, choices: Mapping[str, Choice], file_type: int = 0, tag: str = "") -> PlannedVariant:
+        """`choices` are by Slot.name. The files' names end in `tag`."""
+        request, container, label = self.inputs.request, self.variant.container, self.variant.label
+        label += f"-{tag}" if tag and label.upper().rpartition("-")[2] != tag else ""
         stacks = self.tensor_map.stacks
         tensors = {name: self.tensor(stack[0], choices[name]) for name, stack in stacks.items()}
-        naming = Naming(request.name, self.variant.label, request.recipe.split_size, file_type)
+        naming = Naming(request.name, label, request.recipe.split_size, file_type)
         layout = container.lay_out(self.tensor_map, choices, naming)
         method = self.variant.solver
         # At eight bits an effort has nothing to add, and the file keeps the source's own norms.

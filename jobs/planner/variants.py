@@ -44,6 +44,8 @@ class Target:
     budget: int  # What that leaves for the tensors that have options.
     options: dict[str, dict[str, int]]  # By Slot.name: each type that it may take, and its size then.
     floor: dict[str, int]  # Their sizes in the largest fixed mix that fits, if one does.
+    measured: dict[str, list[str]]  # The options that are encoded and compared. Wider ones are extrapolated.
+    tag: str  # The mix that its files are named after.
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ class PlannedVariant:
     @cached_property
     def method(self) -> Method:
         """The most that any of its tensors gets."""
+        if self.target:  # It may come to have any type.
+            return self.settings.solver
         solvers = (tensor.solver for tensor in self.tensors.values() if tensor.solver)
         best = max(
             solvers, key=lambda each: (each.in_order, each.uses_hessians, each.uses_importance), default=RTN

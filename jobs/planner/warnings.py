@@ -10,6 +10,7 @@ from workers.model.model import Model
 from workers.model.specs import Part
 
 REQUANTIZED = "The source is quantized already, so KL is measured from it, and not from the original."
+_LEAST_BITS_WITHOUT_DATA = 2.6
 _CONTAINERS_KEYS = ("group_size", "vllm", "mmproj", "pure")
 
 
@@ -62,13 +63,17 @@ def _of_rules(variant: PlannedVariant) -> Iterator[str]:
             yield f"In {variant.name}, {rule} spares {len(spared)} protected tensors, such as {spared[0]}."
 
 
+def _of_missing_data(variant: PlannedVariant) -> Iterator[str]:
+    if variant.matrix_bits < _LEAST_BITS_WITHOUT_DATA and not variant.method.uses_importance:
+        yield f"{variant.name} is made without data, which costs much at so few bits. Leave out --method rtn."
+
+
 def _of_idle_settings(recipe: Recipe, variants: list[PlannedVariant]) -> Iterator[str]:
     if (recipe.calibration or recipe.imatrix) and not any(v.statistics for v in variants):
         yield "No variant uses the calibration data that was given."
     for key in _CONTAINERS_KEYS:
         uses = [
-            key in v.container.recipe_keys and (key != "group_size" or v.settings.has_groups)
-            for v in variants
+            key in v.container.recipe_keys and (key != "group_size" or v.has_groups) for v in recipe.variants
         ]
         if getattr(recipe, key) and not any(uses):
             yield f"No variant uses `{key}`."
@@ -89,5 +94,6 @@ def plan_warnings(
         *dict.fromkeys(_of_text(recipe, calibrations, evaluations)),
         *_of_model(recipe, model, runs_in_llama_cpp),
         *dict.fromkeys(each for variant in variants for each in [*variant.warnings, *_of_rules(variant)]),
+        *(each for variant in variants for each in _of_missing_data(variant)),
         *(_of_idle_settings(recipe, variants) if variants else []),
     ]

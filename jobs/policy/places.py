@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from jobs.policy.mixes import DOWN, VALUES, Place
+from jobs.policy.mixes import DOWN, GATE, UP, VALUES, Place
 from workers.containers.base import TensorMap
 from workers.containers.gguf.container import stated_settings
 from workers.containers.gguf.names import stem_of
@@ -32,13 +32,12 @@ def places(tensor_map: TensorMap, is_calibrated: bool) -> dict[str, Place]:
         experts=experts,
         is_70b=_BLOCKS_OF_70B.get(architecture) == blocks and not is_65b,
     )
-    found = {name: at(block, blocks) for name, block in block_of.items()}
-    values, downs = (
-        sorted(
-            (name for name in block_of if stem_of(name) in stems and name.endswith(".weight")),
-            key=block_of.__getitem__,
-        )
-        for stems in (VALUES, DOWN if experts < 2 else ())
-    )
-    found |= {name: at(number, len(values)) for number, name in enumerate(values)}
-    return found | {name: at(number, blocks) for number, name in enumerate(downs)}
+    found = {name: at(block, blocks, block) for name, block in block_of.items()}
+    for stems in (VALUES, DOWN, GATE, UP):
+        alike = [name for name in block_of if stem_of(name) in stems and name.endswith(".weight")]
+        for number, name in enumerate(sorted(alike, key=lambda name: (block_of[name], name))):
+            is_counted = stems == VALUES or experts < 2
+            found[name] = at(
+                number if is_counted else block_of[name], len(alike) if stems == VALUES else blocks, number
+            )
+    return found

@@ -12,7 +12,7 @@ from cluster.documents import describe_invalid
 from cluster.errors import InputError
 from cluster.store import is_s3
 from jobs.policy.methods import BEST, IMATRIX, METHODS
-from jobs.recipes.recipe import TARGET_KEYS, Recipe
+from jobs.recipes.recipe import VARIANT_KEYS, Recipe
 from jobs.recipes.values import normalize_keys
 from workers.data.text import decode_text, read_file
 
@@ -111,10 +111,10 @@ def load_recipe(path: str | os.PathLike[str] | None = None, **overrides: Any) ->
             fields = normalize_keys(read_yaml(path, "recipe"), list(Recipe.model_fields))
         except ValueError as error:
             raise InputError(f"{path}: {error}.") from None
-        targets = {key: fields.pop(key) for key in TARGET_KEYS if key in fields}
+        targets = {key: fields.pop(key) for key in VARIANT_KEYS if key in fields}
         recipe = anchor_paths(validate(Recipe, {"model": "-", **fields}, path), path)
         fields = recipe.model_dump(include={*fields, "calibration_weights"})
-        fields |= {} if overrides.keys() & {"variants", *TARGET_KEYS} else targets
+        fields |= {} if overrides.keys() & {"variants", *VARIANT_KEYS} else targets
     # A flag replaces the recipe's way to calibrate, instead of clashing with it.
     if "imatrix" in overrides or "calibration" in overrides:
         fields["calibration_weights"] = None

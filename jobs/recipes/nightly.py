@@ -8,7 +8,7 @@ from cluster.documents import Value
 from cluster.errors import InputError
 from jobs.planner.request import default_name
 from jobs.recipes.files import anchor_paths, read_yaml, validate
-from jobs.recipes.recipe import TARGET_KEYS, Recipe, Variant
+from jobs.recipes.recipe import VARIANT_KEYS, Recipe, Variant
 from jobs.recipes.values import Files, Name, normalize_keys
 from workers.tensors import FLOAT_TYPES
 
@@ -43,7 +43,7 @@ def _recipes(path: str) -> list[Recipe]:
         recipe = validate(Recipe, inherited | own, where)
         sets = {} if has_own_data else matrix.calibration_sets
         variants = [fields for variant in recipe.variants for fields in _for_each_set(recipe, variant, sets)]
-        expanded = dict.fromkeys(TARGET_KEYS) | {"variants": variants}
+        expanded = dict.fromkeys(VARIANT_KEYS) | {"variants": variants}
         recipe = anchor_paths(validate(Recipe, inherited | own | expanded, where), path)
         recipes.append(recipe.model_copy(update={"name": recipe.name or default_name(recipe.model)}))
     return recipes

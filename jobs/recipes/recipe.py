@@ -1,10 +1,12 @@
 """A recipe: a source model, its data, and the variants to make of it."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from cluster.documents import Document
+from jobs.policy.ladder import MEASURED_MIXES, MEASURED_PREFIX, RUNGS
 from jobs.policy.methods import BEST, IMATRIX, METHODS, STANDARD, Method
 from jobs.policy.mixes import ALIASES, MIXES
 from jobs.policy.rules import TypeRule, did_you_mean, parse_rule
@@ -24,15 +26,42 @@ DEFAULT_WINDOW = 512
 DEFAULT_EVAL_TOKENS = 8192
 MEASURED = "MEASURED"  # The type of a variant whose mix is chosen to fit a target.
 TARGET_KEYS = ("target_size", "target_bpw")
+VARIANT_KEYS = (*TARGET_KEYS, "ladder")  # A recipe's keys that add variants.
+
+
+def _as_known(name: str) -> str:
+    plain = (name := name.strip().upper()).removeprefix(MEASURED_PREFIX)
+    return name.removesuffix(plain) + ALIASES.get(plain, plain)
 
 
 def _known_variant(name: str) -> str:
-    known, choices = ALIASES.get(name.strip().upper(), name.strip().upper()), [*MIXES, *SCHEMES]
-    if known not in (*choices, MEASURED):
+    known, choices = _as_known(name), [*MIXES, *SCHEMES]
+    if known not in (*choices, *MEASURED_MIXES, MEASURED):
+        near = did_you_mean(name, [*MEASURED_MIXES] if known.startswith(MEASURED_PREFIX) else choices)
         raise ValueError(
-            f"unknown variant {name!r}.{did_you_mean(name, choices)} The variants are {', '.join(choices)}"
+            f"unknown variant {name!r}.{near} The variants are {', '.join(choices)}, "
+            f"and measured GGUF mixes such as {MEASURED_PREFIX}Q4_K_M"
         )
     return known
+
+
+def _split(variants: list[Any]) -> list[Any]:
+    """A name may be several, with commas between them."""
+    parts = (
+        re.findall(r"[^,\s][^,]*", each) or [each] if isinstance(each, str) else [each] for each in variants
+    )
+    return [part for each in parts for part in each]
+
+
+def _rungs(ladder: Any, beside: list[Any]) -> list[dict[str, Any]]:
+    if lower(ladder) != "gguf":
+        raise ValueError(f"unknown ladder {ladder!r}. The only one is gguf")
+    given = {_as_known(each) for each in beside if isinstance(each, str)}
+    given |= {
+        _as_known(str(each.get("name") or each.get("type"))) for each in beside if isinstance(each, dict)
+    }
+    names = (MEASURED_PREFIX + name for name in reversed(RUNGS))
+    return [{"type": name, "if_suitable": True} for name in names if name not in given]
 
 
 def _upper(value: Any) -> Any:
@@ -123,6 +152,7 @@ class Variant(Settings):
     name: Name | None = None
     target_size: Size | None = None
     target_bpw: Bits | None = None
+    if_suitable: bool | None = None  # A rung of a ladder: it is left out if it does not suit the model.
 
     @classmethod
     def expand(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -133,7 +163,17 @@ class Variant(Settings):
     def _has_one_mix(self) -> Self:
         if (self.target_size is not None) + (self.target_bpw is not None) != (self.type == MEASURED):
             raise ValueError("a variant has one of type, target_size and target_bpw")
+        if self.if_suitable and self.sized_like not in RUNGS:
+            raise ValueError("if_suitable is for the variants of a ladder. Remove it")
         return self
+
+    @property
+    def sized_like(self) -> str | None:
+        return MEASURED_MIXES.get(self.type)
+
+    @property
+    def is_measured(self) -> bool:
+        return self.type == MEASURED or self.type in MEASURED_MIXES
 
     @property
     def container(self) -> Container:
@@ -211,14 +251,18 @@ class Recipe(Settings, Document):
     # Short for variants, into which they are moved.
     target_size: None = Field(default=None, exclude=True)
     target_bpw: None = Field(default=None, exclude=True)
+    ladder: None = Field(default=None, exclude=True)
 
     @classmethod
     def expand(cls, fields: dict[str, Any]) -> dict[str, Any]:
         def listed(value: Any) -> list[Any]:
             return list(value) if isinstance(value := as_list(value), list | tuple) else [value]
 
-        if targets := [{key: size} for key in TARGET_KEYS for size in listed(fields.pop(key, []))]:
-            fields["variants"] = listed(fields.get("variants", [])) + targets
+        variants = _split(listed(fields.get("variants", [])))
+        variants += [{key: size} for key in TARGET_KEYS for size in listed(fields.pop(key, []))]
+        variants += _rungs(fields.pop("ladder"), variants) if "ladder" in fields else []
+        if variants:
+            fields["variants"] = variants
         fields.setdefault("grow_calibration", "calibration_tokens" not in fields)
         window = str(fields.get("eval_window_tokens"))  # YAML's numbers are still text here.
         if window.isdecimal() and len(window) < 7 and int(window) > DEFAULT_EVAL_TOKENS:

@@ -7,7 +7,7 @@ from benchmarks import llama_cpp as judge
 from jobs import load_recipe
 from jobs.planner.plan import make_plan
 from jobs.planner.request import pin
-from jobs.policy.mixes import MIXES
+from jobs.policy.mixes import MIXES, WIDE_ENDED
 from tests.support.families import MODELS as FAMILIES
 from tests.support.models import make_model
 from workers.containers.gguf.families import READ_BACK
@@ -40,7 +40,8 @@ HYBRIDS = {
     },
     "80 blocks, and no 70B": {"architecture": "qwen3", "num_hidden_layers": 80, "intermediate_size": 32},
 }
-A_FEW = ["Q2_K", "Q3_K_M", "Q4_K_M", "IQ4_XS", "MXFP4_MOE"]
+A_FEW = ["IQ2_M", "IQ3_XS", "Q2_K", "Q3_K_M", "Q4_K_M", "IQ4_XS", "MXFP4_MOE"]
+WIDE_ENDS = ["--output-tensor-type", "q8_0", "--token-embedding-type", "q8_0"]
 
 
 def plan(folder, variants, **keys):
@@ -93,5 +94,7 @@ def test_types_are_llama_quantizes(name, llama_cpp, tmp_path):
         ({"method": "rtn", "pure": True}, ["--pure"], ["Q4_0", "IQ4_NL"]),
     ]:
         for variant in plan(folder, mixes, **keys).variants:
-            theirs = judge.quantized_types(tmp_path / "full.gguf", variant.name, *options)
+            ends = WIDE_ENDS if variant.name in WIDE_ENDED else []
+            mix = WIDE_ENDED.get(variant.name, variant.name)
+            theirs = judge.quantized_types(tmp_path / "full.gguf", mix, *options, *ends)
             assert quantized_types(variant) == theirs, (variant.name, keys)

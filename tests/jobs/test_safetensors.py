@@ -203,7 +203,7 @@ def test_a_cold_expert_keeps_its_siblings_format_and_is_reported(quantize, tmp_p
 
     folder = make_model(tmp_path / "model", "qwen3_moe", num_experts=5)
     edit_weights(folder, never_the_last)
-    result = quantize(folder, "NVFP4A4", "Q4_K_M")
+    result = quantize(folder, "NVFP4A4", "IQ2_XXS")
     safetensors, gguf = manifest_of(result.release).variants
     assert gguf.calibration.coverage.model_dump() == {"experts": 10, "reached": 8, "fewest_tokens": 0}
     cold = next(

@@ -13,7 +13,7 @@ from cluster.outputs import Result
 from tests.support.checkpoints import folder_of
 from tests.support.models import make_model
 from tests.support.runs import cli_json, gguf_types, manifest_of
-from workers.stages.allocate import cheapest
+from workers.stages.allocate import cheapest, extrapolated
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -35,10 +35,16 @@ def test_the_solver_finds_what_trying_everything_finds(seed):
     assert cost == pytest.approx(min(total for room, total in totals if room <= budget), rel=2e-3)
 
 
-def test_a_ladder_of_sizes_fits_beats_the_fixed_mix_and_shares_its_work(model, quantize, llama_cpp, tmp_path):
+def test_a_type_that_was_not_measured_costs_a_quarter_for_each_further_bit():
+    costs = extrapolated({"IQ4_XS": 9.0, "Q4_K": 8.0}, ["IQ4_XS", "Q4_K", "Q5_K", "Q8_0"])
+    assert costs == {"IQ4_XS": 9, "Q4_K": 8, "Q5_K": 2, "Q8_0": 2 / 64}
+
+
+def test_a_target_fits_and_beats_the_fixed_mix(model, quantize, llama_cpp, tmp_path):
     fixed = quantize(model, "Q4_K_M", "F32")
     size = fixed.variants[0].size
     (fitted,) = quantize(model, target_size=size).variants
+    assert Path(fitted.files[0]).name == f"tiny-{fitted.name}-Q4_K_M.gguf"
     assert 0.99 * size <= Path(fitted.files[0]).stat().st_size <= size
     assert fitted.kl_mean < 0.8 * fixed.variants[0].kl_mean
 
@@ -50,8 +56,7 @@ def test_a_ladder_of_sizes_fits_beats_the_fixed_mix_and_shares_its_work(model, q
     second = quantize(
         model, target_bpw=4, tensor_types=r"blk\.0\.attn_q\.=Q6_K", split_size="200KB", eval_tokens=0
     )
-    stages = cli_json("status", second.job, "--store", tmp_path / "store")["stages"]
-    assert stages["quantize"]["ran"] == stages["collect"]["ran"] == 0
+    assert cli_json("status", second.job, "--store", tmp_path / "store")["stages"]["collect"]["ran"] == 0
     variant = manifest_of(second.release).variants[0]
     assert (variant.name, len(variant.files) > 1) == ("4bpw", True)
     assert 0.99 * variant.target_size <= variant.size <= variant.target_size
@@ -67,12 +72,12 @@ def test_the_estimated_costs_add_up_to_the_real_kl(architecture, quantize, small
         tmp_path / "model", architecture, num_experts_per_tok=4, tie_word_embeddings=architecture == "gpt2"
     )
     same_text = {"eval_text": small_data["calibration"], "eval_tokens": 512, "shard_windows": 8}
-    result = quantize(folder, {"type": "Q5_K_S", "pure": True}, target_bpw=6, method="imatrix", **same_text)
+    result = quantize(folder, {"type": "Q5_K_S", "pure": True}, "QF-Q5_K_S", method="imatrix", **same_text)
     results = (
         Result.from_bytes(path.read_bytes(), "").value
         for path in (tmp_path / "store/results/weigh").iterdir()
     )
-    estimate = sum(costs["Q5_K"] for value in results for costs in value.get("by_tensor", {}).values())
+    estimate = sum(costs.get("Q5_K", 0) for value in results for costs in value.get("by_tensor", {}).values())
     assert estimate / (7 * 31) == pytest.approx(result.variants[0].kl_mean, rel=0.3)
 
 

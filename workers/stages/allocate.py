@@ -1,11 +1,13 @@
 """Spends a size budget where it saves the most KL: a multiple-choice knapsack, solved by HiGHS."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
+from quantfleet_kernels.formats import FORMATS
 from workers.stages.costs import Costs
 from workers.stages.gradients import SENSITIVITY_STAGE
 
@@ -38,23 +40,39 @@ def cheapest(options: Options, budget: int, slack: int) -> dict[str, str]:
     return {name: min(types, key=types.__getitem__) for name, types in options.items()}
 
 
+def extrapolated(measured: Mapping[str, float], types: Iterable[str]) -> dict[str, float]:
+    """A cost for each type, from the narrowest up. Past a measured one, each bit leaves a quarter of it."""
+    costs, cost, bits = {}, 0.0, 0.0
+    for kind in types:
+        cost, bits = measured.get(kind, cost * 4 ** (bits - FORMATS[kind].bits)), FORMATS[kind].bits
+        costs[kind] = cost
+    return costs
+
+
 class Allocations(Value):
     types: list[dict[str, str]]  # The best few.
 
 
 class Allocate(Output):
     stage = SENSITIVITY_STAGE
+    revision = 2
 
     costs: tuple[Ref, ...]
-    sizes: dict[str, dict[str, int]]  # A type that has no measured cost is taken to have none.
+    sizes: dict[str, dict[str, int]]
     floor: dict[str, int]
     budget: int
     slack: int
 
     def make(self, context: Context) -> Allocations:
-        costs: dict[str, dict[str, float]] = {}
+        measured: dict[str, dict[str, float]] = {name: defaultdict(float) for name in self.sizes}
         for ref in self.costs:
-            costs |= context.load(ref, Costs).by_tensor
+            for name, by_type in context.load(ref, Costs).by_tensor.items():
+                for kind, cost in by_type.items():
+                    measured[name][kind] += cost
+        costs = {
+            name: extrapolated(measured[name], sorted(types, key=types.__getitem__))
+            for name, types in self.sizes.items()
+        }
         trials = [(1, {}), (_CAUTION, {}), *([(1, self.floor)] if self.floor else [])]
         found = [self._solve(costs, *trial) for trial in trials]
         return Allocations(types=[each for i, each in enumerate(found) if each not in found[:i]])
@@ -64,7 +82,7 @@ class Allocate(Output):
     ) -> dict[str, str]:
         options = {
             name: {
-                kind: (size, costs.get(name, {}).get(kind, 0) * (caution if name in _ENDS else 1))
+                kind: (size, costs[name][kind] * (caution if name in _ENDS else 1))
                 for kind, size in types.items()
                 if size >= floor.get(name, 0)
             }

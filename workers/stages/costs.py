@@ -1,10 +1,12 @@
 """Estimates the KL that each candidate type of each matrix would add."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
 
 from cluster.blobs import Blob
 from cluster.documents import Value
@@ -25,42 +27,48 @@ if TYPE_CHECKING:
 
 # From a run of a matrix's rows, and where it starts, to its gradients [rows, windows, columns].
 GradientsOf = Callable[["Tensor", int], "Tensor"]
+T = TypeVar("T")
 
 
-class Candidates(Value):
+class Candidate(Value):
+    """A batch of tensors in one type. Each is an output of its own, so that all sizes share it."""
+
     name: str  # In the file. Experts share one, and their costs are summed.
     values: Values
-    index: int  # In their batch.
-    encoded: dict[str, Ref]  # By type.
+    format: str
+    encoded: Ref
 
-    @property
-    def module(self) -> str:
-        return self.values.batch.modules[self.index]
+    def costs(self, cost: float) -> "Costs":
+        return Costs(by_tensor={self.name: {self.format: cost}})
 
 
 class Costs(Value):
-    by_tensor: dict[str, dict[str, float]]  # By Candidates.name, then type.
+    by_tensor: dict[str, dict[str, float]]  # By Candidate.name, then type.
 
 
 def _costs(
-    candidates: Candidates, gradients_of: GradientsOf, context: Context, on: "Device"
-) -> dict[str, float]:
+    rivals: Sequence[Candidate], index: int, gradients_of: GradientsOf, context: Context, on: "Device"
+) -> np.ndarray:
+    """For one tensor of the batch that they all encode."""
     import torch
 
     from quantfleet_kernels.metrics import error_cost
 
-    pieces = {
-        kind: context.load(ref, Encodings).rows(candidates.index).read_pieces(context)
-        for kind, ref in candidates.encoded.items()
-    }
-    costs, start = dict.fromkeys(pieces, 0.0), 0
-    for piece in candidates.values.pieces(candidates.index, context):
+    pieces = [context.load(each.encoded, Encodings).rows(index).read_pieces(context) for each in rivals]
+    costs, start = np.zeros(len(rivals)), 0
+    for piece in rivals[0].values.pieces(index, context):
         rows = torch.tensor(piece, device=on)
         gradients = gradients_of(rows, start)
-        for kind, decoded in pieces.items():
-            costs[kind] += error_cost(gradients, torch.from_numpy(next(decoded)).to(on) - rows)
+        costs += [error_cost(gradients, torch.from_numpy(next(each)).to(on) - rows) for each in pieces]
         start += len(rows)
     return costs
+
+
+def _grouped(outputs: Iterable[T], key: Callable[[T], Hashable]) -> Iterable[list[T]]:
+    groups: dict[Hashable, list[T]] = defaultdict(list)
+    for output in outputs:
+        groups[key(output)].append(output)
+    return groups.values()
 
 
 def _matrix_gradients(seen: list[tuple["Tensor", "Tensor"]], rows: "Tensor", start: int) -> "Tensor":
@@ -71,10 +79,10 @@ def _matrix_gradients(seen: list[tuple["Tensor", "Tensor"]], rows: "Tensor", sta
 
 
 def _as_stored(
-    own: Candidates, seen: list[tuple["Tensor", "Tensor"]], context: Context
+    values: Values, index: int, seen: list[tuple["Tensor", "Tensor"]], context: Context
 ) -> list[tuple["Tensor", "Tensor"]]:
-    of_inputs = input_map(own.values.consumes, column_order(own.values.to_gguf), own.index, context)
-    of_outputs = own.values.gradient_map(own.index, context)
+    of_inputs = input_map(values.consumes, column_order(values.to_gguf), index, context)
+    of_outputs = values.gradient_map(index, context)
     return [
         (of_inputs(inputs.flatten(0, -2)), of_outputs(outputs.flatten(0, -2))) for inputs, outputs in seen
     ]
@@ -86,23 +94,27 @@ class EstimateBlockCosts(ModelOutput):
     block: int
     inputs: tuple[Ref, ...]  # BlockInputs, for each shard.
     gradients: tuple[Ref, ...]
-    candidates: tuple[Candidates, ...]
+    candidate: Candidate
 
-    def make(self, context: Context) -> Costs:
-        totals: dict[str, dict[str, float]] = defaultdict(dict)
-        with running(self.network, self.weights, context) as runner:
-            by_module = self._replay(runner, context)
-            for own in self.candidates:
-                seen = _as_stored(own, by_module[own.module], context)
-                for kind, cost in _costs(
-                    own, partial(_matrix_gradients, seen), context, runner.device
-                ).items():
-                    totals[own.name][kind] = cost + totals[own.name].get(kind, 0)
-        return Costs(by_tensor=totals)
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Costs]]:
+        for outputs in _grouped(batch, lambda each: (each.block, each.gradients)):
+            first, modules = outputs[0], {name for o in outputs for name in o.candidate.values.batch.modules}
+            with running(first.network, first.weights, context) as runner:
+                by_module = first._replay(modules, runner, context)
+                for alike in _grouped(outputs, lambda each: each.candidate.values):
+                    rivals, totals = [each.candidate for each in alike], np.zeros(len(alike))
+                    for index, module in enumerate(rivals[0].values.batch.modules):
+                        seen = _as_stored(rivals[0].values, index, by_module[module], context)
+                        gradients_of = partial(_matrix_gradients, seen)
+                        totals += _costs(rivals, index, gradients_of, context, runner.device)
+                    yield from zip(alike, map(Candidate.costs, rivals, totals.tolist()), strict=True)
 
-    def _replay(self, runner: "BlockRunner", context: Context) -> dict[str, list[tuple["Tensor", "Tensor"]]]:
+    def _replay(
+        self, modules: set[str], runner: "BlockRunner", context: Context
+    ) -> dict[str, list[tuple["Tensor", "Tensor"]]]:
         """Each matrix's inputs, and the gradient at its outputs, in each window that reaches it."""
-        seen: dict[str, list[tuple[Tensor, Tensor]]] = {own.module: [] for own in self.candidates}
+        seen: dict[str, list[tuple[Tensor, Tensor]]] = {module: [] for module in modules}
 
         def watch(module: str, _: Any, inputs: tuple["Tensor", ...], outputs: "Tensor") -> None:
             entering = inputs[0].detach()
@@ -124,14 +136,17 @@ class EstimateVocabularyCosts(ModelOutput):
 
     stage = SENSITIVITY_STAGE
 
-    candidates: Candidates
+    candidate: Candidate
     lookups: tuple[tuple[Blob, Ref], ...]  # For each shard, its tokens and the first range's Gradients.
     predictions: tuple[Ref, ...]  # For each shard, its Sampled.
 
-    def make(self, context: Context) -> Costs:
-        with running(self.network, self.weights, context) as runner:
-            costs = _costs(self.candidates, self._gradients(runner, context), context, runner.device)
-        return Costs(by_tensor={self.candidates.name: costs})
+    @classmethod
+    def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, Costs]]:
+        for alike in _grouped(batch, lambda each: (each.candidate.values, each.lookups, each.predictions)):
+            first, rivals = alike[0], [each.candidate for each in alike]
+            with running(first.network, first.weights, context) as runner:
+                costs = _costs(rivals, 0, first._gradients(runner, context), context, runner.device)
+            yield from zip(alike, map(Candidate.costs, rivals, costs.tolist()), strict=True)
 
     def _gradients(self, runner: "BlockRunner", context: Context) -> GradientsOf:
         import torch

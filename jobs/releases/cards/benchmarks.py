@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from cluster.sizes import format_size
+from jobs.policy.ladder import MEASURED_MIXES
 from jobs.releases.cards.phrases import baseline_phrase, data_phrase, kl_phrase, runtime_phrase
 from jobs.releases.cards.plot import Point, plot_kl_against_size
 from jobs.releases.layout import PLOT
@@ -10,6 +11,7 @@ from jobs.releases.manifest import Manifest, Measurement, Reply, RuntimeRecord, 
 from jobs.releases.markdown import bullets, page, section, shortened, table, text
 
 _MAX_REPLY_CHARACTERS = 400
+_LADDER = "gguf, measured mixes"
 
 
 def quality_plot(manifest: Manifest) -> bytes:
@@ -17,8 +19,8 @@ def quality_plot(manifest: Manifest) -> bytes:
     for variant in manifest.variants:
         if quality := variant.quality:
             point = Point(variant.name, variant.size, quality.kl_mean, quality.kl_mean_error)
-            series[variant.container].append(point)
-    return plot_kl_against_size(series, manifest.name)
+            series[_LADDER if variant.type in MEASURED_MIXES else variant.container].append(point)
+    return plot_kl_against_size(series, manifest.name, lines=[_LADDER])
 
 
 def _figures(measured: list[tuple[VariantRecord, Measurement]]) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import yaml
 
 from cluster.sizes import format_size
+from jobs.policy.ladder import MEASURED_MIXES, MEASURED_PREFIX
 from jobs.policy.methods import EFFORTS, METHODS
 from jobs.recipes.recipe import DEFAULT_WINDOW
 from jobs.releases.cards.licenses import license_id
@@ -21,7 +22,7 @@ from jobs.releases.cards.phrases import (
     source_phrase,
 )
 from jobs.releases.cards.tensors import name_patterns, reasons_tables, type_mix
-from jobs.releases.layout import BENCHMARKS, LICENSES, PROVENANCE, SUMS
+from jobs.releases.layout import BENCHMARKS, LICENSES, PLOT, PROVENANCE, SUMS
 from jobs.releases.manifest import MANIFEST_NAME, Manifest, VariantRecord, text_names
 from jobs.releases.markdown import bullets, code, fenced, joined, link, page, section, table, text
 
@@ -78,6 +79,18 @@ def _on_each_text(manifest: Manifest) -> str:
     return section("### On each text", table(["Variant", "Text", ">KL", ">Same top token"], rows))
 
 
+def _ladder(manifest: Manifest) -> list[str]:
+    rungs = [variant for variant in manifest.variants if variant.type in MEASURED_MIXES]
+    if not rungs:
+        return []
+    meaning = (
+        f"A name with {code(MEASURED_PREFIX)} is a measured mix. It is no larger than llama.cpp's mix of "
+        "that name, and each tensor's type was chosen by the KL that it adds."
+    )
+    is_drawn = sum(variant.quality is not None for variant in rungs) > 1
+    return [meaning, f"![Mean KL against size, for each variant]({PLOT})" if is_drawn else ""]
+
+
 def _variants(manifest: Manifest) -> str:
     rows = []
     for variant in manifest.variants:
@@ -91,7 +104,7 @@ def _variants(manifest: Manifest) -> str:
         f"It was measured on {text(data_phrase(manifest.evaluation))}. {link(BENCHMARKS)} has the details."
     )
     notes = [measured, text(baseline_phrase(manifest.source))] if manifest.evaluation else []
-    return section("## Variants", table(titles, rows), *notes, _on_each_text(manifest))
+    return section("## Variants", table(titles, rows), *notes, *_ladder(manifest), _on_each_text(manifest))
 
 
 def _files(manifest: Manifest) -> str:

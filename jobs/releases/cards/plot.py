@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import cycle
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -58,8 +58,10 @@ def _set_scales(axes: "Axes", points: Sequence[Point]) -> None:
     axes.margins(x=0.12)
 
 
-def plot_kl_against_size(series: Mapping[str, Sequence[Point]], title: str, *, lines: bool = False) -> bytes:
-    """Return a PNG, with a legend if there are several series. `lines` joins each one's points by size."""
+def plot_kl_against_size(
+    series: Mapping[str, Sequence[Point]], title: str, *, lines: bool | Collection[str] = False
+) -> bytes:
+    """Return a PNG, with a legend if there are several series. `lines` joins all, or those it names."""
     from matplotlib import style  # Slow to import, and most runs draw nothing.
     from matplotlib.figure import Figure
 
@@ -70,10 +72,13 @@ def plot_kl_against_size(series: Mapping[str, Sequence[Point]], title: str, *, l
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(8, 4.8), dpi=130, layout="constrained")
         axes, handles, labels = figure.subplots(), [], []
-        for points, colour, marker in zip(series.values(), cycle(_COLOURS), cycle("os^Dv")):
+        for (kind, points), colour, marker in zip(series.items(), cycle(_COLOURS), cycle("os^Dv")):
             points = sorted(points, key=lambda point: point.size)
             sizes, kls = [point.size / unit_bytes for point in points], [point.kl for point in points]
-            errors, line = [point.error for point in points], "-" if lines else ""
+            errors, line = (
+                [point.error for point in points],
+                "-" if lines is True or kind in (lines or ()) else "",
+            )
             drawn = axes.errorbar(sizes, kls, errors, fmt=marker + line, color=colour, lw=1, capsize=2)
             handles.append(drawn)
             names = [shortened(one_line(point.label), 32) for point in points]
