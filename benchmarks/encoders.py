@@ -156,9 +156,8 @@ def main() -> None:
         )
     for family, pattern in _FAMILIES.items():
         if own := [ratio for name, ratio in speed_ups.items() if re.search(pattern, name)]:
-            print(
-                f"Geometric mean speed-up over {len(own)} {family} types: {statistics.geometric_mean(own):.1f}x"
-            )
+            mean = statistics.geometric_mean(own)
+            print(f"Geometric mean speed-up over {len(own)} {family} types: {mean:.1f}x")
 
 
 if __name__ == "__main__":

@@ -40,9 +40,8 @@ def main() -> None:
     steps = [bench.peer_imatrix(), *(peer_file(bench, MEASURED_MIXES[name]) for name in files)]
     seconds, cpu_seconds = map(sum, zip(*map(took, steps), strict=True))
     least = cpu_seconds / len(os.sched_getaffinity(0))
-    print(
-        f"The peer: {seconds:.0f} s. Its CPU time over the cores, which other work cannot stretch: {least:.0f} s"
-    )
+    print(f"The peer: {seconds:.0f} s")
+    print(f"Its CPU time over the cores, which other work cannot stretch: {least:.0f} s")
     print(f"That is {least / usage.seconds:.2f} times ours.")
 
 

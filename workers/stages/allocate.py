@@ -15,6 +15,7 @@ Options = Mapping[str, Mapping[str, tuple[int, float]]]  # By tensor, then type:
 # The head and embeddings are the largest single choices, and their costs depend most on the text.
 _ENDS = ("token_embd.weight", "output.weight")
 _CAUTION = 3  # One trial multiplies their costs by this, in case the text understates them.
+_DOUBT = 1.25  # A mix whose estimate is further than this above the best is not worth a trial on text.
 
 
 def cheapest(options: Options, budget: int, slack: int) -> dict[str, str]:
@@ -73,8 +74,13 @@ class Allocate(Output):
             name: extrapolated(measured[name], sorted(types, key=types.__getitem__))
             for name, types in self.sizes.items()
         }
-        trials = [(1, {}), (_CAUTION, {}), *([(1, self.floor)] if self.floor else [])]
-        found = [self._solve(costs, *trial) for trial in trials]
+        found = [self._solve(costs, caution, {}) for caution in (1, _CAUTION)]
+        if self.floor:
+            like_fixed = self._solve(costs, 1, self.floor)
+            own, least = (
+                sum(costs[name][kind] for name, kind in mix.items()) for mix in (like_fixed, found[0])
+            )
+            found += [like_fixed] if own <= _DOUBT * least else []
         return Allocations(types=[each for i, each in enumerate(found) if each not in found[:i]])
 
     def _solve(
