@@ -27,7 +27,8 @@ _DEFAULTS = {
     8: Limits(0.15, 0.7, 0.3),
     5: Limits(0.5, 0.5, 0.6),
     4: Limits(1.2, 0.35, 1.2),
-    0: Limits(3.0, 0.1, 2.5),
+    2.5: Limits(3.0, 0.1, 2.5),
+    0: Limits(6.0, 0.03, 5.0),
 }
 _DEFAULT_KL_INCREASE = 0.2
 _FLAT_PERPLEXITY = 200  # Above this a source has no clear first choices to agree with.

@@ -41,7 +41,10 @@ class InputMoments:
     def add(
         self, inputs: Tensor, drift: Tensor | None = None, *, held_out: bool, is_whole: bool = True
     ) -> None:
-        """Take in one window, [tokens, columns] of any float dtype. An expert sees only part of one."""
+        """Take in one window, [tokens, columns] of any float dtype.
+
+        An expert sees only part of one. That counts as whole if it has the window's first token.
+        """
         columns = len(self.hessian)
         if inputs.ndim != 2 or inputs.shape[1] != columns:
             raise ValueError(f"inputs has shape {list(inputs.shape)}, but needs [tokens, {columns}].")

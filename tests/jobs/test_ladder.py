@@ -114,3 +114,10 @@ def test_codebooks_are_made_under_every_method_and_warn_without_data(model, quan
     kl = dict(zip(methods, (variant.kl_mean for variant in result.variants), strict=True))
     assert max(kl["awq+gptq"], kl["best"]) < min(kl["rtn"], kl["imatrix"])
     assert [warning.split()[0] for warning in result.warnings if "without data" in warning] == ["rtn"]
+
+
+def test_llama_cpps_gates_pass_every_codebook_mix(model, quantize, with_llama_cpp):
+    mixes = [name for name, mix in MIXES.items() if FORMATS[mix.default].codebook]
+    required = ["structure", "kl", "runtime", "token_ids", "template", "panel"]
+    result = quantize(model, *mixes, method="imatrix", shard_windows=8, gates={"require": required})
+    assert (result.status, len(result.variants)) == ("succeeded", 10)

@@ -70,7 +70,7 @@ def test_part_of_what_least_squares_would_shrink_is_restored(fmt):
     decoded = decode(encode(weight, fmt), fmt)
     gain = (decoded * weight).sum() / (weight * weight).sum()
     of_least_squares = gain * (decoded * weight).sum() / (decoded * decoded).sum()
-    assert 0.1 < (gain - of_least_squares) / (1 - of_least_squares) < 0.6
+    assert 0.2 < (gain - of_least_squares) / (1 - of_least_squares) < 0.8
 
 
 @every_codebook

@@ -84,17 +84,26 @@ class ExpertLoop(nn.Module):
             return mixture._apply_gate(torch.cat([gate, up], dim=-1))
         return mixture.act_fn(gate) * up
 
-    def forward(self, tokens: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """tokens: [tokens, width]. chosen, shares: [tokens, experts for each]."""
+    def forward(
+        self, tokens: Tensor, chosen: Tensor, shares: Tensor, of_first: Tensor | None = None
+    ) -> Tensor:
+        """tokens: [tokens, width]. chosen, shares: [tokens, experts for each].
+
+        of_first: the experts of the window's first token, if that is not the first of tokens.
+        """
         (mixture,), total = self._mixture, torch.zeros_like(tokens)
         ranked, choices = chosen.flatten().sort(stable=True)
         numbers = torch.arange(len(mixture.down_proj) + 1, dtype=ranked.dtype, device=ranked.device)
         token_of, share_of = choices // chosen.shape[1], shares.flatten()[choices, None].to(total)
-        bounds = torch.searchsorted(ranked, numbers).tolist()  # The only wait for the device.
+        wanted = torch.searchsorted(ranked, numbers), (chosen[:1] if of_first is None else of_first).flatten()
+        known = torch.cat(wanted).tolist()  # The only wait for the device.
+        bounds, firsts = known[: len(numbers)], known[len(numbers) :]
         for number, (start, stop) in enumerate(pairwise(bounds)):
             expert = getattr(mixture, str(number), None) if stop > start else None
             if expert is None or expert.down_proj.weight.is_meta:
                 continue
+            for layer in expert.children():
+                layer.reads_first_token = number in firsts
             routed = token_of[start:stop]
             result = expert.down_proj(self._activated(expert, tokens[routed]))
             if getattr(mixture, "has_post_expert_norm", False):
@@ -109,8 +118,9 @@ def _run(mixture: Any, *arguments: Tensor, **named: Tensor) -> Tensor:
         return mixture.loop(tokens, *routing)
     # Llama 4 gives every expert every token, scaled by its share, which is mostly zero.
     (routed,) = tokens.any(dim=-1).nonzero(as_tuple=True)
-    chosen = routed[:, None] // (len(tokens) // len(mixture.down_proj))
-    result = mixture.loop(tokens[routed], chosen, torch.ones_like(chosen, dtype=tokens.dtype))
+    chosen = routed[:, None] // (window := len(tokens) // len(mixture.down_proj))
+    shares = torch.ones_like(chosen, dtype=tokens.dtype)
+    result = mixture.loop(tokens[routed], chosen, shares, chosen[routed % window == 0])
     return torch.zeros_like(tokens).index_copy(0, routed, result)
 
 

@@ -33,7 +33,7 @@ class Encode(Output):
     """A batch of tensors in one type."""
 
     stage = "quantize"
-    revision = 4
+    revision = 5
 
     values: Values
     shape: tuple[int, ...]

@@ -134,7 +134,8 @@ class BlockMoments:
             if source and (gain := self._gains[each]):
                 drifts.append((_stream(source) - _stream(state)) / gain)
             drift = torch.cat(drifts, dim=1) if drifts else None
-            self._inputs[each].add(read, drift, held_out=held_out, is_whole=not each.is_routed)
+            has_first = not each.is_routed or self._ours.runner.module(each.module).reads_first_token
+            self._inputs[each].add(read, drift, held_out=held_out, is_whole=bool(has_first))
 
     def _add_gradients(self, state: State, seed: int, held_out: bool) -> None:
         _, found = self._ours.gradients({each.module for each in self.gradients}, state, seed)

@@ -38,7 +38,7 @@ EFFORTS = {
 HEADROOM = 1.06  # The top scale lies this far over a block's widest step, which can then try larger ones too.
 # Least squares shrinks every matrix alike, and that adds up from block to block as noise does not.
 # Undoing it costs noise, so only this share is undone.
-RESTORED = 0.4
+RESTORED = 0.5
 LARGEST_BOOST = 1.5  # A group that no codeword resembles would otherwise be blown up.
 
 
