@@ -16,9 +16,9 @@ _SPREAD = 2**-4
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
-def _to_first_expert(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _to_first_expert(loop: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """One expert stands for all. Its share shows what the router chose, so that a change there is seen."""
-    tokens, chosen, shares = arguments
+    tokens, chosen, shares, *_ = arguments
     return tokens, torch.zeros_like(chosen[:, :1]), shares[:, :1] + chosen[:, :1] / 1024
 
 
