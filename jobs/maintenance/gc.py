@@ -20,6 +20,7 @@ from cluster.store import Entry, Store
 from cluster.store.marker import MARKER_KEY, is_store
 from jobs.maintenance.in_use import InUse
 from jobs.planner.target import TYPE_FILE
+from jobs.policy.mixes import MIXES
 from jobs.releases.catalog import load_release, release_ids
 from jobs.releases.latest import UNKNOWN_STATUS, latest_release, load_status
 from jobs.releases.layout import (
@@ -105,8 +106,9 @@ def _release_files(store: Store, name: str, folder: str) -> list[Entry]:
     if manifest := store.load(f"{folder}/{MANIFEST_NAME}", Manifest):
         ours = [*GENERATED, *(file.path for file in manifest.all_files)]
     else:
-        stem = rf"(model|{re.escape(name)}-\1)(-\d{{5}}-of-\d{{5}})?"
-        form = rf"([^/]+)/{stem}\.(gguf|safetensors)|repacked/[^/]+\.safetensors"
+        stem = rf"(model|{re.escape(name)}-\1(-({'|'.join(MIXES)}))?)(-\d{{5}}-of-\d{{5}})?"
+        projector = rf"mmproj-{re.escape(name)}-(F16|BF16|F32)\.gguf"
+        form = rf"([^/]+)/{stem}\.(gguf|safetensors)|repacked/[^/]+\.safetensors|{projector}"
         weights = [path for path in found if re.fullmatch(form, path)]
         folders = {path.split("/")[0] for path in weights}
         within = {path: path.split("/", 1)[-1] for path in found if path.split("/")[0] in folders}

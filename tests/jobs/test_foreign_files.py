@@ -81,14 +81,15 @@ def test_gc_takes_all_that_is_ours_and_nothing_else(store):
 
     parts = variant(files=[file(f"Q4_K_M/tiny-Q4_K_M-0000{n}-of-00002.gguf") for n in (1, 2)])
     place(store, unfinished := manifest(parts, safetensors_variant()))
-    put(store, [f"releases/tiny/{ID}/repacked/part-1.safetensors"])
+    remains = ["repacked/part-1.safetensors", "95MB/tiny-95MB-Q4_K_M.gguf", "mmproj-tiny-F16.gguf"]
+    put(store, [f"releases/tiny/{ID}/{name}" for name in remains])
     put(store, [f"blobs/ab/{SHA256}", f"results/export/{SHA256}.json"])
     put(store, [f"jobs/{JOB}/{name}" for name in ("record.json", "summary.md", "log/000000.txt")])
 
     kept |= put(store, [*PROJECT, "releases/app/latest.json", "releases/tiny/v2/Q8_0/tiny-Q8_0.gguf"])
     kept |= put(store, [f"releases/tool/{ID}/{name}" for name in ("README.md", "LICENSE", "bin/tool")])
     for folder in (old, release_folder("tiny", unfinished.id)):
-        kept |= put(store, [f"{folder}/{name}" for name in ("notes.txt", "Q4_K_M/mine.gguf")])
+        kept |= put(store, [f"{folder}/{name}" for name in ("notes.txt", "Q4_K_M/tiny-Q4_K_M-mine.gguf")])
     kept |= put(store, [f"{old}/Q4_K_M/config.json", f"blobs/cd/{SHA256}", f"blobs/ab/{SHA256}.bak"])
     kept |= put(store, [f"results/{SHA256}.json", "results/export/scores.json", "jobs/nightly.sh"])
     kept |= put(store, [f"jobs/{JOB}/notes.txt", f"jobs/{JOB}/log/mine.txt", "jobs/other/record.json"])
