@@ -17,6 +17,7 @@ ENTRY_BITS = 6
 QUARTERS = 9
 HALVES = QUARTERS**2
 BUNCH = 4  # Codewords with the same first half, which are searched together.
+_PAIR_USES = 4  # Two second halves are compared once for all if both follow this many first halves.
 # Of the largest in its group. The search compares errors to about as many digits.
 LEAST_WEIGHT = 1e-3
 
@@ -67,20 +68,31 @@ class Book(NamedTuple):
     places: SymbolMap
     largest_value: float
     levels: Floats  # What an entry can be, rising, times the multiplier.
-    # For each bunch in turn, where its first half and then its second halves lie in the table, in bytes.
-    bunches: NDArray[np.uint16]
+    pairs: NDArray[np.uint16]  # Where each pair's two rows lie in the table, in bytes.
+    bunches: NDArray[np.uint16]  # The same for each bunch's first half, and its second halves or pairs.
     firsts: Floats  # [bunches]: the first half's form, times HALVES.
     numbers: Floats  # [HALVES * HALVES]: the codeword that has both halves' forms, where there is one.
     quads: Floats  # [width / 4, count]: four entries, less the lowest, in ENTRY_BITS each of a whole number.
 
 
-def _bunches(halves: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Return [bunches, 1 + BUNCH] forms of halves. A short bunch is filled up with repeats."""
+def _pairs_and_bunches(halves: NDArray[np.int64]) -> tuple[list[list[int]], list[list[int]]]:
+    """Return rows of the table: first halves, then second halves, then the lesser of each pair."""
+    follows, pairs = np.zeros((HALVES, 2 * HALVES), np.float32), []
+    follows[halves[:, 0], HALVES + halves[:, 1]] = 1
+    while (together := np.triu(follows.T @ follows, 1)).max() >= _PAIR_USES:
+        pairs.append(list(divmod(int(together.argmax()), len(together))))
+        both = follows[:, pairs[-1]].prod(axis=1, keepdims=True)
+        follows[:, pairs[-1]] -= both
+        follows = np.hstack([follows, both])
     bunches = []
-    for first in np.unique(halves[:, 0]):
-        seconds = halves[halves[:, 0] == first, 1]
+    for first, seconds in enumerate(map(np.flatnonzero, follows)):
+        # A short bunch is filled up with repeats.
         bunches += [[first, *each] for each in np.resize(seconds, (-(-len(seconds) // BUNCH), BUNCH))]
-    return np.array(bunches)
+    return pairs, bunches
+
+
+def _in_bytes(rows: list[list[int]]) -> NDArray[np.uint16]:
+    return read_only(np.array(rows, np.uint16).ravel() * np.uint16(4 * LANES))
 
 
 @cache
@@ -90,9 +102,8 @@ def book_of(fmt: Format) -> Book:
     entries, digits = np.unique(grid, return_inverse=True)
     quarters = digits.reshape(len(grid), 2, 2, -1) @ len(entries) ** np.arange(book.width // 4)[::-1]
     halves = quarters @ [QUARTERS, 1]
-    bunches, numbers = _bunches(halves), np.zeros(HALVES**2, np.float32)
+    (pairs, bunches), numbers = _pairs_and_bunches(halves), np.zeros(HALVES**2, np.float32)
     numbers[halves @ [HALVES, 1]] = np.arange(len(grid))
-    rows = bunches + np.array([0, *[HALVES] * BUNCH])
     quads = (grid - entries[0]).reshape(len(grid), -1, 4) @ 2.0 ** (ENTRY_BITS * np.arange(4))
     top_level = float(entries[-1]) * book.multiplier + (0 if book.sign_bits else SHIFT)
     return Book(
@@ -102,8 +113,9 @@ def book_of(fmt: Format) -> Book:
         places=symbol_map(fmt),
         largest_value=FP16.high * (2 * book.top_scale + 1) * top_level,
         levels=read_only(entries * np.float32(book.multiplier)),
-        bunches=read_only((rows * 4 * LANES).astype(np.uint16).ravel()),
-        firsts=read_only((bunches[:, 0] * HALVES).astype(np.float32)),
+        pairs=_in_bytes(pairs),
+        bunches=_in_bytes(bunches),
+        firsts=read_only(np.array([first * HALVES for first, *_ in bunches], np.float32)),
         numbers=read_only(numbers),
         quads=read_only(quads.T.astype(np.float32)),
     )

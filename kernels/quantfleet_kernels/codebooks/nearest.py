@@ -28,9 +28,13 @@ from quantfleet_kernels.simd import (
 NUMBER_BITS = 11  # The next bit of a key is set if SHIFT is subtracted.
 NUMBER_MASK, _TAG_MASK = 2**NUMBER_BITS - 1, 2 ** (NUMBER_BITS + 1) - 1
 _FORM_MASK = 127
-TABLE_ROWS = 2 * HALVES + 4 * QUARTERS
 WORDS = 8  # The most in a group.
 _LEAST_ERROR = 1e-30  # Keeps keys out of the subnormal numbers, which are slow.
+
+
+def table_rows(book: Book) -> int:
+    """Pairs take the quarters' place once the halves are made."""
+    return 2 * HALVES + max(4 * QUARTERS, len(book.pairs) // 2)
 
 
 @helper
@@ -93,6 +97,9 @@ def _tagged(error: Vector, tag: Vector, mask: int) -> Vector:
 
 @helper
 def _least_key(table: Floats, book: Book) -> Vector:
+    for pair in range(np.uint64(len(book.pairs) // 2)):
+        one, other = book.pairs[pair + pair], book.pairs[pair + pair + np.uint64(1)]
+        store(table, np.uint64(2 * HALVES) + pair, minimum(load_at(table, one), load_at(table, other)))
     least, best_first, best_second = splat(np.inf), splat(0), splat(0)
     for bunch in range(np.uint64(len(book.firsts))):
         at = bunch * np.uint64(1 + BUNCH)

@@ -14,10 +14,10 @@ from quantfleet_kernels.codebooks.book import HEADROOM, LARGEST_BOOST, Book, boo
 from quantfleet_kernels.codebooks.nearest import (
     NUMBER_BITS,
     NUMBER_MASK,
-    TABLE_ROWS,
     WORDS,
     search_group,
     spell,
+    table_rows,
     take_signs,
 )
 from quantfleet_kernels.formats import FP16, RUN, Format
@@ -54,7 +54,7 @@ def solve(
     book, (rows, columns), size = book_of(fmt), values.shape, fmt.block_size
     symbols = np.zeros((rows // LANES, columns // size, book.places.total, LANES), np.uint16)
     decoded = np.empty((0, 0) if carry is None else values.shape, np.float32)
-    counts = size, *[book.group_size] * 3, *[size // book.group_size] * 2, TABLE_ROWS, 2 * WORDS, WORDS
+    counts = size, *[book.group_size] * 3, *[size // book.group_size] * 2, table_rows(book), 2 * WORDS, WORDS
     scratch = _Scratch(*(aligned_floats(count, LANES) for count in counts))
     scratch.table[:] = 0  # A quarter of eight forms leaves rows unwritten, and garbage may be slow to add.
     carry = read_only(decoded if carry is None else carry)
