@@ -26,7 +26,8 @@ MODELS = {
     "mistral": {"architecture": "mistral", "tokenizer": "tekken"},
     "qwen2, yarn": {"architecture": "qwen2", "tokenizer": "qwen2", "rope_parameters": YARN},
     "granite": {"architecture": "granite"},
-    "granite moe": {"architecture": "granitemoe", "tie_word_embeddings": True},
+    # Tied embeddings drown the blocks: at 12 times, KL is too small for llama.cpp to print.
+    "granite moe": {"architecture": "granitemoe", "tie_word_embeddings": True, "embedding_multiplier": 1.5},
     "smollm3, yarn of its own strength": {
         "architecture": "smollm3",
         "rope_parameters": YARN | {"attention_factor": 1.1},
