@@ -89,7 +89,8 @@ def test_gc_takes_all_that_is_ours_and_nothing_else(store):
     kept |= put(store, [*PROJECT, "releases/app/latest.json", "releases/tiny/v2/Q8_0/tiny-Q8_0.gguf"])
     kept |= put(store, [f"releases/tool/{ID}/{name}" for name in ("README.md", "LICENSE", "bin/tool")])
     for folder in (old, release_folder("tiny", unfinished.id)):
-        kept |= put(store, [f"{folder}/{name}" for name in ("notes.txt", "Q4_K_M/tiny-Q4_K_M-mine.gguf")])
+        kept |= put(store, [f"{folder}/{name}" for name in ("notes.txt", "Q4_K_M/mine.gguf")])
+        kept |= put(store, [f"{folder}/Q4_K_M/tiny-Q4_K_M-mine.gguf"])
     kept |= put(store, [f"{old}/Q4_K_M/config.json", f"blobs/cd/{SHA256}", f"blobs/ab/{SHA256}.bak"])
     kept |= put(store, [f"results/{SHA256}.json", "results/export/scores.json", "jobs/nightly.sh"])
     kept |= put(store, [f"jobs/{JOB}/notes.txt", f"jobs/{JOB}/log/mine.txt", "jobs/other/record.json"])
