@@ -38,6 +38,7 @@ from jobs.releases.mending import mend_latest, sound_manifest
 from jobs.releases.publish import DELETION_SECONDS
 from jobs.tracking.records import JOBS, job_ids
 from workers.sources.resolve import LICENCE, is_side_file
+from workers.tensors import FLOAT_TYPES
 
 _LEAST_BATCH = 500
 # A store may hold other people's files, so only keys of these forms are ever deleted.
@@ -107,7 +108,7 @@ def _release_files(store: Store, name: str, folder: str) -> list[Entry]:
         ours = [*GENERATED, *(file.path for file in manifest.all_files)]
     else:
         stem = rf"(model|{re.escape(name)}-\1(-({'|'.join(MIXES)}))?)(-\d{{5}}-of-\d{{5}})?"
-        projector = rf"mmproj-{re.escape(name)}-(F16|BF16|F32)\.gguf"
+        projector = rf"mmproj-{re.escape(name)}-({'|'.join(FLOAT_TYPES)})\.gguf"
         form = rf"([^/]+)/{stem}\.(gguf|safetensors)|repacked/[^/]+\.safetensors|{projector}"
         weights = [path for path in found if re.fullmatch(form, path)]
         folders = {path.split("/")[0] for path in weights}

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 from jobs.policy.mixes import MIXES
+from workers.tensors import FLOAT_TYPES
 
 # QF-Q4_K_M is measured, and no larger than Q4_K_M. The Hub reads a file's type from the end of its name.
 MEASURED_PREFIX = "QF-"
-MEASURED_MIXES = {
-    MEASURED_PREFIX + name: name for name in MIXES if name not in ("NVFP4", "F16", "BF16", "F32")
-}
+MEASURED_MIXES = {MEASURED_PREFIX + name: name for name in MIXES if name not in ("NVFP4", *FLOAT_TYPES)}
 RUNGS = (  # From the largest down.
     *("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "IQ4_XS", "Q3_K_M", "IQ3_M", "IQ3_XS"),
     *("IQ3_XXS", "Q2_K", "IQ2_M", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"),
