@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from workers.tensors import FLOAT_TYPES
+
 
 @dataclass(frozen=True)
 class Place:
@@ -169,7 +171,7 @@ MIXES: dict[str, Mix] = {
 
 def _for_eight_experts(name: str, mix: Mix) -> Mix:
     """llama-quantize widens these first. Its other rule for `attn_output` then does not apply."""
-    if name in ("NVFP4", "MXFP4", "MXFP4_MOE", "F16", "BF16", "F32") or name.startswith(("IQ1", "IQ2")):
+    if name in ("NVFP4", "MXFP4", "MXFP4_MOE", *FLOAT_TYPES) or name.startswith(("IQ1", "IQ2")):
         return mix
     is_narrow = name in ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M") or name.startswith("IQ")
     first = (
