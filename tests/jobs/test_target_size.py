@@ -13,7 +13,7 @@ from cluster.outputs import Result
 from tests.support.checkpoints import folder_of
 from tests.support.models import make_model
 from tests.support.runs import cli_json, gguf_types, manifest_of
-from workers.stages.allocate import cheapest, extrapolated
+from workers.stages.allocate import Allocate, cheapest, extrapolated
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -38,6 +38,16 @@ def test_the_solver_finds_what_trying_everything_finds(seed):
 def test_a_type_that_was_not_measured_costs_a_quarter_for_each_further_bit():
     costs = extrapolated({"IQ4_XS": 9.0, "Q4_K": 8.0}, ["IQ4_XS", "Q4_K", "Q5_K", "Q8_0"])
     assert costs == {"IQ4_XS": 9, "Q4_K": 8, "Q5_K": 2, "Q8_0": 2 / 64}
+
+
+@pytest.mark.parametrize(
+    ("narrow_embeddings", "tried"), [(1, ["a"]), (3.4, ["a"]), (4, ["a", "b"]), (11, ["b"])]
+)
+def test_wider_embeddings_get_a_trial_only_if_they_could_matter(narrow_embeddings, tried):
+    costs = {"token_embd.weight": {"a": narrow_embeddings, "b": 0}, "blk.0.ffn_up.weight": {"a": 10, "b": 0}}
+    sizes = {name: {"a": 1, "b": 2} for name in costs}
+    mixes = Allocate(costs=(), sizes=sizes, floor={}, budget=3, slack=0).worth_a_trial(costs)
+    assert [mix["token_embd.weight"] for mix in mixes] == tried
 
 
 def test_a_target_fits_and_beats_the_fixed_mix(model, quantize, llama_cpp, tmp_path):

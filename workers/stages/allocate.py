@@ -12,9 +12,11 @@ from workers.stages.costs import Costs
 from workers.stages.gradients import SENSITIVITY_STAGE
 
 Options = Mapping[str, Mapping[str, tuple[int, float]]]  # By tensor, then type: its size and its cost.
+CostTable = Mapping[str, Mapping[str, float]]  # By tensor, then type.
 # The head and embeddings are the largest single choices, and their costs depend most on the text.
 _ENDS = ("token_embd.weight", "output.weight")
 _CAUTION = 3  # One trial multiplies their costs by this, in case the text understates them.
+_LEAST_SAVING = 0.05  # Of the KL, at those costs. A trial cannot tell closer mixes apart.
 _DOUBT = 1.25  # A mix whose estimate is further than this above the best is not worth a trial on text.
 
 
@@ -50,13 +52,17 @@ def extrapolated(measured: Mapping[str, float], types: Iterable[str]) -> dict[st
     return costs
 
 
+def _estimate(mix: Mapping[str, str], costs: CostTable) -> float:
+    return sum(costs[name][kind] for name, kind in mix.items())
+
+
 class Allocations(Value):
     types: list[dict[str, str]]  # The best few.
 
 
 class Allocate(Output):
     stage = SENSITIVITY_STAGE
-    revision = 2
+    revision = 3
 
     costs: tuple[Ref, ...]
     sizes: dict[str, dict[str, int]]
@@ -74,23 +80,28 @@ class Allocate(Output):
             name: extrapolated(measured[name], sorted(types, key=types.__getitem__))
             for name, types in self.sizes.items()
         }
-        found = [self._solve(costs, caution, {}) for caution in (1, _CAUTION)]
-        if self.floor:
-            like_fixed = self._solve(costs, 1, self.floor)
-            own, least = (
-                sum(costs[name][kind] for name, kind in mix.items()) for mix in (like_fixed, found[0])
-            )
-            found += [like_fixed] if own <= _DOUBT * least else []
-        return Allocations(types=[each for i, each in enumerate(found) if each not in found[:i]])
+        return Allocations(types=self.worth_a_trial(costs))
 
-    def _solve(
-        self, costs: Mapping[str, Mapping[str, float]], caution: float, floor: Mapping[str, int]
-    ) -> dict[str, str]:
+    def worth_a_trial(self, costs: CostTable) -> list[dict[str, str]]:
+        """The mix with the least estimate, then those that real text may show to be better."""
+        cautious = {
+            name: {kind: cost * (_CAUTION if name in _ENDS else 1) for kind, cost in types.items()}
+            for name, types in costs.items()
+        }
+        best, wider_ends = self._solve(costs, {}), self._solve(cautious, {})
+        found = [best]
+        if _estimate(wider_ends, cautious) < (1 - _LEAST_SAVING) * _estimate(best, cautious):
+            found.append(wider_ends)
+        if self.floor:
+            like_fixed = self._solve(costs, self.floor)
+            if like_fixed not in found and _estimate(like_fixed, costs) <= _DOUBT * _estimate(best, costs):
+                found.append(like_fixed)
+        return found
+
+    def _solve(self, costs: CostTable, floor: Mapping[str, int]) -> dict[str, str]:
         options = {
             name: {
-                kind: (size, costs[name][kind] * (caution if name in _ENDS else 1))
-                for kind, size in types.items()
-                if size >= floor.get(name, 0)
+                kind: (size, costs[name][kind]) for kind, size in types.items() if size >= floor.get(name, 0)
             }
             for name, types in self.sizes.items()
         }
