@@ -73,4 +73,5 @@ def error_cost(gradients: Tensor, error: Tensor) -> float:
     gradients: [rows, windows, columns], each window's gradient of the matrix. Rows are rounded
     independently, so each row of each window is a sample, and a few windows are enough.
     """
-    return float((gradients @ error[:, :, None]).double().square().sum()) / 2
+    # A CPU takes four times as long with the factors the other way round.
+    return float((error[:, None] @ gradients.mT).double().square().sum()) / 2
