@@ -92,7 +92,7 @@ def decode(data: bytes, type_name: str, columns: int) -> np.ndarray:
         return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).view("<f4").reshape(-1, columns)
     if type_name in _INTEGERS:  # Such as a table from tokens to experts.
         return np.frombuffer(data, _INTEGERS[type_name]).astype(np.float32).reshape(-1, columns)
-    if (fmt := FORMATS.get(type_name)) and not fmt.is_float:
+    if (fmt := ALL_FORMATS.get(type_name)) and not fmt.is_float:
         from quantfleet_kernels.encode import codec_for
 
         return codec_for(fmt, columns).decode(

@@ -9,7 +9,7 @@ from pydantic import SerializeAsAny
 
 from cluster.documents import Shared, Value
 from cluster.outputs import Context, Ref
-from workers.containers.base import Activations, Container
+from workers.containers.base import Activations, Cached, Container
 from workers.containers.gguf.transforms import RotaryPairs, Share, Transform
 from workers.encodings import Encodings
 from workers.tensors import StoredTensor, TensorFile
@@ -38,6 +38,7 @@ class Weight:
     shape: tuple[int, ...]  # As it is stored.
     transform: SerializeAsAny[Transform] | None = None  # What must be undone.
     activations: Activations | None = None  # How runtimes round its inputs.
+    scales_cache: bool = False  # As in a TensorType.
     others: tuple["Weight", ...] = ()  # Those with the rest of its rows.
 
 
@@ -126,3 +127,7 @@ class WeightReader:
     def input_scale(self, name: str) -> float:
         assert self._container is not None
         return self._container.input_scale(self._in_files, str(self.tensors[name].place), self._context)
+
+    def cache_scale(self, name: str, of: Cached) -> float:
+        assert self._container is not None
+        return self._container.cache_scale(self._in_files, str(self.tensors[name].place), of, self._context)

@@ -61,6 +61,9 @@ def print_plan(plan: DryRun, verbose: bool) -> None:
         print()
         titles = ["variant", "method", ">bytes", ">bits/weight", ">files", ">fallbacks", "types"]
         print_table(titles, map(_planned_row, plan.variants))
+    for variant in plan.variants:
+        if variant.hardware:
+            print(f"{variant.name} {variant.hardware}")
     for name, size in plan.shared_files.items():
         print(printable(f"shared: {name}, {size:,} bytes"))
     if plan.stages:

@@ -110,7 +110,8 @@ def quantize(
         list[str] | None, takes("NAME", _VARIANT_HELP, autocompletion=lambda: [*_VARIANTS, *MEASURED_MIXES])
     ] = None,
     ladder: Annotated[
-        str | None, takes("NAME", "gguf: about 15 measured mixes, at the sizes that publishers ship.")
+        str | None,
+        takes("NAME", "gguf: about 15 measured mixes, at the usual sizes. vllm: the usual 7 schemes."),
     ] = None,
     recipe: options.RecipeFile = None,
     effort: Annotated[
@@ -137,10 +138,14 @@ def quantize(
     tensor_type_file: Annotated[str | None, takes("FILE", "A file of PATTERN=TYPE rules.")] = None,
     pure: Annotated[bool, Option("--pure", help="Give every matrix the variant's main type.")] = False,
     target_size: Annotated[
-        list[str] | None, takes("SIZE", "Measure the best GGUF mix that fits, such as 8GB; may be repeated.")
+        list[str] | None, takes("SIZE", "Measure the best mix that fits, such as 8GB; may be repeated.")
     ] = None,
     target_bpw: Annotated[list[float] | None, takes("BITS", "The same, in bits per weight.")] = None,
-    group_size: Annotated[int | None, takes("N", "For W4A16: 32, 64 or 128, the default.")] = None,
+    container: Annotated[
+        str | None, takes("NAME", "Of a target size: gguf, the default, or compressed-tensors.")
+    ] = None,
+    group_size: Annotated[int | None, takes("N", "For W4A16 and W8A16: 32, 64 or 128, the default.")] = None,
+    kv_cache: Annotated[str | None, takes("TYPE", "fp8: calibrate scales for vLLM's KV cache.")] = None,
     text_only: options.TextOnly = False,
     drop_tensors: options.DropTensors = None,
     allow_requantize: Annotated[
@@ -170,6 +175,7 @@ def quantize(
       quantfleet submit quantize --model ./my-model --variant QF-IQ2_M,QF-Q4_K_M
       quantfleet submit quantize --model ./my-model --ladder gguf
       quantfleet submit quantize --model ./my-model --variant W4A16 --calibration chats.jsonl
+      quantfleet submit quantize --model ./my-model --ladder vllm --kv-cache fp8
       quantfleet submit quantize --model my-model-BF16.gguf --target-size 8GB
     """
     _submit("quantize", **locals())

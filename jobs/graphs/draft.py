@@ -10,7 +10,7 @@ from cluster.outputs import Ref, V
 from jobs.graphs import needs
 from jobs.graphs.ranges import block_ranges, input_stride, tensors_of_range
 from jobs.planner.plan import Plan
-from workers.containers.base import Activations, Slot
+from workers.containers.base import Slot, TensorType
 from workers.model.specs import Role, TensorSpec
 from workers.tensors import StoredTensor
 from workers.weights import Weight, Weights, WeightTable
@@ -23,10 +23,12 @@ def weight_of(spec: TensorSpec, **where: Any) -> Weight:
     return Weight(module=spec.module, block=spec.block, measured=measured, **where)
 
 
-def weight_in(slot: Slot, activations: Activations | None = None) -> Weight:
-    """For a tensor that is read back from a file."""
-    stored = {"place": slot.key, "shape": slot.shape, "transform": slot.transform}
-    return weight_of(slot.spec, activations=activations, others=tuple(map(weight_in, slot.others)), **stored)
+def weight_in(slot: Slot, simulated: TensorType | None = None) -> Weight:
+    """For a tensor that is read back from a file. `simulated` says what a runtime rounds beside it."""
+    stored: dict[str, Any] = {"place": slot.key, "shape": slot.shape, "transform": slot.transform}
+    if simulated:
+        stored |= {"activations": simulated.activations, "scales_cache": simulated.scales_cache}
+    return weight_of(slot.spec, others=tuple(map(weight_in, slot.others)), **stored)
 
 
 class Draft:

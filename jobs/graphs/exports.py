@@ -49,12 +49,14 @@ class Exported:
             return self.side_files[posixpath.basename(self.draft.inputs.request.attachments[given].name)]
         return next(iter(self.shared_files.values()), None)
 
-    def weights(self, blocks: range | None) -> Weights:
+    def weights(self, blocks: range | None, *, rounding: bool = True) -> Weights:
+        """Without `rounding`, activations and the KV cache stay as they are."""
         variant, tables = self.variant, self.draft.tables
-        if (alike := (variant.tensor_map, variant.rounds_activations and variant.name, blocks)) not in tables:
+        rounding = rounding and variant.rounds_activations
+        if (alike := (variant.tensor_map, rounding and variant.name, blocks)) not in tables:
             tensors = (variant.tensor(spec.name) for spec in tensors_of_range(self.draft.model, blocks))
             tables[alike] = WeightTable(
-                tensors={t.spec.name: weight_in(t.slot, t.choice.activations) for t in tensors}
+                tensors={t.spec.name: weight_in(t.slot, t.choice if rounding else None) for t in tensors}
             )
         held = sorted({name for block in [None, *(blocks or ())] for name in self.holders[block]})
         return Weights(
@@ -63,7 +65,7 @@ class Exported:
 
 
 def _export(tasks: QuantizeTasks, encoding: VariantEncoding, file: PlannedFile) -> Export:
-    variant, parts, numbers, input_scales = encoding.variant, {}, {}, {}
+    variant, parts, numbers, static_scales = encoding.variant, {}, {}, {}
     for name, *_ in file.table:
         if not isinstance(filling := variant.layout.contents[name], Filling):
             numbers[name] = filling
@@ -74,7 +76,9 @@ def _export(tasks: QuantizeTasks, encoding: VariantEncoding, file: PlannedFile) 
             scales = (encoding.tensor_scale(variant.tensor_in(slot)) for slot in stack)
             numbers[name] = tuple(scale if field == "multiplier" else 1 / scale for scale in scales)
         elif field == "input divisor":
-            input_scales[name] = encoding.add_input_scale(first)
+            static_scales[name] = encoding.add_input_scale(first)
+        elif field in ("keys", "values"):
+            static_scales[name] = encoding.add_cache_scale(first, field)
         elif first.slot.is_stacked:
             starts = tasks.batch_starts(variant.tensor_map, name)
             parts[name] = tuple(Part(encoding.stored_or_encoded(variant.tensor_in(each))) for each in starts)
@@ -88,7 +92,7 @@ def _export(tasks: QuantizeTasks, encoding: VariantEncoding, file: PlannedFile) 
         size=file.size,
         parts=parts,
         numbers=numbers,
-        input_scales=input_scales,
+        static_scales=static_scales,
     )
 
 

@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 
 from cluster.graph import Task
-from cluster.outputs import Ref
+from cluster.outputs import Output, Ref
 from jobs.graphs import needs
 from jobs.graphs.draft import weight_of
 from jobs.graphs.in_order import InOrder
@@ -15,12 +15,13 @@ from jobs.planner.corpus import Corpus
 from jobs.planner.request import DataFile
 from jobs.planner.variants import PlannedTensor, PlannedVariant
 from quantfleet_kernels.formats import ALL_FORMATS, tensor_scale
-from workers.containers.base import Slot
+from workers.containers.base import Cached, Slot
 from workers.containers.gguf.names import gguf_slots
 from workers.containers.gguf.transforms import column_order
-from workers.model.specs import Fold, Role, TensorSpec, kind_of
+from workers.model.specs import Fold, Role, TensorSpec, kind_of, module_of
 from workers.stages.quantize import Encode
-from workers.stages.smooth import Consumer, Norm, ScaleInputs, SearchScales
+from workers.stages.smooth import Consumer, Norm, SearchScales
+from workers.stages.static_scales import ScaleCache, ScaleInputs
 from workers.statistics.folding import Folding
 from workers.statistics.importance import Given, Importance, Measured
 from workers.tensors import Batch
@@ -74,7 +75,9 @@ class VariantEncoding:
 
     def _type_to_fold_for(self, tensor: PlannedTensor) -> str | None:
         if not self.variant.folds_gently:
-            return tensor.type if tensor.uses_importance else None
+            target = self.variant.target
+            open_type = target and target.folded_for.get(tensor.slot.name)
+            return open_type or (tensor.type if tensor.gains_from_folding else None)
         fitting = (
             kind for kind in _TYPICAL_TYPES if tensor.spec.shape[-1] % ALL_FORMATS[kind].block_size == 0
         )
@@ -94,6 +97,7 @@ class VariantEncoding:
                 importance=self._importance(tensor),
                 format=self._type_to_fold_for(tensor),
                 stands_for=count / len(sample),
+                has_int8_inputs=tensor.choice.activations == "int8",
             )
             for sample, count in samples
             for tensor in sample
@@ -169,7 +173,7 @@ class VariantEncoding:
             replay=replay,
             reference=turn and turn.reference,
             joins_stream=bool(turn and turn.writer == spec.name and not tensor.slot.others),
-            keeps_rows=bool(self._in_order and scales_type),
+            keeps_rows=bool(scales_type and (self._in_order or self.variant.target)),
             # Later rows' errors are taken up by the matrices that follow.
             row_run=None if turn and turn.follows_writer else self._row_run(tensor),
             tensor_scales=tuple(self._tensor_scale(each, tensor.type) for each in scaled),
@@ -179,7 +183,7 @@ class VariantEncoding:
 
     def _once(self, tensor: PlannedTensor, may_copy: bool) -> Ref | Batch:
         rows = self._first_in_batch(tensor.spec), tensor.slot.transform
-        key = *rows, tensor.type, tensor.choice.is_scaled, tensor.solver, may_copy
+        key = *rows, tensor.type, tensor.choice.is_scaled, tensor.solver, may_copy, bool(self.variant.target)
         if key not in self._added:
             values = self.values(tensor.slot)
             is_copied = may_copy and values.batch.tensors[0].type == tensor.type and values.is_as_stored
@@ -213,15 +217,27 @@ class VariantEncoding:
         """The source's own batch, where that needs no change."""
         return self._once(tensor, may_copy=True)
 
-    def _add_input_scale(self, block: int | None, kind: str) -> Ref:
+    def _add_static_scale(self, block: int | None, of_sums: Callable[..., Output]) -> Ref:
         corpus = self.variant.statistics
         assert isinstance(corpus, Corpus)
-        statistics, slots = self._tasks.statistics[corpus], self.variant.tensor_map.slots
+        statistics = self._tasks.statistics[corpus]
+        task = Task("quantize", f"static scales of range {statistics.range_of(block)}", needs.SMALL)
+        return self._draft.graph.add(of_sums(sums=statistics.sums_of(block)), task)
+
+    def _add_input_scale(self, block: int | None, kind: str) -> Ref:
+        slots = self.variant.tensor_map.slots
         firsts = (spec for spec in self._model.blocks[block] if self._tasks.places[spec.name][1] == 0)
         readers = tuple(self.values(slots[spec.name]) for spec in firsts if kind_of(spec) == kind)
-        output = ScaleInputs(sums=statistics.sums_of(block), readers=readers)
-        label = f"input scales of range {statistics.range_of(block)}"
-        return self._draft.graph.add(output, Task("quantize", label, needs.SMALL))
+        return self._add_static_scale(block, partial(ScaleInputs, readers=readers))
 
     def add_input_scale(self, tensor: PlannedTensor) -> Ref:
         return self._input_scale(tensor.spec.block, kind_of(self._model.sharing_input(tensor.spec)[0]))
+
+    def add_cache_scale(self, output: PlannedTensor, of: Cached) -> Ref:
+        """For the attention that ends in that matrix."""
+        spec, folds = output.spec, self.variant.folds if of == "values" else ()
+        producers = (f"{fold.producer}.weight" for fold in folds if spec.module in fold.consumers)
+        matrices = (name for name in producers if self.variant.tensor(name).spec.role == Role.MATRIX)
+        folded = next((self._produces[name][0] for name in matrices), None)
+        scale = partial(ScaleCache, attention=module_of(spec.module), of=of, folded=folded)
+        return self._add_static_scale(spec.block, scale)

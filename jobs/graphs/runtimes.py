@@ -135,7 +135,8 @@ def _served(tasks: QuantizeTasks, export: Exported, runtime: Runtime, options: V
     output, trial = serve(export, variant.name)
     source_trial = None
     if options.serve_source:
-        planner = VariantPlanner(draft.inputs, draft.model, variant.settings, variant.tensor_map, None)
+        plain = variant.settings.model_copy(update={"kv_cache": None})
+        planner = VariantPlanner(draft.inputs, draft.model, plain, variant.tensor_map, None)
         as_saved = {
             t.slot.name: Choice(draft.model.source_type(t.spec), "the source")
             for t in variant.tensors.values()
@@ -147,20 +148,23 @@ def _served(tasks: QuantizeTasks, export: Exported, runtime: Runtime, options: V
 
 
 def _loaded(draft: Draft, export: Exported, runtime: Runtime, options: Vllm) -> Evidence:
-    model, variant, ours = draft.model, export.variant, None
+    model, variant = draft.model, export.variant
     tokens = sum(_prompts(model), ())[:_LOADER_TOKENS]
-    if model.can_run:
-        head_inputs = add_whole_pass(
-            draft, given_tokens(draft, [tokens]), f"variant {variant.name}", export.weights
-        )
-        ours = OurDecode(network=model.network, weights=export.weights(None), head_inputs=head_inputs)
+
+    def ours(label: str, *, rounding: bool) -> OurDecode:
+        weights = partial(export.weights, rounding=rounding)
+        head_inputs = add_whole_pass(draft, given_tokens(draft, [tokens]), label, weights)
+        return OurDecode(network=model.network, weights=weights(None), head_inputs=head_inputs)
+
+    label = f"variant {variant.name}"
     output = LoadInVllm(
         files=export.files | export.side_files,
         version=runtime.version,
         runtime=runtime,
         plugins=options.plugins,
         tokens=tokens,
-        ours=ours,
+        ours=ours(label, rounding=False) if model.can_run else None,
+        ours_rounded=ours(label, rounding=True) if model.can_run and variant.rounds_activations else None,
     )
     wheels = fingerprint(
         [file.identity for name, file in variant.attachments.items() if name.endswith(".whl")]

@@ -116,13 +116,13 @@ class _Costs:
             end, Task(STAGE, candidate.name, needs.estimating_costs([spec], 0, draft.device))
         )
 
-    def add(self, encoding: VariantEncoding, tensor: PlannedTensor) -> Ref:
-        """For the batch that the tensor begins."""
+    def add(self, name: str, encoding: VariantEncoding, tensor: PlannedTensor) -> Ref:
+        """For the batch that the tensor begins. Its cost goes to `name`."""
         encoded, slot = encoding.add(tensor), tensor.slot
-        if (slot.name, encoded) not in self._added:
-            own = Candidate(name=slot.name, values=encoding.values(slot), format=tensor.type, encoded=encoded)
-            self._added[slot.name, encoded] = self._add(tensor.spec, own)
-        return self._added[slot.name, encoded]
+        if (name, encoded) not in self._added:
+            own = Candidate(name=name, values=encoding.values(slot), format=tensor.type, encoded=encoded)
+            self._added[name, encoded] = self._add(tensor.spec, own)
+        return self._added[name, encoded]
 
 
 def _encoded_weights(tasks: QuantizeTasks, variant: PlannedVariant) -> WeightsOf:
@@ -142,9 +142,10 @@ def _add_allocations(
     draft, encoding = tasks.draft, VariantEncoding(tasks, estimate, in_parallel=True)
     planner = VariantPlanner(draft.inputs, draft.model, estimate.settings, estimate.tensor_map, None)
     estimates = [
-        costs.add(encoding, planner.tensor(slot, Choice(kind, "")))
+        costs.add(name, encoding, planner.tensor(slot, Choice(kind, "")))
         for name, types in target.measured.items()
-        for slot in tasks.batch_starts(estimate.tensor_map, name)
+        for member in target.members(name)
+        for slot in tasks.batch_starts(estimate.tensor_map, member)
         for kind in types
     ]
     output = Allocate(

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from cluster.errors import InputError
 from jobs.planner.model import read_model
 from jobs.planner.request import Inputs
-from jobs.policy.schemes import SCHEMES
 from workers.containers.gguf.container import Gguf
 from workers.containers.gguf.names import family_of
 from workers.containers.gguf.tokenizer import tokenizer_metadata
@@ -47,7 +46,7 @@ def plan_conversion(inputs: Inputs, model: Model, refusal: InputError) -> Conver
     """Raises `refusal`, which our own way has met, unless the script is a way around it."""
     recipe, name = inputs.request.recipe, model.source.id
     variants = recipe.variants if inputs.request.kind == "quantize" else ()
-    safetensors = [variant.label for variant in variants if variant.type in SCHEMES]
+    safetensors = [variant.label for variant in variants if recipe.settled(variant).scheme]
     wants_gguf = not variants or len(safetensors) < len(variants)
     cause = _why_not_exported(model) if wants_gguf and not model.header else None
     if not (cause and str(cause) in str(refusal)):

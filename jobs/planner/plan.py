@@ -19,13 +19,13 @@ from jobs.planner.request import DataFile, Inputs
 from jobs.planner.solvers import VariantPlanner
 from jobs.planner.target import plan_target, suits_the_model
 from jobs.planner.variants import PlannedVariant
+from jobs.planner.vllm_target import plan_vllm_target
 from jobs.planner.warnings import REQUANTIZED, plan_warnings
 from jobs.policy.gguf import GgufPolicy
 from jobs.policy.methods import EFFORTS, IMATRIX, RTN
 from jobs.policy.mixes import MIXES
 from jobs.policy.rules import search_all
-from jobs.policy.safetensors import SafetensorsPolicy
-from jobs.policy.schemes import SCHEMES
+from jobs.policy.safetensors import widest_group
 from jobs.recipes.recipe import Recipe, Variant
 from jobs.releases.layout import check_paths
 from workers.containers.base import TensorMap
@@ -87,12 +87,18 @@ def _settled(recipe: Recipe, model: Model, variant: Variant, llama_cpp: LlamaCpp
     """A default method gives way to what the model allows. One that was asked for does not."""
     settled = recipe.settled(variant)
     is_default = not recipe.method_asked_for(variant)
+    if settled.has_groups and not settled.group_size and (variant.if_suitable or variant.is_measured):
+        settled = settled.model_copy(update={"group_size": widest_group(model)})
+    if settled.is_fine_without_data and not (model.can_run or settled.imatrix):
+        return settled.model_copy(update={"method": RTN.name})
     if isinstance(model.runnable, Unstreamable) and settled.uses_data and not settled.imatrix:
         raise InputError(f"{model.runnable} Without data, --method rtn can still make a weight-only variant.")
     has_data = settled.calibration or settled.imatrix
-    if is_default and not (model.can_run or has_data) and variant.type in SCHEMES:
+    if settled.scheme and variant.is_measured and not model.can_run:
+        raise InputError(f"{settled.label} needs to run the model. {model.runnable} Choose a fixed variant.")
+    if is_default and not (model.can_run or has_data) and settled.scheme:
         return settled.model_copy(update={"method": RTN.name})
-    if llama_cpp and not settled.imatrix and variant.type not in SCHEMES and settled.solver.uses_importance:
+    if llama_cpp and not settled.imatrix and not settled.scheme and settled.solver.uses_importance:
         if variant.is_measured or not (is_default or settled.solver == IMATRIX):
             way_out = "Choose a fixed mix" if variant.is_measured else "Pass --method imatrix"
             raise InputError(
@@ -130,13 +136,11 @@ def _check_rules_are_bounded(model: Model, patterns: list[Pattern[str]], tensor_
 
 
 def _typed(planner: VariantPlanner) -> PlannedVariant:
-    model, variant, slots = planner.model, planner.variant, planner.tensor_map.slots
+    model, variant = planner.model, planner.variant
     if variant.is_measured:
-        return plan_target(planner)
-    if variant.type in SCHEMES:
-        specs = {slot.name: slot.spec for slot in slots.values()}
-        scheme = SafetensorsPolicy(model, variant.type, variant.group_columns, variant.rules, specs)
-        planned = planner.with_types(scheme.choose_all())
+        return plan_vllm_target(planner) if variant.scheme else plan_target(planner)
+    if variant.scheme:
+        planned = planner.with_types(planner.scheme_policy().choose_all())
     else:
         is_calibrated = variant.solver.uses_importance
         mix = GgufPolicy(
@@ -151,7 +155,7 @@ def _typed(planner: VariantPlanner) -> PlannedVariant:
 def _statistics(
     inputs: Inputs, model: Model, planned: PlannedVariant, calibrate: Calibrate | None
 ) -> Corpus | DataFile | None:
-    variant, needs_inputs = planned.settings, planned.settings.scales_inputs
+    variant, needs_inputs = planned.settings, planned.settings.has_static_scales
     if not (
         needs_inputs or planned.target or any(tensor.uses_importance for tensor in planned.tensors.values())
     ):
@@ -159,13 +163,14 @@ def _statistics(
     if variant.imatrix and not needs_inputs:
         return inputs.request.imatrices[variant.imatrix]
     if variant.imatrix:
-        raise InputError(f"{variant.label} needs calibration text for its activation scales, not an imatrix.")
+        raise InputError(
+            f"{variant.label} needs calibration text for the scales of activations, not an imatrix."
+        )
     if not calibrate:
         way_out = "Pass --imatrix or" if model.header else "Make a weight-only variant by"
         raise InputError(f"{variant.label} needs to run the model. {model.runnable} {way_out} --method rtn.")
-    if needs_inputs and (
-        unreached := next((t for t in planned.tensors.values() if t.solver and not t.spec.is_reached), None)
-    ):
+    scaled = (tensor for tensor in planned.tensors.values() if tensor.choice.activations == "nvfp4")
+    if unreached := next((tensor for tensor in scaled if not tensor.spec.is_reached), None):
         raise InputError(
             f"No forward pass reaches {unreached.slot.name}, so {variant.label} cannot scale its inputs."
         )
@@ -196,23 +201,33 @@ def _check_gates(recipe: Recipe, model: Model, planned: PlannedVariant, is_run: 
 def _plan_variants(
     inputs: Inputs, model: Model, llama_cpp: LlamaCpp | None, calibrate: Calibrate | None
 ) -> list[PlannedVariant]:
-    recipe, variants = inputs.request.recipe, []
+    recipe, variants, left_out = inputs.request.recipe, list[PlannedVariant](), dict[str, InputError]()
     map_tensors = cache(lambda container, text_only: container.map_tensors(model, text_only=text_only))
     searched: set[object] = set()  # Variants mostly share their rules.
     for variant in (_settled(recipe, model, variant, llama_cpp) for variant in recipe.variants):
-        tensor_map = map_tensors(variant.container, bool(variant.text_only))
+        tensor_map = map_tensors(variant.written_as, bool(variant.text_only))
         patterns = [rule.pattern for rule in variant.rules]
-        if patterns and (search := (variant.container, bool(variant.text_only), *patterns)) not in searched:
+        if patterns and (search := (variant.written_as, bool(variant.text_only), *patterns)) not in searched:
             _check_rules_are_bounded(model, patterns, tensor_map)
             searched.add(search)
         planner = VariantPlanner.of(inputs, model, variant, tensor_map)
-        if variant.if_suitable and not suits_the_model(planner):
+        if variant.if_suitable and not (variant.scheme or suits_the_model(planner)):
             continue
-        planned = _typed(planner)
+        try:
+            planned = _typed(planner)
+            statistics = _statistics(inputs, model, planned, calibrate)
+        except InputError as refusal:
+            if not (variant.if_suitable and variant.scheme):
+                raise
+            left_out[variant.label] = refusal
+            continue
         _check_gates(recipe, model, planned, calibrate is not None)
         attachments = _attachments(inputs, planned)
-        statistics = _statistics(inputs, model, planned, calibrate)
         variants.append(replace(planned, statistics=statistics, attachments=attachments))
+    for label, why in left_out.items():
+        if not (rung := next((each for each in variants if each.settings.if_suitable), None)):
+            raise why
+        rung.warnings.append(f"The ladder has no {label}. {why}")
     return variants
 
 

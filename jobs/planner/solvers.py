@@ -10,11 +10,13 @@ from jobs.planner.request import Inputs
 from jobs.planner.variants import PlannedTensor, PlannedVariant
 from jobs.policy.methods import EFFORTS, IMATRIX, RTN
 from jobs.policy.rules import Choice
+from jobs.policy.safetensors import SafetensorsPolicy
 from jobs.recipes.recipe import Variant
-from quantfleet_kernels.formats import ALL_FORMATS
+from quantfleet_kernels.formats import ALL_FORMATS, ROW_RUN
 from workers.containers.base import Naming, Slot, TensorMap
 from workers.containers.gguf.imatrix import Imatrix, parse_imatrix
 from workers.containers.gguf.names import gguf_slots
+from workers.model.config import language_config
 from workers.model.model import Model
 from workers.model.specs import Role
 
@@ -72,7 +74,7 @@ class VariantPlanner:
             )
         # Embeddings are looked up, not multiplied, so they have no inputs to measure.
         has_inputs = spec.role == Role.MATRIX or spec == self.model.head
-        if not (method.uses_importance and fmt.uses_importance and has_inputs):
+        if not (method.uses_importance and has_inputs):
             return PlannedTensor(slot, choice, RTN)
         entry = self._entry_in(self.given, slot) if self.given and not slot.is_transposed else None
         if not (entry if self.given else slot.is_reached):
@@ -80,21 +82,45 @@ class VariantPlanner:
             reason = "only llama.cpp computes its inputs" if slot.is_transposed else reason
             noted = replace(choice, fallbacks=(*choice.fallbacks, f"{reason}, so made without data"))
             return PlannedTensor(slot, noted, RTN)
-        return PlannedTensor(slot, choice, method.folding(False) if fmt.takes_feedback else IMATRIX, entry)
+        feeds_back = fmt.takes_feedback and spec.shape[-1] % ROW_RUN == 0
+        return PlannedTensor(slot, choice, method.folding(False) if feeds_back else IMATRIX, entry)
+
+    def _attention_outputs(self) -> list[str]:
+        """By Slot.name: the matrices that the KV cache's scales are kept beside."""
+        model, slots = self.model, self.tensor_map.slots
+        outputs = model.description.attention_outputs if model.can_run else []
+        if model.can_run and language_config(model.config).get("kv_lora_rank"):
+            cause = "Its attention caches a latent, which is not calibrated."
+        elif not (outputs and slots.keys() >= set(outputs)):
+            cause = "No attention in it shows its keys and values." if model.can_run else str(model.runnable)
+        else:
+            return [slots[name].name for name in outputs]
+        raise InputError(f"The KV cache of {model.source.id} cannot be scaled. {cause} Leave out --kv-cache.")
+
+    def scheme_policy(self) -> SafetensorsPolicy:
+        variant, specs = self.variant, {slot.name: slot.spec for slot in self.tensor_map.slots.values()}
+        assert variant.scheme is not None
+        return SafetensorsPolicy(
+            self.model, variant.label, variant.scheme, variant.group_columns, variant.rules, specs
+        )
 
     def with_types(self, choices: Mapping[str, Choice], file_type: int = 0, tag: str = "") -> PlannedVariant:
         """`choices` are by Slot.name. The files' names end in `tag`."""
-        request, container, label = self.inputs.request, self.variant.container, self.variant.label
+        request, container, label = self.inputs.request, self.variant.written_as, self.variant.label
         label += f"-{tag}" if tag and label.upper().rpartition("-")[2] != tag else ""
-        stacks = self.tensor_map.stacks
+        stacks, outputs = (
+            self.tensor_map.stacks,
+            self._attention_outputs() if self.variant.scales_cache else (),
+        )
+        choices = {**choices, **{name: replace(choices[name], scales_cache=True) for name in outputs}}
         tensors = {name: self.tensor(stack[0], choices[name]) for name, stack in stacks.items()}
         naming = Naming(request.name, label, request.recipe.split_size, file_type)
         layout = container.lay_out(self.tensor_map, choices, naming)
         method = self.variant.solver
-        # At eight bits an effort has nothing to add, and the file keeps the source's own norms.
+        # In Q8_0 an effort has nothing to add, and the file keeps the source's own norms.
         is_idle = method in EFFORTS and not any(each.solver in EFFORTS for each in tensors.values())
         weighed = (
-            name for name, each in tensors.items() if each.uses_importance and method.folds and not is_idle
+            name for name, each in tensors.items() if each.gains_from_folding and method.folds and not is_idle
         )
         measured = {slot.spec.module for name in weighed for slot in stacks[name]}
         kept = {slot.spec.module for name in stacks if choices[name].is_as_published for slot in stacks[name]}

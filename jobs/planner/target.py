@@ -1,4 +1,4 @@
-"""A variant with a target size: what each tensor may become, and the room that there is for them."""
+"""A GGUF with a target size: what each tensor may become, and the room that there is for them."""
 
 import math
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from jobs.policy.ladder import RUNGS, distinct_rungs, suitable_rungs
 from jobs.policy.methods import EFFORTS, GPTQ, IMATRIX
 from jobs.policy.mixes import MIXES
 from jobs.policy.rules import Choice, TypeRule
+from jobs.recipes.recipe import Variant
 from quantfleet_kernels.formats import FORMATS
 from workers.containers.base import TensorMap
 from workers.containers.gguf.container import padded_size
@@ -62,7 +63,11 @@ def with_measured_types(
 ) -> PlannedVariant:
     assert estimate.target is not None
     choices = {tensor.slot.name: tensor.choice for tensor in estimate.tensors.values()}
-    choices |= {name: Choice(kind, "measured") for name, kind in types.items()}
+    for name, kind in types.items():
+        choices |= dict.fromkeys(estimate.target.members(name), Choice(kind, "measured"))
+    if estimate.settings.scheme:
+        laid_out = planner.with_types(choices)
+        return replace(estimate, tensors=laid_out.tensors, layout=laid_out.layout)
     # llama-quantize splits this on white space, takes no comments, and searches names for each pattern.
     lines = [
         "^" + name.replace(".", r"\.") + f"$={choice.type.lower()}\n"
@@ -74,10 +79,21 @@ def with_measured_types(
     return replace(estimate, tensors=laid_out.tensors, layout=layout)
 
 
-def _size(planner: VariantPlanner, least: PlannedVariant, named: Mapping[str, Choice] | None) -> int:
-    variant, headers = planner.variant, sum(len(file.header) for file in least.files)
-    if named:
-        return planner.with_types(named).size
+def check_method(variant: Variant) -> None:
+    if variant.imatrix or variant.pure or variant.solver not in (*EFFORTS, GPTQ, IMATRIX):
+        raise InputError(
+            f"{variant.label} measures each tensor on calibration text, at an effort or by gptq or imatrix. "
+            "Remove --imatrix, --pure, or the other method."
+        )
+
+
+def header_bytes(planned: PlannedVariant) -> int:
+    return sum(len(file.header) for file in planned.files)
+
+
+def wanted_size(planner: VariantPlanner, least: PlannedVariant, headers: int) -> int:
+    """Of the files together. Bits per weight do not count their headers."""
+    variant = planner.variant
     size = variant.target_size or headers + int((variant.target_bpw or 0) * planner.tensor_map.parameters / 8)
     if size < least.size:
         raise InputError(
@@ -88,14 +104,15 @@ def _size(planner: VariantPlanner, least: PlannedVariant, named: Mapping[str, Ch
     return size
 
 
+def reserve_for_parts(planner: VariantPlanner, size: int) -> int:
+    split_size = planner.inputs.request.recipe.split_size
+    return 0 if size <= split_size else 2 * (size // split_size + 1) * _PART_HEADER_BYTES
+
+
 def plan_target(planner: VariantPlanner) -> PlannedVariant:
     """Until the costs are measured, the mix that it is named after stands in, or the largest that fits."""
     model, variant, tensor_map = planner.model, planner.variant, planner.tensor_map
-    if variant.imatrix or variant.pure or variant.solver not in (*EFFORTS, GPTQ, IMATRIX):
-        raise InputError(
-            f"{variant.label} measures each tensor on calibration text, at an effort or by gptq or imatrix. "
-            "Remove --imatrix, --pure, or the other method."
-        )
+    check_method(variant)
     mixes = _fixed_mixes(tensor_map, tuple(variant.rules))
     named = mixes.choices(variant.sized_like) if variant.sized_like else None
     narrowest = mixes.rungs[RUNGS[-1]]
@@ -107,10 +124,8 @@ def plan_target(planner: VariantPlanner) -> PlannedVariant:
     }
     smallest = narrowest | {name: Choice(own[0], "") for name, own in types.items()}
     least = _lay_out(planner, smallest, RUNGS[-1])
-    size = _size(planner, least, named)
-    split_size = planner.inputs.request.recipe.split_size
-    reserve = 0 if size <= split_size else 2 * (size // split_size + 1) * _PART_HEADER_BYTES
-    room = size - reserve - least.size + mixes.total(smallest)  # For the tensors.
+    size = planner.with_types(named).size if named else wanted_size(planner, least, header_bytes(least))
+    room = size - reserve_for_parts(planner, size) - least.size + mixes.total(smallest)  # For the tensors.
 
     fitting = [name for name in RUNGS if mixes.sizes[name] <= room]
     fixed = named or (mixes.rungs[max(fitting, key=mixes.sizes.__getitem__)] if fitting else None)

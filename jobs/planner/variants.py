@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jobs.planner.corpus import Corpus
 from jobs.planner.request import DataFile
+from jobs.policy.hardware import Hardware, hardware_for
 from jobs.policy.methods import EFFORTS, RTN, Method
 from jobs.policy.rules import Choice
 from jobs.recipes.checks import Gates
@@ -37,15 +38,27 @@ class PlannedTensor(NamedTuple):
     def uses_importance(self) -> bool:
         return self.solver is not None and self.solver.uses_importance
 
+    @property
+    def gains_from_folding(self) -> bool:
+        """FP8's error is a share of each weight and input, whatever they are scaled by."""
+        return self.uses_importance and not ALL_FORMATS[self.type].is_fp8
+
 
 @dataclass(frozen=True)
 class Target:
     size: int  # Of the files together.
     budget: int  # What that leaves for the tensors that have options.
-    options: dict[str, dict[str, int]]  # By Slot.name: each type that it may take, and its size then.
+    options: dict[
+        str, dict[str, int]
+    ]  # By Slot.name or module: each type that it may take, and its size then.
     floor: dict[str, int]  # Their sizes in the largest fixed mix that fits, if one does.
     measured: dict[str, list[str]]  # The options that are encoded and compared. Wider ones are extrapolated.
-    tag: str  # The mix that its files are named after.
+    tag: str = ""  # The mix that its GGUF files are named after.
+    modules: dict[str, list[str]] = field(default_factory=dict)  # Where vLLM fuses: each one's slots.
+    folded_for: dict[str, str] = field(default_factory=dict)  # The type that AWQ assumes for a slot.
+
+    def members(self, name: str) -> list[str]:
+        return self.modules.get(name, [name])
 
 
 @dataclass(frozen=True)
@@ -66,7 +79,7 @@ class PlannedVariant:
 
     @property
     def container(self) -> Container:
-        return self.settings.container
+        return self.settings.written_as
 
     @property
     def gates(self) -> Gates:
@@ -113,7 +126,13 @@ class PlannedVariant:
 
     @cached_property
     def rounds_activations(self) -> bool:
-        return any(tensor.choice.activations for tensor in self.tensors.values())
+        """Or the KV cache."""
+        return any(each.choice.activations or each.choice.scales_cache for each in self.tensors.values())
+
+    @cached_property
+    def hardware(self) -> Hardware | None:
+        types = {tensor.slot: tensor.choice for tensor in self.tensors.values()}
+        return hardware_for(self.tensor_map.model.config, types) if self.settings.scheme else None
 
     @property
     def matrix_bits(self) -> float:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from jobs.planner.corpus import Corpus, asked_for, shares_text
 from jobs.planner.variants import PlannedVariant
-from jobs.recipes.recipe import DEFAULT_WINDOW, Recipe
+from jobs.recipes.recipe import DEFAULT_WINDOW, MEASURED, Recipe
 from workers.model.config import language_config
 from workers.model.model import Model
 from workers.model.specs import Part
 
 REQUANTIZED = "The source is quantized already, so KL is measured from it, and not from the original."
 _LEAST_BITS_WITHOUT_DATA = 2.6
-_CONTAINERS_KEYS = ("group_size", "vllm", "mmproj", "pure")
+_CONTAINERS_KEYS = ("group_size", "kv_cache", "vllm", "mmproj", "pure")
 
 
 def _of_size(recipe: Recipe, corpus: Corpus) -> Iterator[str]:
@@ -66,15 +66,18 @@ def _of_rules(variant: PlannedVariant) -> Iterator[str]:
 def _of_missing_data(variant: PlannedVariant) -> Iterator[str]:
     if variant.matrix_bits < _LEAST_BITS_WITHOUT_DATA and not variant.method.uses_importance:
         yield f"{variant.name} is made without data, which costs much at so few bits. Leave out --method rtn."
+    if not variant.folds and any(each.choice.activations == "int8" for each in variant.tensors.values()):
+        yield f"In {variant.name}, INT8 activations are not smoothed. That takes an effort, or awq."
 
 
 def _of_idle_settings(recipe: Recipe, variants: list[PlannedVariant]) -> Iterator[str]:
     if (recipe.calibration or recipe.imatrix) and not any(v.statistics for v in variants):
         yield "No variant uses the calibration data that was given."
+    if recipe.container and not any(each.type == MEASURED for each in recipe.variants):
+        yield "No variant uses `container`, which is for --target-size and --target-bpw."
+    settled = list(map(recipe.settled, recipe.variants))
     for key in _CONTAINERS_KEYS:
-        uses = [
-            key in v.container.recipe_keys and (key != "group_size" or v.has_groups) for v in recipe.variants
-        ]
+        uses = [key in v.written_as.recipe_keys and (key != "group_size" or v.has_groups) for v in settled]
         if getattr(recipe, key) and not any(uses):
             yield f"No variant uses `{key}`."
         for own, is_used in zip(recipe.variants, uses, strict=True):

@@ -12,6 +12,7 @@ RUNGS = (  # From the largest down.
     *("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "IQ4_XS", "Q3_K_M", "IQ3_M", "IQ3_XS"),
     *("IQ3_XXS", "Q2_K", "IQ2_M", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"),
 )
+VLLM_RUNGS = ("W4A16", "NVFP4A16", "NVFP4A4", "W8A16", "W8A8", "FP8_DYNAMIC", "FP8_BLOCK")
 _LEAST_STEP = 0.02  # Of a file's size.
 _LEAST_PARAMETERS_FOR_IQ1 = 20 * 10**9
 

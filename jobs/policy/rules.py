@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from cluster.errors import InputError
+from jobs.policy.schemes import BY_WEIGHTS, SCHEMES
 from quantfleet_kernels.formats import FORMATS
 from workers.bounded import OverLimit, bounded
 from workers.containers.base import TensorType
 
 MAX_RULE_LENGTH = 512
 _SECONDS_FOR_EACH_NAME = 50e-6
-_TYPES = [*FORMATS, "INT4", "FP8"]
+_TYPES = list(dict.fromkeys([*FORMATS, *BY_WEIGHTS, *SCHEMES]))
 
 
 @dataclass(frozen=True)

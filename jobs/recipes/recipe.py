@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from cluster.documents import Document
-from jobs.policy.ladder import MEASURED_MIXES, MEASURED_PREFIX, RUNGS
-from jobs.policy.methods import BEST, IMATRIX, METHODS, STANDARD, Method
+from jobs.policy.ladder import MEASURED_MIXES, MEASURED_PREFIX, RUNGS, VLLM_RUNGS
+from jobs.policy.methods import BEST, IMATRIX, METHODS, RTN, STANDARD, Method
 from jobs.policy.mixes import ALIASES, MIXES
 from jobs.policy.rules import TypeRule, did_you_mean, parse_rule
-from jobs.policy.schemes import DEFAULT_GROUP_SIZE, SCHEMES
+from jobs.policy.schemes import DEFAULT_GROUP_SIZE, SCHEMES, Scheme, scheme_for_rule
 from jobs.recipes.checks import Gates, Vllm
 from jobs.recipes.values import Files, Line, Listed, Name, Pattern, Rules, Size, Table, as_list, lower
 from quantfleet_kernels.formats import GROUP_SIZES
@@ -27,11 +27,13 @@ DEFAULT_EVAL_TOKENS = 8192
 MEASURED = "MEASURED"  # The type of a variant whose mix is chosen to fit a target.
 TARGET_KEYS = ("target_size", "target_bpw")
 VARIANT_KEYS = (*TARGET_KEYS, "ladder")  # A recipe's keys that add variants.
+_ALIASES = ALIASES | {"FP8": "FP8_DYNAMIC"}
+_LADDERS = {"gguf": tuple(MEASURED_PREFIX + name for name in reversed(RUNGS)), "vllm": VLLM_RUNGS}
 
 
 def _as_known(name: str) -> str:
     plain = (name := name.strip().upper()).removeprefix(MEASURED_PREFIX)
-    return name.removesuffix(plain) + ALIASES.get(plain, plain)
+    return name.removesuffix(plain) + _ALIASES.get(plain, plain)
 
 
 def _known_variant(name: str) -> str:
@@ -54,13 +56,12 @@ def _split(variants: list[Any]) -> list[Any]:
 
 
 def _rungs(ladder: Any, beside: list[Any]) -> list[dict[str, Any]]:
-    if lower(ladder) != "gguf":
-        raise ValueError(f"unknown ladder {ladder!r}. The only one is gguf")
+    if (names := _LADDERS.get(str(lower(ladder)))) is None:
+        raise ValueError(f"unknown ladder {ladder!r}. The ladders are {' and '.join(_LADDERS)}")
     given = {_as_known(each) for each in beside if isinstance(each, str)}
     given |= {
         _as_known(str(each.get("name") or each.get("type"))) for each in beside if isinstance(each, dict)
     }
-    names = (MEASURED_PREFIX + name for name in reversed(RUNGS))
     return [{"type": name, "if_suitable": True} for name in names if name not in given]
 
 
@@ -118,6 +119,8 @@ class Settings(Table):
     tensor_type_file: Line | None = None
     pure: bool | None = None
     group_size: Annotated[int, AfterValidator(_known_group_size)] | None = None
+    container: Annotated[Literal["gguf", "compressed-tensors"], BeforeValidator(lower)] | None = None
+    kv_cache: Annotated[Literal["fp8", "auto"], BeforeValidator(lower)] | None = None
     text_only: bool | None = None
     attach: Files = ()
     mmproj: Line | None = None
@@ -163,7 +166,9 @@ class Variant(Settings):
     def _has_one_mix(self) -> Self:
         if (self.target_size is not None) + (self.target_bpw is not None) != (self.type == MEASURED):
             raise ValueError("a variant has one of type, target_size and target_bpw")
-        if self.if_suitable and self.sized_like not in RUNGS:
+        if self.container not in (None, self.written_as.name):
+            raise ValueError(f"{self.type} is {self.written_as.name}. `container` is for a target size")
+        if self.if_suitable and not any(self.type in names for names in _LADDERS.values()):
             raise ValueError("if_suitable is for the variants of a ladder. Remove it")
         return self
 
@@ -176,23 +181,41 @@ class Variant(Settings):
         return self.type == MEASURED or self.type in MEASURED_MIXES
 
     @property
-    def container(self) -> Container:
-        return SCHEMES[self.type].container if self.type in SCHEMES else Gguf()
+    def scheme(self) -> Scheme | None:
+        """None for a GGUF. A measured mix starts from the narrowest."""
+        is_measured_for_vllm = self.type == MEASURED and self.container == "compressed-tensors"
+        return SCHEMES.get("W4A16" if is_measured_for_vllm else self.type)
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        """Its own, and those that its rules name."""
+        if not (own := self.scheme):
+            return []
+        return [own, *filter(None, (scheme_for_rule(rule.type, own) for rule in self.rules))]
+
+    @property
+    def written_as(self) -> Container:
+        return self.scheme.container if self.scheme else Gguf()
 
     @property
     def given_projector(self) -> str | None:
-        return self.mmproj if "mmproj" in self.container.recipe_keys else None
+        return self.mmproj if "mmproj" in self.written_as.recipe_keys else None
 
     @property
     def takes_the_tower(self) -> bool:
         """Whether it is to share an mmproj file that is made of the source."""
-        return "mmproj" in self.container.recipe_keys and not (self.mmproj or self.text_only)
+        return "mmproj" in self.written_as.recipe_keys and not (self.mmproj or self.text_only)
 
     @property
     def solver(self) -> Method:
-        """Its method, or else its type's default."""
-        default = SCHEMES[self.type].method if self.type in SCHEMES else STANDARD
-        return METHODS[self.asked_method] if self.asked_method else default
+        """Its method, or else its default."""
+        if self.asked_method:
+            return METHODS[self.asked_method]
+        return RTN if self.is_fine_without_data and not self.calibration else STANDARD
+
+    @property
+    def is_fine_without_data(self) -> bool:
+        return {scheme.method for scheme in self.schemes} == {RTN}
 
     @property
     def rules(self) -> list[TypeRule]:
@@ -204,15 +227,20 @@ class Variant(Settings):
 
     @property
     def has_groups(self) -> bool:
-        return self.type in SCHEMES and SCHEMES[self.type].has_groups
+        return any(scheme.has_groups for scheme in self.schemes)
 
     @property
-    def scales_inputs(self) -> bool:
-        return self.type in SCHEMES and SCHEMES[self.type].activations == "nvfp4"
+    def scales_cache(self) -> bool:
+        return self.kv_cache == "fp8" and self.scheme is not None
+
+    @property
+    def has_static_scales(self) -> bool:
+        """Those that only running the model can find."""
+        return self.scales_cache or any(scheme.activations == "nvfp4" for scheme in self.schemes)
 
     @property
     def uses_data(self) -> bool:
-        return not self.method or self.solver.uses_importance or self.scales_inputs
+        return not self.method or self.solver.uses_importance or self.has_static_scales
 
     @property
     def label(self) -> str:
@@ -306,20 +334,19 @@ class Recipe(Settings, Document):
         asked = self.method_asked_for(variant)
         if data.imatrix and not (asked and METHODS[asked].takes_an_imatrix):
             asked = IMATRIX.name
-        method = variant.method or asked or variant.solver.name
-        uses_data = variant.model_copy(update={"method": method}).uses_data
-        inherited = ("pure", "group_size", "text_only", "mmproj")
-        return variant.model_copy(
+        inherited = ["pure", "group_size", "kv_cache", "text_only", "mmproj"]
+        inherited += ["container"] if variant.type == MEASURED else []
+        filled = variant.model_copy(
             update={
                 **{key: getattr(self, key) for key in inherited if getattr(variant, key) is None},
+                **{key: getattr(data, key) for key in ("calibration", "calibration_weights", "imatrix")},
                 "name": variant.label,
-                "effort": None,
-                "method": method,
-                "calibration": data.calibration if uses_data else (),
-                "calibration_weights": data.calibration_weights if uses_data else (),
-                "imatrix": data.imatrix if uses_data else None,
                 "tensor_types": variant.tensor_types + self.tensor_types,
                 "attach": variant.attach + self.attach,
                 "gates": (variant.gates or Gates()).over(self.gates or Gates()),
             }
         )
+        method = variant.method or asked or filled.solver.name
+        filled = filled.model_copy(update={"effort": None, "method": method})
+        unused = {"calibration": (), "calibration_weights": (), "imatrix": None}
+        return filled if filled.uses_data else filled.model_copy(update=unused)

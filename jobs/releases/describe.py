@@ -64,14 +64,14 @@ def _checks(built: JobGraph, variant: PlannedVariant, qualities: dict[str, Measu
 
 
 def _variant_record(built: JobGraph, export: Exported, texts: list[str]) -> VariantRecord:
-    variant = export.variant
+    variant, settings = export.variant, export.variant.settings
     qualities = measurements(built, variant.name)
     checks, runtime = _checks(built, variant, dict(zip(texts, qualities, strict=False)))
     exported = [built.draft.read(ref, Outcomes) for ref in export.files.values()]
     outcomes = {name: outcome for file in exported for name, outcome in file.outcomes.items()}
     return VariantRecord(
         name=variant.name,
-        type=variant.settings.type,
+        type=settings.type,
         container=variant.container.name,
         method=variant.method.name,
         calibration=_calibration(built, variant),
@@ -80,7 +80,9 @@ def _variant_record(built: JobGraph, export: Exported, texts: list[str]) -> Vari
         files=_files(built, variant, dict(export.files)),
         side_files=_files(built, variant, export.side_files),
         shared_files=[file_record(n, built.draft.read(ref, Blob)) for n, ref in export.shared_files.items()],
-        group_size=variant.settings.group_columns if variant.settings.has_groups else None,
+        group_size=settings.group_columns if settings.has_groups and not variant.target else None,
+        kv_cache="fp8" if settings.scales_cache else None,
+        hardware=variant.hardware,
         target_size=variant.target.size if variant.target else None,
         quality=qualities[0] if qualities else None,
         further_qualities=qualities[1:],

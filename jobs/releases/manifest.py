@@ -7,6 +7,7 @@ from pydantic import Field
 
 from cluster.blobs import Sha256
 from cluster.documents import Document, Value
+from jobs.policy.hardware import Hardware
 from workers.stages.evaluate import Quality
 
 MANIFEST_NAME = "release-manifest.json"
@@ -158,6 +159,8 @@ class VariantRecord(Value):
     side_files: list[File] = []  # In the same folder: configs, tokenizer, a projector, attachments.
     shared_files: list[File] = []  # Those of the manifest's `files` that it needs: the source's mmproj.
     group_size: int | None = None
+    kv_cache: str | None = None  # fp8, if it has scales for one.
+    hardware: Hardware | None = None  # Of a variant for vLLM.
     target_size: int | None = None  # Set if the types were chosen by measurement, to fit this.
     quality: Measurement | None  # On the manifest's `evaluation`.
     further_qualities: list[Measurement] = []  # On each of its `further_evaluations`.

@@ -147,9 +147,12 @@ def data_record(built: JobGraph, tokens: Tokens) -> DataRecord:
 def measurements(built: JobGraph, name: str) -> list[Measurement]:
     """One for each evaluation text, or none if it was not measured."""
     variant = built.exports[name].variant if name in built.exports else None
+    choices = [tensor.choice for tensor in variant.tensors.values()] if variant else []
+    rounded = ["activations"] * any(choice.activations for choice in choices)
+    rounded += ["the KV cache"] * any(choice.scales_cache for choice in choices)
     method = _METHOD.format(
         decoder=(variant.container if variant else Gguf()).decoder,
-        inputs="The rounding of activations is simulated. " if variant and variant.rounds_activations else "",
+        inputs=f"The rounding of {' and '.join(rounded)} is simulated. " if rounded else "",
     )
     if program := _program(built, "evaluation"):
         method = _METHOD_OF_LLAMA_CPP.format(program=program)

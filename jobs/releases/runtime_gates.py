@@ -141,17 +141,20 @@ def _judge_served(evidence: Evidence, served: Served, record: RuntimeRecord) -> 
     return runtime_checks(checks, "The source gave no answers to compare with."), record
 
 
-def _loader_check(trial: LoadingTrial, variant: PlannedVariant, version: str) -> Check:
+def loader_check(trial: LoadingTrial, version: str) -> Check:
     if trial.unsupported:
         return not_run("runtime", trial.unsupported)
     said = f"Loader check only: vLLM {version} took every tensor on a CPU, and served nothing."
     if trial.kl is None:
         detail = f"{said} Logits were not compared. {trial.no_kl_because or ''}"
         return verdict("runtime", True, detail.strip())
-    ours = "simulation" if variant.rounds_activations else "decode"
-    limit = _MAX_SIMULATION_KL if variant.rounds_activations else _MAX_LOADER_KL
-    detail = f"{said} Its logits are at KL {trial.kl:.2g} from our {ours}, against a limit of {limit}."
-    return verdict("runtime", trial.kl <= limit, detail)
+    detail = (
+        f"{said} Its logits are at KL {trial.kl:.2g} from our decode, against a limit of {_MAX_LOADER_KL}."
+    )
+    if (rounded := trial.rounded_kl) is not None:
+        detail += f" With activations rounded they are at {rounded:.2g} from our simulation"
+        detail += f", against {_MAX_SIMULATION_KL}."
+    return verdict("runtime", trial.kl <= _MAX_LOADER_KL and (rounded or 0) <= _MAX_SIMULATION_KL, detail)
 
 
 def judge_runtime(
@@ -178,6 +181,6 @@ def judge_runtime(
     if isinstance(trial, ServingTrial) and trial.served:
         return _judge_served(evidence, trial.served, record)
     assert isinstance(trial, LoadingTrial)
-    loaded = _loader_check(trial, variant, runtime.version)
+    loaded = loader_check(trial, runtime.version)
     checks = runtime_checks([loaded], "Nothing was served: that needs a GPU and a whole vLLM.")
     return checks, None if trial.unsupported else record

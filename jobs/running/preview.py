@@ -44,6 +44,7 @@ def _planned(built: JobGraph, variant: PlannedVariant) -> PlannedVariantSummary:
         bits_per_weight=variant.bits_per_weight,
         files={file.name: file.size for file in variant.files},
         tensors=tensor_records(built.draft.model, variant, {}),
+        hardware=variant.hardware,
     )
 
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from cluster.documents import Value
 from cluster.errors import QuantfleetError
+from jobs.policy.hardware import Hardware
 from jobs.releases.manifest import TensorRecord
 
 Status = Literal["pending", "running", "succeeded", "refused", "failed", "cancelled", "lost"]
@@ -90,6 +91,7 @@ class PlannedVariantSummary(Value):
     bits_per_weight: float
     files: dict[str, int]
     tensors: list[TensorRecord]
+    hardware: Hardware | None = None
 
 
 class StageCounts(Value):

@@ -1,11 +1,12 @@
-"""The rounding that runtimes apply to a quantized matrix's inputs, simulated in float32."""
+"""How runtimes round a quantized matrix's inputs and the KV cache, simulated in float32."""
 
 import torch
 from torch import Tensor
 
-from quantfleet_kernels.formats import E2M1, E4M3, Grid
+from quantfleet_kernels.formats import E2M1, E4M3, TILE, Grid, integers
 
 _NVFP4_GROUP = 16
+_INT8 = integers(-127, 127)
 
 
 def _snap(values: Tensor, grid: Grid) -> Tensor:
@@ -18,9 +19,28 @@ def _rounded(values: Tensor, steps: Tensor, grid: Grid) -> Tensor:
     return _snap(values / torch.where(steps > 0, steps, 1), grid) * steps
 
 
+def _under_its_peak(inputs: Tensor, grid: Grid) -> Tensor:
+    return _rounded(inputs, inputs.abs().amax(dim=-1, keepdim=True) / grid.high, grid)
+
+
 def round_to_fp8(inputs: Tensor) -> Tensor:
     """inputs: [..., columns]. Each token has a scale of its own."""
-    return _rounded(inputs, inputs.abs().amax(dim=-1, keepdim=True) / E4M3.high, E4M3)
+    return _under_its_peak(inputs, E4M3)
+
+
+def round_to_fp8_groups(inputs: Tensor) -> Tensor:
+    """inputs: [..., columns], a multiple of TILE. A token has a scale for each tile that it meets."""
+    return _under_its_peak(inputs.unflatten(-1, (-1, TILE)), E4M3).flatten(-2)
+
+
+def round_to_int8(inputs: Tensor) -> Tensor:
+    """inputs: [..., columns]. Each token has a scale of its own."""
+    return _under_its_peak(inputs, _INT8)
+
+
+def round_to_fp8_cache(states: Tensor, scale: float) -> Tensor:
+    """Keys or values, of any shape. What is beyond the calibrated scale saturates."""
+    return _snap(states / scale, E4M3) * scale
 
 
 def round_to_nvfp4(inputs: Tensor, tensor_scale: float) -> Tensor:

@@ -5,14 +5,15 @@ from numpy.typing import NDArray
 
 from quantfleet_kernels.codebooks.codec import CodebookCodec
 from quantfleet_kernels.codec import Codec
-from quantfleet_kernels.floats import FloatCodec, Fp8Codec
+from quantfleet_kernels.floats import FloatCodec
 from quantfleet_kernels.formats import TENSOR_SCALE_RANGE, Format
+from quantfleet_kernels.row_scaled import RowCodec
 from quantfleet_kernels.scalar import ScalarCodec
 
 CODECS: dict[str, type[Codec]] = {
     "codebook": CodebookCodec,
     "float": FloatCodec,
-    "fp8": Fp8Codec,
+    "row": RowCodec,
     "scalar": ScalarCodec,
 }
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from quantfleet_kernels.codec import FeedbackCodec
 from quantfleet_kernels.encode import codec_for
-from quantfleet_kernels.formats import Format
+from quantfleet_kernels.formats import UNSCALED, Format
 from quantfleet_kernels.moments import InputMoments
 from quantfleet_kernels.panels import Panel, decompose, noise_gain, split_hessian, sweep_order
+from quantfleet_kernels.row_scaled import RowCodec
 
 # Held-out windows resemble the others more than real use does, so they favour too little damping.
 # Hence the shrinkages that they choose from start well above zero, and the ridge is set by a formula.
@@ -93,7 +94,7 @@ def encode_with_feedback(
     """
     rows, columns = len(weight), len(factor.order)
     codec = codec_for(fmt, columns, tensor_scale)
-    if not (fmt.takes_feedback and isinstance(codec, FeedbackCodec)):
+    if not (fmt.takes_feedback and isinstance(codec, FeedbackCodec | RowCodec)):
         raise ValueError(f"{fmt.name} takes no error feedback; use encode().")
     if weight.shape != (rows, columns) or weight.dtype != torch.float32:
         raise ValueError(f"weight must be float32 [rows, {columns}], not {weight.dtype} {[*weight.shape]}.")
@@ -101,6 +102,8 @@ def encode_with_feedback(
         return np.empty((0, fmt.row_bytes(columns)), np.uint8)
     if not torch.stack(weight.aminmax()).isfinite().all():
         raise ValueError(f"weight holds NaN or infinity, which {fmt.name} cannot store.")
+    if isinstance(codec, RowCodec):
+        return _under_row_scales(weight, codec, factor)
     # Columns that are rounded already hold their error, weight minus decoded. The others hold the weight.
     residuals = weight.new_zeros(rows + -rows % codec.rows_at_once, columns)
     torch.gather(weight, 1, factor.order.expand(rows, columns), out=residuals[:rows])
@@ -113,6 +116,15 @@ def encode_with_feedback(
         own -= decoded
         swept.append(codes)
     return codec.pack(torch.cat(swept, dim=1), factor.order.cpu().numpy())[:rows]
+
+
+def _under_row_scales(weight: Tensor, codec: RowCodec, factor: Factor) -> NDArray[np.uint8]:
+    """A row's scale must be known before any column is rounded. The sweep then has only codes to choose."""
+    assert codec.fmt.row_scale is not None
+    importance = torch.cat([panel.importance for panel in factor.panels])[factor.order.argsort()]
+    scales = codec.scales(weight.cpu().numpy(), importance.cpu().numpy())
+    codes = UNSCALED[codec.fmt.row_scale.codes]
+    return codec.join(encode_with_feedback(weight / weight.new_tensor(scales), codes, factor), scales)
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The codecs that need no search: they narrow float32 to the nearest F16, BF16 or FP8, and saturate."""
+"""The codecs that need no search: they narrow float32 to the nearest F16 or BF16, and saturate."""
 
 from typing import TYPE_CHECKING
 
@@ -6,12 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantfleet_kernels.codec import Codec
-from quantfleet_kernels.fields import split_rows
-from quantfleet_kernels.formats import E4M3, EITHER_HALF, FP16, Grid
-from quantfleet_kernels.grids import bit_pattern, snap
+from quantfleet_kernels.formats import FP16
 from quantfleet_kernels.jit import kernel, read_only
-from quantfleet_kernels.points import grid_points, points_of
-from quantfleet_kernels.simd import LANES, load, store
+from quantfleet_kernels.points import grid_points
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -67,41 +64,3 @@ def narrow_to_bf16(words: NDArray[np.uint32], out: NDArray[np.uint16]) -> None:
         size = min(unsigned, np.int32(_BF16_LARGEST))
         half = np.int32(size + 0x7FFF + ((size >> 16) & 1)) >> 16
         out[index] = (_BF16_NAN if unsigned > _INFINITY else half) | ((words[index] >> 16) & 0x8000)
-
-
-class Fp8Codec(Codec):
-    """A row is E4M3 codes, then two bytes of scale. A float grid leaves a scale search nothing to gain."""
-
-    def encode(self, weight: NDArray[np.float32], importance: NDArray[np.float32]) -> NDArray[np.uint8]:
-        peaks = np.abs(weight).max(axis=1, keepdims=True)
-        if not np.isfinite(peaks).all():
-            raise ValueError("weight holds NaN or infinity, which FP8 cannot store.")
-        # Subnormal scales are far apart, so they are rounded up: rounding down could clip a row by a third.
-        nudge = np.float32(0.51 * EITHER_HALF.finest_spacing)
-        scales = _nearest(peaks / np.float32(E4M3.high) + nudge, EITHER_HALF)
-        codes = _nearest(weight / grid_points(scales, EITHER_HALF), E4M3)
-        return np.hstack([codes.astype(np.uint8), scales.view(np.uint8)])
-
-    def decode(self, packed: NDArray[np.uint8]) -> NDArray[np.float32]:
-        codes, scales, _ = split_rows(packed, self.fmt)
-        return grid_points(codes, E4M3) * scales
-
-    def decode_tensor(self, packed: "Tensor") -> "Tensor":
-        import torch
-
-        halves = torch.tensor(points_of(EITHER_HALF), device=packed.device)
-        scales = halves[packed[:, -2].int() | (packed[:, -1].int() << 8)]
-        return packed[:, :-2].view(torch.float8_e4m3fn).float().mul_(scales[:, None])
-
-
-def _nearest(values: NDArray[np.float32], grid: Grid) -> NDArray[np.uint16]:
-    padded = np.pad(values.ravel(), (0, -values.size % LANES)).reshape(-1, LANES)
-    patterns = np.empty(padded.shape, np.uint16)
-    nearest_patterns(read_only(padded), grid, patterns)
-    return patterns.ravel()[: values.size].reshape(values.shape)
-
-
-@kernel
-def nearest_patterns(values: NDArray[np.float32], grid: Grid, patterns: NDArray[np.uint16]) -> None:
-    for row in range(len(values)):
-        store(patterns, row, bit_pattern(snap(load(values, row), grid), grid))

@@ -4,11 +4,12 @@ A scalar format decodes as `step * code + offset`, and a codebook format as `ste
 adjacent columns shares one step and one offset, and a block is the groups that are stored together.
 """
 
+import math
 import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
-KERNEL_REVISION = 4  # Raise this when the same arguments would give other bytes. A test checks.
+KERNEL_REVISION = 5  # Raise this when the same arguments would give other bytes. A test checks.
 
 
 class Grid(NamedTuple):
@@ -70,6 +71,19 @@ class Codebook:
     sign_span: int = RUN  # Without sign bits, so many columns share one that adds or subtracts SHIFT.
 
 
+TILE = 128  # The side of the squares that FP8_BLOCK keeps a scale for.
+ROW_RUN = 16  # Under a row's scale, error feedback rounds so many columns at a time.
+
+
+@dataclass(frozen=True)
+class RowScale:
+    """A row is a byte for each code, then two bytes of scale."""
+
+    codes: Grid
+    trials: tuple[float, ...]  # Multiples of the scale that puts the row's largest weight on the top code.
+    in_tiles: bool = False  # Then scales are powers of two, so that a tile's rows can share their largest.
+
+
 @dataclass(frozen=True)
 class Format:
     """A tensor type, under its ggml name if it has one."""
@@ -80,28 +94,33 @@ class Format:
     grids: Grids | None = None
     codec: str = "scalar"  # A key of `encode.CODECS`.
     has_tensor_scale: bool = False
-    has_row_scale: bool = False  # Two bytes that end each row.
     codebook: Codebook | None = None
+    row_scale: RowScale | None = None
 
     @property
     def is_float(self) -> bool:
         return self.codec == "float"
 
     @property
-    def uses_importance(self) -> bool:
-        return not (self.is_float or self.has_row_scale)
+    def is_fp8(self) -> bool:
+        return self.row_scale is not None and self.row_scale.codes == E4M3
 
     @property
     def bits(self) -> float:
         return 8 * self.block_bytes / self.block_size
 
     @property
+    def code_bits(self) -> int:
+        """In safetensors, where codes are apart from their scales."""
+        return 8 if self.bits >= 8 else 4
+
+    @property
     def takes_feedback(self) -> bool:
-        """Whether error feedback is worth its time: at 8 bits there is too little error to feed back."""
-        return self.block_bytes < self.block_size
+        """Whether error feedback is worth its time. llama.cpp's rounding of inputs would hide it in Q8_0."""
+        return not self.is_float and self.name != "Q8_0"
 
     def row_bytes(self, columns: int) -> int:
-        return columns // self.block_size * self.block_bytes + 2 * self.has_row_scale
+        return columns // self.block_size * self.block_bytes + 2 * bool(self.row_scale)
 
 
 _FOUR_BITS = integers(0, 15)
@@ -147,18 +166,35 @@ FORMATS: dict[str, Format] = {
 GROUP_SIZES = (32, 64, 128)
 
 
-def _int4(size: int) -> list[Format]:
+def _in_groups(size: int) -> list[Format]:
     symmetric = Grids(size, integers(-8, 7, bias=8), EITHER_HALF)
     asymmetric = Grids(size, _FOUR_BITS, EITHER_HALF, _FOUR_BITS, has_zero_points=True)
     return [
         Format(f"INT4_G{size}", size, size // 2 + 2, symmetric),
         Format(f"INT4_ASYM_G{size}", size, size // 2 + 3, asymmetric),
+        Format(f"INT8_G{size}", size, size + 2, Grids(size, integers(-128, 127), EITHER_HALF)),
     ]
 
 
+def _in_rows(name: str, row_scale: RowScale) -> Format:
+    return Format(name, 1, 1, codec="row", row_scale=row_scale)
+
+
+_INT8 = integers(-127, 127)
+_BY_ROW = (
+    _in_rows("INT8", RowScale(_INT8, tuple(1 - step / 64 for step in range(8)))),
+    # A float grid repeats when it is doubled, and is no finer for being clipped.
+    _in_rows("FP8", RowScale(E4M3, tuple(1 + step / 8 for step in range(8)))),
+    _in_rows("FP8_BLOCK", RowScale(E4M3, (1,), in_tiles=True)),
+)
+# What is left to round once a row is divided by its scale, by the grid of its codes.
+UNSCALED = {
+    codes: Format(name, ROW_RUN, ROW_RUN, Grids(ROW_RUN, codes, integers(1, 1)))
+    for name, codes in (("INT8 codes", _INT8), ("FP8 codes", E4M3))
+}
+
 # The types that ggml lacks, for safetensors. `fields.split_rows` takes their rows apart.
-VLLM_FORMATS = {fmt.name: fmt for size in GROUP_SIZES for fmt in _int4(size)}
-VLLM_FORMATS["FP8"] = Format("FP8", 1, 1, codec="fp8", has_row_scale=True)
+VLLM_FORMATS = {fmt.name: fmt for each in (*map(_in_groups, GROUP_SIZES), _BY_ROW) for fmt in each}
 ALL_FORMATS = FORMATS | VLLM_FORMATS
 
 # Between these, a tensor scale, its reciprocal and every decoded weight are normal float32 numbers.
@@ -184,3 +220,11 @@ def input_scale(amax: float) -> float:
     As with weights there is headroom, here for inputs that are larger in use.
     """
     return tensor_scale(FORMATS["NVFP4"], amax or 1.0)
+
+
+def cache_scale(amax: float) -> float:
+    """Return the scale of an FP8 KV cache whose largest magnitude in calibration was amax.
+
+    It leaves room for twice that at least. As a power of two, it is exact in every float type.
+    """
+    return 2.0 ** max(math.ceil(math.log2(2 * (amax or 1.0) / E4M3.high)), -14)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantfleet_kernels.formats import GROUP_SIZES, Format
+from quantfleet_kernels.formats import GROUP_SIZES, ROW_RUN, UNSCALED, Format
 from quantfleet_kernels.jit import kernel, read_only
 from quantfleet_kernels.simd import LANES, load, splat, store, to_ints, transpose
 
@@ -100,9 +100,9 @@ def _six_bit_header(at: SymbolMap) -> list[Byte]:
     return _fp16(at.scale_unit) + _fp16(at.offset_unit) + whole + nibbles
 
 
-def _int4(at: SymbolMap) -> list[Byte]:
+def _in_a_group(at: SymbolMap, bits: int = 4) -> list[Byte]:
     """Not ggml's: codes in the order that compressed-tensors has, then the scale."""
-    return _plane(at.codes, at.scales - at.codes, 4) + _fp16(at.scales)
+    return _plane(at.codes, at.scales - at.codes, bits) + _fp16(at.scales)
 
 
 def _stream(*runs: Bits) -> list[Byte]:
@@ -204,8 +204,10 @@ LAYOUTS: dict[str, Callable[[SymbolMap], list[Byte]]] = {
     ),
     "MXFP4": lambda at: _plane(at.scales, 1, 8) + _four_bit_codes(at),
     "NVFP4": lambda at: _plane(at.scales, 4, 8) + _plane(at.codes, 64, 4, stride=8),
-    **{f"INT4_G{size}": _int4 for size in GROUP_SIZES},
-    **{f"INT4_ASYM_G{size}": lambda at: _int4(at) + _plane(at.offsets, 1, 8) for size in GROUP_SIZES},
+    **{f"INT4_G{size}": _in_a_group for size in GROUP_SIZES},
+    **{f"INT4_ASYM_G{size}": lambda at: _in_a_group(at) + _plane(at.offsets, 1, 8) for size in GROUP_SIZES},
+    **{f"INT8_G{size}": lambda at: _in_a_group(at, 8) for size in GROUP_SIZES},
+    **{fmt.name: lambda at: _plane(at.codes, ROW_RUN, 8) for fmt in UNSCALED.values()},
 }
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantfleet_kernels.formats import FP16, GROUP_SIZES, TABLE, UE4M3_SMALLEST_NORMAL, Format, Grid
+from quantfleet_kernels.formats import FP16, GROUP_SIZES, TABLE, UE4M3_SMALLEST_NORMAL, UNSCALED, Format, Grid
 from quantfleet_kernels.ggml_layout import SymbolMap, symbol_map
 from quantfleet_kernels.jit import read_only
 
@@ -60,6 +60,9 @@ EFFORTS: dict[str, Effort] = {
     **{f"INT4_G{size}": Effort(_far_end(1.8, -1.2, 13), 2, 0.5) for size in GROUP_SIZES},
     # A whole zero point moves the grid by up to half a step, which a rather different step may suit better.
     **{f"INT4_ASYM_G{size}": Effort(_both_ends(1.0, -0.5, 4), 13, 6.0, 0.015) for size in GROUP_SIZES},
+    # Here a stored scale's neighbour moves the far end by a whole code, so only stored scales are compared.
+    **{f"INT8_G{size}": Effort((), stored_trials=8, stored_below=1.0) for size in GROUP_SIZES},
+    **{fmt.name: Effort(()) for fmt in UNSCALED.values()},
 }
 
 # Beside the matrix products of error feedback, a wider search costs little. These types gain from one.
@@ -128,10 +131,10 @@ def normalize_importance(importance: Floats, fmt: Format) -> Weighting:
     assert fmt.grids is not None
     group_size = fmt.grids.group_size
     grouped = importance.astype(np.float64).reshape(-1, fmt.block_size // group_size, group_size)
-    return Weighting(_shares(grouped).reshape(-1, fmt.block_size), _shares(grouped.sum(axis=-1)))
+    return Weighting(shares(grouped).reshape(-1, fmt.block_size), shares(grouped.sum(axis=-1)))
 
 
-def _shares(amounts: NDArray[np.float64]) -> Floats:
+def shares(amounts: NDArray[np.floating]) -> Floats:
     largest = amounts.max(axis=-1, keepdims=True)
     relative = np.maximum(amounts / np.where(largest > 0, largest, 1), LEAST_SHARE)
     return read_only((relative / relative.sum(axis=-1, keepdims=True)).astype(np.float32))

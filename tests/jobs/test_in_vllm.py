@@ -11,7 +11,7 @@ import transformers
 import jobs
 from benchmarks.tiny_models import save_tiny_model
 from jobs.policy.schemes import SCHEMES
-from tests.support.checkpoints import decoded, folder_of
+from tests.support.checkpoints import config_of, decoded, folder_of
 from tests.support.models import SMOLLM, add_mtp, edit_weights, make_model
 from tests.support.runs import manifest_of
 from tests.support.vllm import load_with_parameters, required_vllm
@@ -19,20 +19,31 @@ from tests.support.vllm_names import expected_parameters
 from tests.workers.runtimes.checkpoints import kl_from, model_holding
 
 TOKENS = list(range(40, 72))
+GATE = 0.005  # The runtime gate's limit on KL.
+CACHED = {"kv_cache": "fp8"}
+EVERY_KIND = ["W8A16", "W8A8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP4A16"]
+MIXED = {
+    "type": "NVFP4A4",
+    "name": "mixed",
+    "tensor_types": [r"self_attn\.[qkv]=FP8", "o_proj=W8A16"],
+} | CACHED
 MODELS = {
     "llama": (
         {"shard_size": "1MB"},
-        [{"type": "W4A16", "tensor_types": "lm_head=INT4"}, "NVFP4A16", "W4A16_ASYM"],
+        [{"type": "W4A16", "tensor_types": "lm_head=INT4"}, "NVFP4A16", "W4A16_ASYM", *EVERY_KIND, MIXED],
     ),
-    "granitemoe": ({"tie_word_embeddings": True}, ["W4A16"]),
-    "mistral": ({}, ["W4A16_NVFP4"]),
+    "granitemoe": (
+        {"tie_word_embeddings": True},
+        [{"type": "W4A16", "tensor_types": r"layers\.0\..*experts=W4A16_ASYM"}],
+    ),
+    "mistral": ({}, [{"type": "W4A16_NVFP4"} | CACHED]),
     "qwen2": ({}, [{"type": "W4A16_ASYM", "group_size": 32}]),
     "qwen3": ({"tie_word_embeddings": True}, ["NVFP4A4"]),
-    "qwen3_moe": ({}, ["W4A16", "W4A16_NVFP4", "FP8_DYNAMIC"]),
+    "qwen3_moe": ({}, ["W4A16", "W4A16_NVFP4", "NVFP4A16", *EVERY_KIND, MIXED]),
     "qwen3_5_text": (
         {"tower": True},
         [
-            {"type": "NVFP4A16", "tensor_types": "linear_attn=NVFP4"},
+            {"type": "NVFP4A16", "tensor_types": ["linear_attn=NVFP4", "self_attn=FP8"]} | CACHED,
             {"type": "W4A16_ASYM", "text_only": True},
         ],
     ),
@@ -48,7 +59,7 @@ LOADED_WITHOUT_LOGITS = ["gpt_oss", "granitemoehybrid"]
 ON_A_REAL_MODEL = ["W4A16_ASYM", "NVFP4A4"]
 NEED_A_GPU = ["glm_moe_dsa", "nemotron_h"]
 CASES = [
-    f"{name} {v['type'] if isinstance(v, dict) else v}"
+    f"{name} {v.get('name', v['type']) if isinstance(v, dict) else v}"
     for name, (_, variants) in MODELS.items()
     for v in variants
 ]
@@ -115,8 +126,12 @@ def test_every_parameter_that_vllm_takes_equals_our_decode(tiny, case):
 def test_vllm_predicts_as_transformers_does_with_our_decode(tiny, case):
     folder, loaded = tiny[case]
     assert loaded.no_logits_because is None
-    limit = 1 if SCHEMES[case.split()[1]].activations else 0.005  # The gate's.
-    assert kl_from(model_holding(folder, decoded(folder)), TOKENS, loaded.logits) < limit
+    assert kl_from(model_holding(folder, decoded(folder)), TOKENS, loaded.unrounded_logits) < GATE
+    declared = config_of(folder)["quantization_config"]
+    rounds = any(group.get("input_activations") for group in declared["config_groups"].values())
+    assert np.array_equal(loaded.logits, loaded.unrounded_logits) != bool(
+        rounds or declared.get("kv_cache_scheme")
+    )
 
 
 @pytest.mark.parametrize("name", LOADED_WITHOUT_LOGITS)

@@ -51,7 +51,9 @@ def test_the_safetensors_types_decode_alike_from_rows_and_from_fields(fmt):
     codes, scales, zero_points = split_rows(packed, fmt)
     points = torch.arange(256).byte().view(torch.float8_e4m3fn).float().numpy()
     if fmt.grids:
-        points = np.arange(16, dtype=np.float32) - fmt.grids.codes.bias
+        points = np.arange(2**fmt.code_bits) - (0 if fmt.grids.has_zero_points else 2 ** (fmt.code_bits - 1))
+    elif not fmt.is_fp8:
+        points = np.arange(256).astype(np.int8)
     expected = decode_fields(codes, points, scales, zero_points, CPU)
     assert torch.equal(decode(fmt, packed, 256, CPU), expected)
     assert torch.equal(codec_for(fmt, 256).decode_tensor(torch.tensor(packed)), expected)

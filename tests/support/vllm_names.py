@@ -38,6 +38,7 @@ def expected_parameters(tensors):
 
 
 def _renamed(name, has_tower):
+    name = re.sub(r"(\.[kv]_proj)?(\.[kv]_scale)$", r".attn\2", name)
     if not has_tower:
         return name.replace("model.language_model.", "model.").replace(".router.layer.", ".gate.")
     name = re.sub(r"^lm_head\.", "language_model.lm_head.", name)

@@ -20,8 +20,9 @@ from workers.tensors import ReadRange, StoredTensor, TensorEntry, TensorInfo
 if TYPE_CHECKING:
     import torch
 
-Activations = Literal["fp8", "nvfp4"]
-Field = Literal["rows", "codes", "scales", "zero points", "multiplier", "divisor", "input divisor"]
+Activations = Literal["fp8", "fp8 groups", "int8", "nvfp4"]
+Cached = Literal["keys", "values"]  # As a Field, the scale that they are cached under.
+Field = Literal["rows", "codes", "scales", "zero points", "multiplier", "divisor", "input divisor"] | Cached
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class TensorType:
     type: str
     is_scaled: bool = field(default=False, kw_only=True)  # It has a tensor scale.
     activations: Activations | None = field(default=None, kw_only=True)  # How runtimes round its inputs.
+    # It is the output matrix of an attention whose cache is FP8, and that cache's scales are kept beside it.
+    scales_cache: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +169,12 @@ class Container(Value):
 
     def input_scale(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> float:
         """The tensor scale that a runtime rounds a matrix's inputs under."""
+        return 1.0
+
+    def cache_scale(
+        self, tensors: Mapping[str, StoredTensor], key: str, of: Cached, context: Context
+    ) -> float:
+        """The scale that a runtime caches keys or values under. `key` is of the attention's output matrix."""
         return 1.0
 
     def problems(

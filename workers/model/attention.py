@@ -3,7 +3,8 @@
 So grouped queries, soft caps, sinks and the shapes of masks stay transformers' own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,6 +16,18 @@ from torch.utils.checkpoint import checkpoint
 LONGEST_WHOLE_WINDOW = 512
 _BAND = 256  # Queries.
 _EVERYTHING = (slice(None), slice(0, None))
+# From queries, keys and values, each [batch, heads, tokens, width], to the keys and values to attend to.
+CacheHook = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@contextmanager
+def through_a_cache(module: nn.Module, hook: CacheHook) -> Iterator[None]:
+    """If the module attends, `hook` is called where a runtime would write to its KV cache."""
+    vars(module)["cache_hook"] = hook
+    try:
+        yield
+    finally:
+        del vars(module)["cache_hook"]
 
 
 class LazyMask(Tensor):
@@ -58,6 +71,8 @@ def attend_in_bands(
     **named: Any,
 ) -> Any:
     """Call one of transformers' attention functions. query, key, value: [batch, heads, tokens, width]."""
+    if hook := vars(module).get("cache_hook"):
+        key, value = hook(query, key, value)
     mask = attention_mask
     has_bias = any(isinstance(each, Tensor) and each.ndim > 2 for each in (*rest, *named.values()))
     if not isinstance(mask, LazyMask) or has_bias or mask.shape[2:] != (query.shape[2], key.shape[2]):

@@ -122,6 +122,13 @@ class Description:
         return specs
 
     @cached_property
+    def attention_outputs(self) -> list[str]:
+        """The last matrix of each module that attends to keys and values."""
+        matrices = (spec for spec in self.specs.values() if spec.role == Role.MATRIX and spec.is_reached)
+        last = {module_of(spec.module): spec.name for spec in matrices}
+        return [name for module, name in last.items() if module in self._rehearsal.attentions]
+
+    @cached_property
     def by_block(self) -> dict[int | None, list[TensorSpec]]:
         """In the order of their use, which a checkpoint does not keep."""
         blocks = defaultdict(list)

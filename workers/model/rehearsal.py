@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workers.model.attention import through_a_cache
 from workers.model.network import Network
 from workers.model.skeleton import Skeleton
 from workers.model.specs import module_of
@@ -28,16 +29,22 @@ class Rehearsal:
     def __init__(self, skeleton: Skeleton) -> None:
         self.skeleton, self.stand_ins = skeleton, StandIns(skeleton)
         self.results: list[tuple[str, Any]] = []  # Each module's name and result, as it ends.
+        self.attentions: set[str] = set()
         with ExitStack() as hooks:
             for name, module in skeleton.model.named_modules():
                 note = partial(lambda name, _, __, result: self.results.append((name, result)), name)
                 hooks.enter_context(module.register_forward_hook(note))
+                hooks.enter_context(through_a_cache(module, partial(self._note_attention, name)))
             self.logits = self.run_whole({})
         self.used, self.inputs = dict(self.stand_ins.used), dict(self.stand_ins.inputs)
         looked_up = self.stand_ins.indices.items()
         self._tables = [module_of(name) for name, ids in looked_up if ids.equal(_WINDOWS[:1])]
         if not agree(self.run_whole({}, window=1)[:-1], self.logits[:-1]):
             raise ValueError("in a trial, its logits were not finite, or depended on later tokens")
+
+    def _note_attention(self, name: str, _: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        self.attentions.add(name)
+        return key, value
 
     def run_whole(self, changed: dict[str, Tensor], window: int = 0) -> Tensor:
         with self.stand_ins.running(self.stand_ins.weights | changed):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -14,16 +14,24 @@ from cluster.blobs import Blob
 from cluster.errors import InputError
 from cluster.outputs import Context
 from cluster.parallel import read_ahead
-from quantfleet_kernels.activations import round_to_fp8, round_to_nvfp4
+from quantfleet_kernels import activations
 from quantfleet_kernels.metrics import logit_gradient
+from workers.containers.base import Cached
+from workers.model.attention import through_a_cache
 from workers.model.network import Network
 from workers.model.skeleton import Skeleton
+from workers.model.specs import module_of
 from workers.model.states import State, first_state, floats_in, pack_tensors, unpack_tensors, with_gradients
 from workers.model.streaming import Streamer
 from workers.weights import WeightReader, Weights
 
 Watcher = Callable[[str, tuple[Tensor, ...]], None]  # Is given a module's name and arguments.
 _shared_skeleton = lru_cache(maxsize=2)(Skeleton)
+_DYNAMIC = {
+    "fp8": activations.round_to_fp8,
+    "fp8 groups": activations.round_to_fp8_groups,
+    "int8": activations.round_to_int8,
+}
 
 
 class _SeenEnough(Exception):
@@ -31,7 +39,19 @@ class _SeenEnough(Exception):
 
 
 def _round_input(kind: str, scale: float, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-    return round_to_fp8(inputs[0]) if kind == "fp8" else round_to_nvfp4(inputs[0], scale)
+    return _DYNAMIC[kind](inputs[0]) if kind in _DYNAMIC else activations.round_to_nvfp4(inputs[0], scale)
+
+
+def _round_cache(scales: list[float], _: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    return activations.round_to_fp8_cache(key, scales[0]), activations.round_to_fp8_cache(value, scales[1])
+
+
+def _watch_cache(
+    watch: Watcher, name: str, query: Tensor, key: Tensor, value: Tensor
+) -> tuple[Tensor, Tensor]:
+    for kind, heads in (("queries", query), ("keys", key), ("values", value)):
+        watch(f"{name}.{kind}", (heads.transpose(1, 2).flatten(2),))
+    return key, value
 
 
 class BlockRunner(Streamer):
@@ -75,6 +95,10 @@ class BlockRunner(Streamer):
                     if (weight := self._weights.tensors[name]).activations:
                         hook = partial(_round_input, weight.activations, self._weights.input_scale(name))
                         hooks.enter_context(self.module(weight.module).register_forward_pre_hook(hook))
+                    if weight.scales_cache:
+                        scales = [self._weights.cache_scale(name, of) for of in get_args(Cached)]
+                        attention = self.module(module_of(weight.module))
+                        hooks.enter_context(through_a_cache(attention, partial(_round_cache, scales)))
                 yield block
             weights.clear()
 
@@ -136,6 +160,14 @@ class BlockRunner(Streamer):
             for name in modules:
                 hook = partial(lambda name, _, arguments: watch(name, arguments), name)
                 hooks.enter_context(self.module(name).register_forward_pre_hook(hook))
+            yield
+
+    @contextmanager
+    def watching_caches(self, block: int, watch: Watcher) -> Iterator[None]:
+        """`watch` is given an attention's name with `.queries`, `.keys` or `.values`, and all their heads."""
+        with ExitStack() as hooks:
+            for name, module in self._blocks[block].named_modules(prefix=f"{self.network.blocks}.{block}"):
+                hooks.enter_context(through_a_cache(module, partial(_watch_cache, watch, name)))
             yield
 
     def inputs_of(self, modules: Collection[str], run: Callable[[], object]) -> dict[str, Tensor]:

@@ -241,7 +241,7 @@ def check_loading(
 def _read_loaded(stem: Path) -> Loaded:
     found = Loaded(**json.loads(stem.with_suffix(".json").read_text()))
     if stem.with_suffix(".npy").exists():
-        found.logits = np.load(stem.with_suffix(".npy"))
+        found.logits, found.unrounded_logits = np.load(stem.with_suffix(".npy"))
     elif found.no_logits_because is None:
         found.no_logits_because = found.unsupported or "It did not load soundly."
     return found

@@ -7,7 +7,7 @@ import numpy as np
 
 from cluster.documents import Value
 from cluster.outputs import Context, Output, Ref
-from quantfleet_kernels.formats import FORMATS
+from quantfleet_kernels.formats import ALL_FORMATS
 from workers.stages.costs import Costs
 from workers.stages.gradients import SENSITIVITY_STAGE
 
@@ -47,7 +47,8 @@ def extrapolated(measured: Mapping[str, float], types: Iterable[str]) -> dict[st
     """A cost for each type, from the narrowest up. Past a measured one, each bit leaves a quarter of it."""
     costs, cost, bits = {}, 0.0, 0.0
     for kind in types:
-        cost, bits = measured.get(kind, cost * 4 ** (bits - FORMATS[kind].bits)), FORMATS[kind].bits
+        own = ALL_FORMATS[kind].bits
+        cost, bits = measured.get(kind, cost * 4 ** (bits - own)), own
         costs[kind] = cost
     return costs
 

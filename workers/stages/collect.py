@@ -1,4 +1,4 @@
-"""Measures how strongly each input column of each matrix is driven by the calibration text."""
+"""Measures how strongly each input column of each matrix, and of each attention, is driven by calibration."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -54,7 +54,7 @@ class Collect(Pass):
     """What a pass keeps is two outputs, so that asking for the inputs later changes no key of the sums."""
 
     stage = "collect"
-    revision = 2
+    revision = 3
 
     keeps: tuple[int, ...] | None = None  # The blocks whose inputs it keeps. None keeps the sums.
 
@@ -84,7 +84,7 @@ class Collect(Pass):
             measured = {
                 each.module for each in self.weights.tensors.values() if each.measured and each.block == block
             }
-            with runner.watching(measured, totals.add):
+            with runner.watching(measured, totals.add), runner.watching_caches(block, totals.add):
                 states = [runner.step(block, state) for state in states]
         if self.is_last:
             for window in (head_inputs := [runner.head_inputs(state) for state in states]):

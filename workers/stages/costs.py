@@ -33,7 +33,7 @@ T = TypeVar("T")
 class Candidate(Value):
     """A batch of tensors in one type. Each is an output of its own, so that all sizes share it."""
 
-    name: str  # In the file. Experts share one, and their costs are summed.
+    name: str  # Tensors that must have one type share it, and their costs are summed.
     values: Values
     format: str
     encoded: Ref

@@ -16,7 +16,7 @@ from cluster.packs import Packer
 from workers.containers.base import Container, Field
 from workers.encodings import EncodedTensor, Encodings, Outcome
 from workers.model.stacks import unstack
-from workers.stages.smooth import InputScale
+from workers.stages.static_scales import StaticScale
 from workers.tensors import Batch, StoredFile, StoredTensor, TensorEntry
 
 
@@ -54,12 +54,10 @@ class Export(Output):
     # Between them, these fill every entry of the header.
     parts: dict[str, tuple[Part, ...]]
     numbers: dict[str, tuple[float, ...]]
-    input_scales: dict[str, Ref]  # Each is an InputScale.
+    static_scales: dict[str, Ref]
 
     def _pack_numbers(self, entries: list[TensorEntry], context: Context) -> dict[str, Span]:
-        scales = {
-            name: (1 / context.load(ref, InputScale).multiplier,) for name, ref in self.input_scales.items()
-        }
+        scales = {name: (context.load(ref, StaticScale).number,) for name, ref in self.static_scales.items()}
         numbers, places = self.numbers | scales, {}
         with Packer(context.blobs) as packer:
             for entry in (entry for entry in entries if entry.name in numbers):

@@ -12,10 +12,10 @@ import numpy as np
 from cluster.outputs import Context, Output
 from cluster.packs import Packer
 from cluster.parallel import read_ahead
-from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION
+from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION, TILE
 from workers.containers.base import Field
 from workers.containers.gguf.transforms import column_order
-from workers.containers.safetensors.fields import pack_zero_points, take_apart
+from workers.containers.safetensors.fields import take_apart
 from workers.encodings import EncodedTensor, Encodings, Outcome
 from workers.statistics.importance import Importance, ImportanceReader
 from workers.statistics.replay import MatrixInput, MatrixOutput, Replay
@@ -44,7 +44,7 @@ class Encode(Output):
     # The source's, if `replay` is of the quantized model. For a matrix that ends a block, it is of the next.
     reference: Replay | None = None
     joins_stream: bool = False  # Then it takes up the residual stream's drift too.
-    keeps_rows: bool = False  # Beside its codes and scales, for later blocks to read.
+    keeps_rows: bool = False  # Beside its codes and scales, for later blocks or a measured mix to read.
     row_run: int | None = None  # How many neighbouring rows feed their errors back to each other.
     tensor_scales: tuple[float, ...]  # One for each tensor, or none.
     device: str
@@ -103,27 +103,32 @@ class _Writer:
     def __init__(self, output: Encode, packer: Packer) -> None:
         self.output, self.format, self._packer = output, ALL_FORMATS[output.format], packer
         self._places: dict[Field, list[int]] = defaultdict(list)
-        self._zero_points: list[np.ndarray] = []
+        self._waiting: list[np.ndarray] = []  # Rows that are not yet taken apart.
         self._ended: dict[int, tuple[dict[Field, list[int]], Outcome | None, int | None]] = {}
 
     def _add(self, array: np.ndarray) -> int:
         return self._packer.add(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
+    def _take_apart(self, rows: np.ndarray) -> None:
+        if self.output.scales_type and len(rows):
+            for field, array in take_apart(rows, self.format, self.output.scales_type).items():
+                self._places[field].append(self._add(array))
+
     def add_rows(self, rows: np.ndarray) -> None:
-        dtype = self.output.scales_type
-        fields: dict[Field, np.ndarray] = take_apart(rows, self.format, dtype) if dtype else {}
-        fields |= {"rows": rows} if self.output.keeps_rows or not dtype else {}
-        self._zero_points += [fields.pop("zero points")] if "zero points" in fields else []
-        for field, array in fields.items():
-            self._places[field].append(self._add(array))
+        if self.output.keeps_rows or not self.output.scales_type:
+            self._places["rows"].append(self._add(rows))
+        if self.output.scales_type:  # A tile's scale and a word of zero points each span several rows.
+            rows = np.concatenate([*self._waiting, rows])
+            whole, *self._waiting = np.split(rows, [len(rows) - len(rows) % TILE])
+            self._take_apart(whole)
 
     def end_tensor(self, index: int, outcome: Outcome | None, sizes: list[np.ndarray]) -> Encodings | None:
         """Returns the output's result after its last tensor."""
-        if self._zero_points:
-            self._places["zero points"].append(self._add(pack_zero_points(np.concatenate(self._zero_points))))
+        if self._waiting:
+            self._take_apart(self._waiting.pop())
         sized = None if self.format.is_float else self._add(np.concatenate(sizes))
         self._ended[index] = self._places, outcome, sized
-        self._places, self._zero_points = defaultdict(list), []
+        self._places = defaultdict(list)
         if len(self._ended) < len(self.output.values.batch.tensors):
             return None
         spans = self._packer.finish()

@@ -1,4 +1,4 @@
-"""AWQ's scales, and the activation scales that depend on them. Encoding folds them into the weights."""
+"""AWQ's scales. Encoding folds them into the weights."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -7,12 +7,11 @@ from typing import Self
 import numpy as np
 
 from cluster.documents import Value
-from cluster.outputs import Context, Output, Ref
-from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION, Format, input_scale, tensor_scale
+from cluster.outputs import Context, Output
+from quantfleet_kernels.formats import ALL_FORMATS, KERNEL_REVISION, Format, tensor_scale
 from workers.data.windows import pack_array
 from workers.statistics.folding import Scales, channels_of
 from workers.statistics.importance import Importance, ImportanceReader
-from workers.statistics.sums import load_sums
 from workers.tensors import StoredTensor
 from workers.values import Values
 
@@ -25,6 +24,7 @@ class Consumer(Value):
     importance: Importance
     format: str
     stands_for: float  # How many matrices of its kind, if only some of the experts are sampled.
+    has_int8_inputs: bool = False  # Under one scale for each token.
 
 
 class Norm(Value):
@@ -72,7 +72,7 @@ class SearchScales(Output):
             importance = importances.read_or_even(each.importance, each.values.batch, each.index + expert)
             fmt = ALL_FORMATS[each.format]
             share = each.stands_for * len(matrix) / len(rows)
-            input_block = fmt.block_size if self.gently else None
+            input_block = fmt.block_size if self.gently else rows.shape[1] if each.has_int8_inputs else None
             samples.append(
                 smoothing.Consumer(rows, share, importance, partial(_round_trip, fmt), input_block)
             )
@@ -90,24 +90,3 @@ class SearchScales(Output):
         folded = _round_trip(ALL_FORMATS[self.norm.format], (gains / scales - offset)[None])[0] + offset
         nudged = np.divide(gains, folded, out=np.ones_like(gains), where=folded != 0)
         return np.where((nudged > scales / 1.5) & (nudged < scales * 1.5), nudged, np.float32(1))
-
-
-class InputScale(Value):
-    multiplier: float
-
-
-class ScaleInputs(Output):
-    """One activation scale for all that read an input. Experts share theirs, so a cold one has one too."""
-
-    stage = "quantize"
-
-    sums: Ref
-    readers: tuple[Values, ...]  # All the experts, or the one matrix.
-
-    def make(self, context: Context) -> InputScale:
-        sums, peak = load_sums(self.sums, context), 0.0
-        for values in self.readers:
-            for index, module in enumerate(values.batch.modules):
-                scales = values.consumes.load(index, context) if values.consumes else 1
-                peak = max(peak, float((sums[module].peaks / scales).max()) if module in sums else 0)
-        return InputScale(multiplier=input_scale(peak))

@@ -20,6 +20,7 @@ from workers.runtimes.canaries import Canary
 from workers.runtimes.llama_cpp import Sight, Tried, show_pictures, try_gguf
 from workers.runtimes.runtime import Runtime
 from workers.runtimes.vllm import Served, check_loading, serve
+from workers.runtimes.vllm_loader import Loaded
 from workers.stages.passes import Hidden, running
 from workers.tensors import load_file
 from workers.weights import Weights
@@ -143,15 +144,29 @@ class OurDecode(Value):
 
 class LoadingTrial(Trial):
     unsupported: str | None
-    kl: float | None  # From our decode to vLLM's logits.
+    kl: float | None  # From our decode to vLLM's logits, with no activation rounded on either side.
+    rounded_kl: float | None = None  # The same with them rounded, if any are.
     no_kl_because: str | None
+
+
+def loading_trial(found: Loaded, folder: Path) -> LoadingTrial:
+    """Before any logits are compared."""
+    return LoadingTrial(
+        error=_without_paths("; ".join(found.problems[:5]), folder) or None,
+        unsupported=found.unsupported and _without_paths(found.unsupported, folder),
+        kl=None,
+        no_kl_because=found.no_logits_because and _without_paths(found.no_logits_because, folder),
+    )
 
 
 class LoadInVllm(InVllm):
     """A task's outputs have the same tokens, plugins and wheels, and share one process to spare imports."""
 
+    revision = 2
+
     tokens: tuple[int, ...]
     ours: OurDecode | None
+    ours_rounded: OurDecode | None = None
 
     @classmethod
     def build(cls, batch: Sequence[Self], context: Context) -> Iterator[tuple[Self, LoadingTrial]]:
@@ -161,10 +176,13 @@ class LoadInVllm(InVllm):
             folders = [stack.enter_context(on_disk(output.files, context)) for output in batch]
             loaded = check_loading(runtime, folders, first.tokens, **first.extensions(folders[0]))
         for output, folder, found in zip(batch, folders, loaded, strict=True):
-            kl = None
-            if output.ours and found.logits is not None:
-                kl = output.ours.kl_to(found.logits, context)
-            error = _without_paths("; ".join(found.problems[:5]), folder) or None
-            unsupported = found.unsupported and _without_paths(found.unsupported, folder)
-            because = found.no_logits_because and _without_paths(found.no_logits_because, folder)
-            yield output, LoadingTrial(error=error, unsupported=unsupported, kl=kl, no_kl_because=because)
+            trial = loading_trial(found, folder)
+            compared = {
+                name: ours.kl_to(logits, context)
+                for name, ours, logits in (
+                    ("kl", output.ours, found.unrounded_logits),
+                    ("rounded_kl", output.ours_rounded, found.logits),
+                )
+                if ours and logits is not None
+            }
+            yield output, trial.model_copy(update=compared)

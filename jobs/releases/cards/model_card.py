@@ -149,7 +149,9 @@ def _serving(manifest: Manifest) -> str:
     lead = "From this folder, run the command for the variant that you want."
     if any(each.container == "gguf" and METHODS.get(each.method) in EFFORTS for each in manifest.variants):
         lead += " Scales may be folded into the GGUF's norms, so use no LoRA adapter of the source with it."
-    return section("## Serving", lead, fenced("\n".join(commands), "sh"))
+    served = _by_statement(manifest, lambda variant: [str(variant.hardware)] if variant.hardware else [])
+    gpus = section("### GPUs", served and "By the rules in vLLM's source, and not by a test:", served)
+    return section("## Serving", lead, fenced("\n".join(commands), "sh"), gpus)
 
 
 def _calibration(variant: VariantRecord) -> Iterator[str]:

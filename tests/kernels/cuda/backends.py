@@ -17,7 +17,7 @@ import torch
 from quantfleet_kernels import feedback, scalar
 from quantfleet_kernels.codebooks import codec
 from quantfleet_kernels.encode import encode
-from quantfleet_kernels.formats import FORMATS
+from quantfleet_kernels.formats import FORMATS, UNSCALED
 
 
 def require_triton():
@@ -102,12 +102,16 @@ def compile_launches(capability, fmt):
         if fmt.codebook:
             codebooks.solve(weight, fmt, importance)
             return compiled
+        if fmt.row_scale:
+            sweep(weight, torch.eye(256), importance, UNSCALED[fmt.row_scale.codes], 1.0)
+            return compiled
         solve(weight, fmt, normalize_importance(importance.numpy(), fmt), 1.0)
         if fmt.takes_feedback:
             sweep(weight, torch.eye(256), importance, fmt, 1.0)
     return compiled
 
 
-# INT4's other group sizes take no branch that these do not.
-TESTED = [*(name for name, fmt in FORMATS.items() if fmt.grids), "INT4_G64", "INT4_ASYM_G128"]
+# Integers' other group sizes take no branch that these do not.
+TESTED = [*(name for name, fmt in FORMATS.items() if fmt.grids), "INT4_G64", "INT4_ASYM_G128", "INT8_G32"]
+ROW_SCALED = ["FP8", "INT8"]  # A GPU sweeps their codes. Their scales are searched on the CPU.
 CODEBOOKS = [name for name, fmt in FORMATS.items() if fmt.codebook]

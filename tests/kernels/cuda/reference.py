@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from quantfleet_kernels.encode import codec_for
 from quantfleet_kernels.formats import FP16, TABLE_POINTS, Grid
 from quantfleet_kernels.ggml_layout import LAYOUTS, symbol_map
 
@@ -23,6 +24,8 @@ def _points(patterns, grid):
 
 def decode(packed, fmt):
     """Return the weights [rows, columns] that ggml's rows stand for, before any tensor scale."""
+    if fmt.row_scale:
+        return codec_for(fmt, packed.shape[1] - 2).decode(packed)
     grids, at = fmt.grids, symbol_map(fmt)
     stored = packed.reshape(-1, fmt.block_bytes).T.astype(np.int32)
     symbols = np.zeros((at.total, stored.shape[1]), np.int32)

@@ -7,7 +7,7 @@ import pytest
 from quantfleet_kernels.formats import ALL_FORMATS
 from quantfleet_kernels.search import plan_search
 from tests.kernels.cuda import backends
-from tests.kernels.cuda.backends import CODEBOOKS, TESTED
+from tests.kernels.cuda.backends import CODEBOOKS, ROW_SCALED, TESTED
 from workers.kernel_check import QUANTIZED
 
 # TESTED is compiled for sm_90. For sm_80, to save time, only these, which take every branch.
@@ -51,7 +51,8 @@ def test_the_covering_types_take_every_branch():
 
 
 @pytest.mark.parametrize(
-    ("name", "capability"), [(name, 80) for name in COVERING] + [(name, 90) for name in TESTED + CODEBOOKS]
+    ("name", "capability"),
+    [(name, 80) for name in COVERING] + [(name, 90) for name in TESTED + CODEBOOKS + ROW_SCALED],
 )
 def test_every_kernel_compiles(name, capability, compiler):
     fmt = ALL_FORMATS[name]
@@ -59,7 +60,7 @@ def test_every_kernel_compiles(name, capability, compiler):
 
     needed = {
         "solve_tiles": fmt.grids,
-        "sweep_groups": fmt.grids and fmt.takes_feedback,
+        "sweep_groups": not fmt.codebook and fmt.takes_feedback,
         "fit_units": fmt.grids and fmt.grids.has_block_units,
         "solve_blocks": fmt.codebook,
     }

@@ -12,7 +12,7 @@ from quantfleet_kernels.encode import encode
 from quantfleet_kernels.feedback import encode_with_feedback
 from quantfleet_kernels.formats import ALL_FORMATS, tensor_scale
 from tests.kernels.cuda import backends
-from tests.kernels.cuda.backends import CODEBOOKS, TESTED
+from tests.kernels.cuda.backends import CODEBOOKS, ROW_SCALED, TESTED
 from tests.kernels.cuda.reference import decode
 from workers.kernel_check import Sample, synthetic
 
@@ -98,7 +98,7 @@ def test_the_search_matches_the_cpus_error(name, backend):
 
 
 def sweep_cases():
-    fed_back = [ALL_FORMATS[name] for name in TESTED if ALL_FORMATS[name].takes_feedback]
+    fed_back = [ALL_FORMATS[name] for name in TESTED + ROW_SCALED if ALL_FORMATS[name].takes_feedback]
     whole_and_part_panel = ("Q4_0", 19, 288)
     return [(fmt.name, 16, max(fmt.block_size, 128)) for fmt in fed_back] + [whole_and_part_panel]
 

@@ -2,21 +2,31 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from cluster.errors import InputError
 from cluster.outputs import Context
-from quantfleet_kernels.formats import ALL_FORMATS
-from workers.containers.base import Container, Field, Filling, Layout, Naming, Slot, TensorMap, TensorType
+from quantfleet_kernels.formats import ALL_FORMATS, TILE
+from workers.containers.base import (
+    Cached,
+    Container,
+    Field,
+    Filling,
+    Layout,
+    Naming,
+    Slot,
+    TensorMap,
+    TensorType,
+)
 from workers.containers.safetensors.folder import carried_files, entry_size, index_file, json_file, shard
 from workers.containers.safetensors.header import read_safetensors_header
 from workers.containers.safetensors.packed import packed_parts, unpack
 from workers.containers.safetensors.text_only import PROCESSOR_FILES, declares_towers, text_only_config
 from workers.model.by_name import FLAT_PREFIXES, renamed, unnested
 from workers.model.model import Model
-from workers.model.specs import Part
+from workers.model.specs import Part, module_of
 from workers.tensors import ELEMENT_BYTES, ReadRange, StoredTensor, TensorEntry, into_parts, piece_rows
 
 if TYPE_CHECKING:
@@ -28,6 +38,11 @@ Entries = dict[str, tuple[str, tuple[int, ...], Field | tuple[float, ...]]]
 
 def is_quantized(kind: TensorType) -> bool:
     return kind.type not in ELEMENT_BYTES
+
+
+def has_no_shape(name: str) -> bool:
+    """vLLM fails on a `weight_shape` for gpt-oss's fused experts. Readers then take codes for four bits."""
+    return name.endswith("_weight")
 
 
 def _config(model: Model, parts: set[Part | None]) -> dict[str, Any]:
@@ -44,10 +59,13 @@ def _config(model: Model, parts: set[Part | None]) -> dict[str, Any]:
 class Safetensors(Container):
     runtime = "vLLM"
     decoder = "a reader that shares no code with the writer"
-    recipe_keys = ("vllm", "group_size")
+    recipe_keys = ("vllm", "group_size", "kv_cache")
 
     @abstractmethod
     def nvfp4_entries(self, rows: int, columns: int) -> Entries: ...
+
+    @abstractmethod
+    def cache_scale_name(self, attention: str, of: Cached) -> str: ...
 
     @abstractmethod
     def declare(self, slots: Mapping[Slot, TensorType]) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -86,21 +104,27 @@ class Safetensors(Container):
         dropped = {} if keeps_towers else dict.fromkeys(towers, "left out of text-only variants")
         return TensorMap(model, {slot.spec.name: slot for slot in slots.values()}, dropped, warnings)
 
-    def _entries(self, kind: TensorType, rows: int, columns: int, dtype: str) -> Entries:
-        """What stands for a quantized matrix. `dtype` is the model's."""
-        if kind.type == "FP8":
+    def _parts(self, kind: TensorType, rows: int, columns: int, dtype: str) -> Entries:
+        fmt = ALL_FORMATS[kind.type]
+        groups = columns // fmt.block_size
+        if fmt.row_scale:
+            scales = (-(-rows // TILE), -(-columns // TILE)) if fmt.row_scale.in_tiles else (rows, 1)
             return {
-                "weight": ("F8_E4M3", (rows, columns), "codes"),
-                "weight_scale": (dtype, (rows, 1), "scales"),
+                "weight": ("F8_E4M3" if fmt.is_fp8 else "I8", (rows, columns), "codes"),
+                "weight_scale": (dtype, scales, "scales"),
             }
         if kind.type == "NVFP4":
             inputs: Entries = (
                 {"input_global_scale": ("F32", (1,), "input divisor")} if kind.activations else {}
             )
             return self.nvfp4_entries(rows, columns) | inputs
-        groups = columns // ALL_FORMATS[kind.type].block_size
+        if kind.type == "MXFP4":
+            return {
+                "weight_packed": ("U8", (rows, columns // 2), "codes"),
+                "weight_scale": ("U8", (rows, groups), "scales"),
+            }
         entries: Entries = {
-            "weight_packed": ("I32", (rows, columns // 8), "codes"),
+            "weight_packed": ("I32", (rows, columns * fmt.code_bits // 32), "codes"),
             "weight_scale": (dtype, (rows, groups), "scales"),
             "weight_shape": ("I64", (2,), (rows, columns)),
         }
@@ -108,16 +132,23 @@ class Safetensors(Container):
             entries["weight_zero_point"] = ("I32", (-(-rows // 8), groups), "zero points")
         return entries
 
+    def entries(self, slot: Slot, kind: TensorType, dtype: str) -> Entries:
+        """What stands for a tensor, by whole names. `dtype` is the model's."""
+        entries: Entries = {slot.name: (kind.type, slot.shape, "rows")}
+        if is_quantized(kind):
+            parts = self._parts(kind, slot.shape[0], slot.shape[1], dtype)
+            entries = {slot.name.removesuffix("weight") + part: entry for part, entry in parts.items()}
+            if has_no_shape(slot.name):
+                entries.pop(f"{slot.name}_shape", None)
+        for of in get_args(Cached) if kind.scales_cache else ():
+            entries[self.cache_scale_name(module_of(module_of(slot.name)), of)] = "F32", (1,), of
+        return entries
+
     def lay_out(self, tensor_map: TensorMap, types: Mapping[str, TensorType], naming: Naming) -> Layout:
         model, slots = tensor_map.model, {slot: types[slot.name] for slot in tensor_map.slots.values()}
         groups, contents = {}, {}
         for slot, kind in slots.items():
-            entries: Entries = {slot.name: (kind.type, slot.shape, "rows")}
-            if is_quantized(kind):
-                within = self._entries(kind, slot.shape[0], slot.shape[1], model.dtype)
-                entries = {slot.name.removesuffix("weight") + part: entry for part, entry in within.items()}
-                if slot.name.endswith("_weight"):  # vLLM fails on a shape for gpt-oss's fused experts.
-                    entries.pop(f"{slot.name}_shape", None)
+            entries = self.entries(slot, kind, model.dtype)
             groups[slot.name] = [(name, stored, shape) for name, (stored, shape, _) in entries.items()]
             for name, (*_, filled) in entries.items():
                 contents[name] = filled if isinstance(filled, tuple) else Filling(filled, slot.name)
@@ -158,3 +189,8 @@ class Safetensors(Container):
     def input_scale(self, tensors: Mapping[str, StoredTensor], key: str, context: Context) -> float:
         divisor = tensors.get(key.removesuffix("weight") + "input_global_scale")
         return 1 / divisor.read(context).item() if divisor else 1.0
+
+    def cache_scale(
+        self, tensors: Mapping[str, StoredTensor], key: str, of: Cached, context: Context
+    ) -> float:
+        return tensors[self.cache_scale_name(module_of(module_of(key)), of)].read(context).item()

@@ -4,14 +4,40 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cluster.errors import InputError
-from quantfleet_kernels.formats import ALL_FORMATS
-from workers.containers.base import Slot, TensorType
+from quantfleet_kernels.formats import ALL_FORMATS, TILE
+from workers.containers.base import Activations, Cached, Slot, TensorType
 from workers.containers.safetensors.container import Entries, Safetensors, is_quantized
 from workers.containers.safetensors.folder import MODELOPT_FILE, json_file
 from workers.model.by_name import vllm_module
 from workers.model.specs import Role, module_of
 
 Slots = Mapping[Slot, TensorType]
+
+
+def _in_groups(size: int) -> dict[str, Any]:
+    return {"strategy": "group", "group_size": size}
+
+
+_NVFP4 = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
+# What compressed-tensors calls each type's packing, and what shares a scale. Any other is integers in groups.
+_WEIGHTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "FP8": ("float-quantized", {"strategy": "channel"}),
+    "FP8_BLOCK": ("float-quantized", {"strategy": "block", "block_structure": [TILE, TILE]}),
+    "INT8": ("int-quantized", {"strategy": "channel"}),
+    "MXFP4": ("mxfp4-pack-quantized", _in_groups(32) | {"scale_dtype": "torch.uint8"}),
+    "NVFP4": ("nvfp4-pack-quantized", _NVFP4),
+}
+_INPUTS: dict[Activations, dict[str, Any]] = {
+    "fp8": {"dynamic": True, "strategy": "token"},
+    "fp8 groups": {"dynamic": True, **_in_groups(TILE)},
+    "int8": {"dynamic": True, "strategy": "token"},
+    "nvfp4": {"dynamic": "local", **_NVFP4},
+}
+_FP8_CACHE = {"dynamic": False, "num_bits": 8, "type": "float"}
+
+
+def _scales_cache(slots: Slots) -> bool:
+    return any(kind.scales_cache for kind in slots.values())
 
 
 def _unquantized(slots: Slots) -> dict[str, Role]:
@@ -50,30 +76,26 @@ class CompressedTensors(Safetensors):
             "weight_global_scale": ("F32", (1,), "divisor"),
         }
 
+    def cache_scale_name(self, attention: str, of: Cached) -> str:
+        return f"{attention}.{of[0]}_scale"
+
     def _group(self, kind: TensorType) -> dict[str, Any]:
-        weights: dict[str, Any] = {"dynamic": False, "symmetric": "ASYM" not in kind.type}
-        if kind.type == "FP8":
-            weights |= {"num_bits": 8, "type": "float", "strategy": "channel"}
-            layout, inputs = "float-quantized", weights | {"strategy": "token", "dynamic": True}
-        elif kind.type == "NVFP4":
-            weights |= {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
-            weights["scale_dtype"] = "torch.float8_e4m3fn"
-            layout, inputs = "nvfp4-pack-quantized", weights | {"dynamic": "local"}
-        else:
-            size = ALL_FORMATS[kind.type].block_size
-            weights |= {"num_bits": 4, "type": "int", "strategy": "group", "group_size": size}
-            layout, inputs = "pack-quantized", {}
-        rounding = {"input_activations": inputs if kind.activations else None, "output_activations": None}
-        return {"format": layout, "weights": weights, **rounding}
+        fmt = ALL_FORMATS[kind.type]
+        layout, grouping = _WEIGHTS.get(fmt.name, ("pack-quantized", _in_groups(fmt.block_size)))
+        number = {"num_bits": fmt.code_bits, "type": "int" if fmt.name.startswith("INT") else "float"}
+        weights = {"dynamic": False, "symmetric": "ASYM" not in fmt.name, **number, **grouping}
+        inputs = kind.activations and {"symmetric": True, **number, **_INPUTS[kind.activations]}
+        return {"format": layout, "weights": weights, "input_activations": inputs, "output_activations": None}
 
     def declare(self, slots: Slots) -> tuple[dict[str, Any], dict[str, bytes]]:
         groups = _groups(slots, self._group)
+        cache = _FP8_CACHE | {"strategy": "tensor", "symmetric": True}
         declared = {
             "quant_method": self.name,
             "quantization_status": "compressed",
             "format": groups["group_0"]["format"] if len(groups) == 1 else "mixed-precision",
             "ignore": list(_unquantized(slots)),
-            "kv_cache_scheme": None,
+            "kv_cache_scheme": cache if _scales_cache(slots) else None,
             "config_groups": groups,
         }
         return declared, {}
@@ -88,6 +110,9 @@ class ModelOpt(Safetensors):
             "weight_scale": ("F8_E4M3", (rows, columns // 16), "scales"),
             "weight_scale_2": ("F32", (), "multiplier"),
         }
+
+    def cache_scale_name(self, attention: str, of: Cached) -> str:
+        return f"{attention}.{of[0]}_proj.{of[0]}_scale"
 
     def _excluded(self, slots: Slots) -> list[str]:
         """To ModelOpt a layer's experts are one module, and an entry matches any name that holds it."""
@@ -109,9 +134,9 @@ class ModelOpt(Safetensors):
         algorithm, excluded = {"quant_algo": "W4A16_NVFP4", "group_size": 16}, self._excluded(slots)
         producer = {"producer": {"name": "quantfleet"}}
         declared = {"quant_method": self.name, **algorithm, "ignore": excluded, **producer}
+        declared |= {"kv_cache_scheme": _FP8_CACHE} if _scales_cache(slots) else {}
         # For runtimes that do not read config.json's block.
-        repeated = producer | {
-            "quantization": algorithm | {"kv_cache_quant_algo": None, "exclude_modules": excluded}
-        }
+        cache = {"kv_cache_quant_algo": "FP8" if _scales_cache(slots) else None}
+        repeated = producer | {"quantization": algorithm | cache | {"exclude_modules": excluded}}
         groups = _groups(slots, lambda _: {"weights": weights})
         return declared | {"config_groups": groups}, {MODELOPT_FILE: json_file(repeated)}

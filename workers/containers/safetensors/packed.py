@@ -24,6 +24,7 @@ WEIGHT_PARTS = (
 INPUT_PARTS = ("input_scale", "input_global_scale")
 _FP8_BLOCK = 128
 _INT4 = np.arange(-8, 8, dtype=np.float32)
+_INT8 = np.arange(-128, 128, dtype=np.float32)
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
@@ -35,6 +36,7 @@ def _e4m3_values() -> np.ndarray:
 
 
 _E4M3 = _e4m3_values()
+_E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32)
 
 
 def _is_in_blocks(kind: str, shape: tuple[int, ...], tiles: tuple[int, ...]) -> bool:
@@ -61,9 +63,9 @@ def unpacked_shape(parts: Mapping[str, TensorEntry]) -> tuple[int, int] | None:
 
 
 def _values(tensor: StoredTensor, context: Context) -> np.ndarray:
-    if tensor.type == "F8_E4M3":
-        return _E4M3[np.frombuffer(tensor.raw(context), np.uint8)].reshape(tensor.shape)
-    return tensor.read(context)
+    if (points := {"F8_E4M3": _E4M3, "U8": _E8M0}.get(tensor.type)) is None:
+        return tensor.read(context)
+    return points[np.frombuffer(tensor.raw(context), np.uint8)].reshape(tensor.shape)
 
 
 def _bytes(tensor: StoredTensor, context: Context) -> np.ndarray:
@@ -90,8 +92,10 @@ def unpack(
         pairs = _bytes(words, context)
         by_row = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, across, 8).swapaxes(1, 2)
         zero_points = _INT4[by_row.reshape(-1, across)[:down]]
-    points = {"F8_E4M3": _E4M3, "U8": _E2M1}.get(stored.type, _INT4)
     codes, device = _bytes(stored, context), device or torch.device("cpu")
+    has_byte_codes = "weight_shape" in parts and parts["weight_shape"].read(context)[1] == codes.shape[1]
+    in_words = _INT8 if has_byte_codes else _INT4
+    points = {"F8_E4M3": _E4M3, "U8": _E2M1, "I8": np.roll(_INT8, 128), "I32": in_words}[stored.type]
     if not _is_in_blocks(stored.type, codes.shape, scales.shape):
         return decode_fields(codes, points, scales, zero_points, device)
     whole_tiles = np.pad(codes, [(0, -size % _FP8_BLOCK) for size in codes.shape])

@@ -18,4 +18,5 @@ class Loaded:
     problems: list[str] = field(default_factory=list)
     unsupported: str | None = None
     logits: np.ndarray | None = None  # [tokens, vocabulary] in float32.
+    unrounded_logits: np.ndarray | None = None  # With activations and the KV cache left as they are.
     no_logits_because: str | None = None

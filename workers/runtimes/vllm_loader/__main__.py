@@ -25,7 +25,7 @@ def main(exchange: Path) -> None:
     (exchange / "started").touch()
     for number, folder in enumerate(request["folders"]):
         found = vars(check(folder, request["tokens"]))
-        if (logits := found.pop("logits")) is not None:
+        if (logits := [found.pop("logits"), found.pop("unrounded_logits")])[0] is not None:
             np.save(exchange / f"{number}.npy", logits)
         (exchange / f"{number}.json").write_text(json.dumps(found))
 

@@ -17,6 +17,7 @@ from .weights import has_weight_only_nvfp4, is_nvfp4
 _INTEGER_MARKS = {torch.uint8: 0x9E, torch.int8: -0x62}
 _WIDE_INTEGER_MARK = 0x1F0E2D3C
 _SHARED_SCALES = ("weight_global_scale", "weight_scale_2", "input_global_scale", "input_scale")
+_CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_method")
 _FUSED_PARTS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -29,8 +30,11 @@ def _required(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
     """Each parameter that the checkpoint must fill: its layer's path, the layer, its name, its data."""
     seen = set()
     for path, layer in model.named_modules():
-        if isinstance(getattr(layer, "quant_method", None), BaseKVCacheMethod):
-            continue  # Attention layers hold only the KV cache's scales, for which vLLM has defaults.
+        if isinstance(method := getattr(layer, "quant_method", None), BaseKVCacheMethod):
+            # vLLM has defaults for a KV cache's scales, so only those that the config promises are needed.
+            if any(getattr(method.quant_config, key, None) for key in _CACHE_KEYS):
+                yield from ((path, layer, name, getattr(layer, name).data) for name in ("k_scale", "v_scale"))
+            continue
         for name, parameter in layer.named_parameters(recurse=False):
             unused = name.endswith(("input_scale", "input_global_scale")) and has_weight_only_nvfp4(layer)
             unused |= name.endswith("_weight_shape") and type(layer).__name__.startswith("GptOss")

@@ -18,22 +18,24 @@ from vllm.model_executor.layers.activation import get_act_and_mul_fn
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.int8 import Int8MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.oracle.nvfp4 import NvFp4MoeBackend
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.quantization import modelopt
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
-from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import ref_nvfp4_quant_dequant
 from vllm.platforms import PlatformEnum
 from vllm.utils.torch_utils import LayerName
 
-from .weights import decode_integers, decode_matrix, decode_nvfp4, has_weight_only_nvfp4, is_nvfp4
+from . import rounding, weights
+from .weights import decode_integers, decode_matrix, decode_nvfp4
 
 REPLACED_ATTENTION = (Attention, QwenGatedDeltaNetAttention)
 _LAYERS = "vllm.model_executor.layers"
 _EXPERTS = f"{_LAYERS}.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
-_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+_FP8_GROUP = 128
+_ODD_INTEGERS = "the loader check decodes only 4-bit and 8-bit integers"
 
 
 class _RunsAnywhere:
@@ -49,6 +51,10 @@ class _RunsAnywhere:
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
         return True, None
 
+    @classmethod
+    def _supports_quant_scheme(cls, *_: Any, **__: Any) -> bool:
+        return True
+
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         """These kernels read the layout that the loader leaves."""
 
@@ -56,18 +62,50 @@ class _RunsAnywhere:
 class IntegerKernel(_RunsAnywhere, choices.MPLinearKernel):
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        return config.weight_type.size_bits == 4, "the loader check decodes only 4-bit integers"
+        return config.weight_type.size_bits in weights.INTEGER_BITS, _ODD_INTEGERS
 
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         packed, scale, zero_point = self._get_weight_params(layer)
         zeros = zero_point.data if self.config.zero_points else None
-        return linear(x, decode_integers(packed.data, scale.data, zeros), bias)
+        return linear(
+            x, decode_integers(packed.data, scale.data, zeros, self.config.weight_type.size_bits), bias
+        )
 
 
 class WeightOnlyNvfp4Kernel(_RunsAnywhere, choices.NvFp4LinearKernel):
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = decode_nvfp4(layer.weight.data, layer.weight_scale.data, layer.weight_global_scale.data)
         return linear(x, weight, bias)
+
+
+class Nvfp4Kernel(WeightOnlyNvfp4Kernel):
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return super().apply_weights(layer, rounding.to_nvfp4(x, layer.input_global_scale_inv.data), bias)
+
+
+class Mxfp4Kernel(_RunsAnywhere, choices.MxFp4LinearKernel):
+    """It takes 16-bit inputs, as Marlin does."""
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, weights.decode_mxfp4(layer.weight.data, layer.weight_scale.data), bias)
+
+
+class DynamicInt8Kernel(_RunsAnywhere, choices.Int8ScaledMMLinearKernel):
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        is_plain = config.is_channelwise and config.input_symmetric and not config.is_static_input_scheme
+        return is_plain, "the loader check has INT8 only by row and by token"
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(rounding.to_int8(x), layer.weight.data.float() * layer.weight_scale.data, bias)
+
+
+class BlockFp8Kernel(_RunsAnywhere, choices.Fp8BlockScaledMMLinearKernel):
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None, **_: Any) -> Tensor:
+        weight = decode_matrix({"weight": layer.weight.data, "weight_scale": layer.weight_scale.data})
+        return linear(rounding.to_fp8(x, _FP8_GROUP), weight, bias)
+
+    apply_block_scaled_mm = None  # Abstract, but called only by the method that is replaced above.
 
 
 class DynamicFp8Kernel(_RunsAnywhere, choices.FP8ScaledMMLinearKernel):
@@ -77,7 +115,7 @@ class DynamicFp8Kernel(_RunsAnywhere, choices.FP8ScaledMMLinearKernel):
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = layer.weight.data.float().T * layer.weight_scale.data.reshape(-1, 1)
-        return linear(round_to_fp8(x), weight, bias)
+        return linear(rounding.to_fp8(x), weight, bias)
 
     apply_scaled_mm = None  # Abstract, but called only by the method that is replaced above.
 
@@ -87,7 +125,8 @@ class PlainExperts(FusedMoEMethodBase):
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer.moe_config)
-        self.rounds_to_nvfp4 = is_nvfp4(layer) and not has_weight_only_nvfp4(layer)
+        self.rounds_to_nvfp4 = weights.is_nvfp4(layer) and not weights.has_weight_only_nvfp4(layer)
+        self.bits = weights.integer_bits(layer)
 
     create_weights = None  # Abstract, but the layer has its weights already.
 
@@ -106,23 +145,21 @@ class PlainExperts(FusedMoEMethodBase):
         return mixed
 
     def _project(self, layer: Any, matrix: str, expert: int, x: Tensor) -> Tensor:
-        if self.rounds_to_nvfp4:  # As in vLLM's emulation, the widest range of any expert serves them all.
-            x = ref_nvfp4_quant_dequant(x, getattr(layer, f"{matrix}input_global_scale").min(), block_size=16)
-        elif hasattr(layer, "w2_weight") and layer.w2_weight.dtype == torch.float8_e4m3fn:
-            x = round_to_fp8(x)
         stacks = layer.named_parameters(recurse=False)
         own = {name.removeprefix(matrix): stack[expert] for name, stack in stacks if name.startswith(matrix)}
-        return linear(x, decode_matrix(own))
-
-
-def round_to_fp8(x: Tensor) -> Tensor:
-    step = x.abs().amax(-1, keepdim=True).clamp(min=1 / 512) / _FP8_MAX
-    return (x / step).to(torch.float8_e4m3fn).float() * step
+        codes = own.get("weight", x)
+        if self.rounds_to_nvfp4:  # As in vLLM's emulation, the widest range of any expert serves them all.
+            x = rounding.to_nvfp4(x, getattr(layer, f"{matrix}input_global_scale").min())
+        elif codes.dtype == torch.float8_e4m3fn:
+            x = rounding.to_fp8(x, _FP8_GROUP if weights.is_in_tiles(own["weight_scale"], codes) else None)
+        elif codes.dtype == torch.int8:
+            x = rounding.to_int8(x)
+        return linear(x, decode_matrix(own, self.bits))
 
 
 def _attend(self: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
     """One sequence with no cache. Each argument is [tokens, heads * width]."""
-    count = len(query)
+    count, (key, value) = len(query), rounding.as_cached(self, key, value)
     visible = torch.ones(count, count, dtype=torch.bool).tril()
     if self.sliding_window:
         visible = visible.triu(1 - self.sliding_window)
@@ -149,9 +186,9 @@ def _delta_rule(
 
 def _look_up(self: Any, layer: Any, ids: Tensor) -> Tensor:
     """The rows of an embedding that is quantized to symmetric integers."""
-    if self.num_bits != 4:
-        raise NotImplementedError("the loader check decodes only 4-bit integers")
-    return decode_integers(layer.weight_packed.data[ids], layer.weight_scale.data[ids], None)
+    if self.num_bits not in weights.INTEGER_BITS:
+        raise NotImplementedError(_ODD_INTEGERS)
+    return decode_integers(layer.weight_packed.data[ids], layer.weight_scale.data[ids], None, self.num_bits)
 
 
 def _use_plain_matmul(layer: Any, remove_weight: bool) -> None:
@@ -167,8 +204,10 @@ def _replace(module: str, name: str, replacement: Any) -> None:
 def install() -> None:
     choices._POSSIBLE_KERNELS[PlatformEnum.CPU] = [IntegerKernel]
     choices._POSSIBLE_FP8_KERNELS[PlatformEnum.CPU] = [DynamicFp8Kernel]
-    choices._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = []
-    choices._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [choices.EmulationNvFp4LinearKernel]
+    choices._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU] = [BlockFp8Kernel]
+    choices._POSSIBLE_INT8_KERNELS[PlatformEnum.CPU] = [DynamicInt8Kernel]
+    choices._POSSIBLE_MXFP4_KERNELS[PlatformEnum.CPU] = [Mxfp4Kernel]
+    choices._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = [Nvfp4Kernel]
     _replace(choices.__name__, "MarlinNvFp4LinearKernel", WeightOnlyNvfp4Kernel)
     _replace(layer_utils.__name__, "dispatch_cpu_unquantized_gemm", _use_plain_matmul)
     Attention.forward = _attend
@@ -182,6 +221,7 @@ def install() -> None:
         (f"{_LAYERS}.fused_moe.unquantized_fused_moe_method", "unquantized", UnquantizedMoeBackend.TRITON),
         (f"{_EXPERTS}_wna16", "wna16", WNA16MoEBackend.TRITON),
         (f"{_EXPERTS}_w8a8_fp8", "fp8", Fp8MoeBackend.TRITON),
+        (f"{_EXPERTS}_w8a8_int8", "int8", Int8MoeBackend.TRITON),
         (f"{_EXPERTS}_w4a4_nvfp4", "nvfp4", NvFp4MoeBackend.EMULATION),
         (modelopt.__name__, "nvfp4", NvFp4MoeBackend.EMULATION),
     ):

@@ -22,7 +22,7 @@ from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from . import Loaded, audit, kernels
+from . import Loaded, audit, kernels, rounding
 
 _METHODS = (None, "compressed-tensors", "modelopt_fp4")
 # How vLLM says that the fault lies with itself or with this machine, and not with the checkpoint.
@@ -135,15 +135,21 @@ def _predict(model: Any, config: Any, tokens: list[int]) -> Loaded:
     positions = torch.arange(len(tokens))
     if config.model_config.uses_mrope:  # Text has the same position in time, height and width.
         positions = positions.repeat(3, 1)
-    try:
+
+    def run() -> np.ndarray:
         with set_forward_context(None, config, num_tokens=len(tokens)):
             hidden = model(input_ids=torch.tensor(tokens), positions=positions)
-            logits = model.compute_logits(hidden).float().numpy()
+            return model.compute_logits(hidden).float().numpy()
+
+    try:
+        with rounding.turned_off() as passed_over:
+            unrounded = run()
+        logits = run() if passed_over else unrounded
     except Exception as error:  # The weights are in place, so what is lacking is some kernel.
         traceback.print_exc()
         return Loaded(no_logits_because=f"Its forward pass does not run on the CPU: {_describe(error)}")
     problems = [] if np.isfinite(logits).all() else ["Its logits are not all finite."]
-    return Loaded(problems=problems, logits=logits)
+    return Loaded(problems=problems, logits=logits, unrounded_logits=unrounded)
 
 
 def _describe(error: Exception) -> str:
