@@ -17,7 +17,7 @@ from workers.stages.replies import Opinion
 from workers.stages.verify import LlamaCppTrial, LoadingTrial, ServeInVllm, ServingTrial, TryInLlamaCpp
 from workers.tokenizer import SourceTokenizer
 
-_ABSENT = {"llama.cpp": "llama-server was not found.", "vLLM": "QUANTFLEET_VLLM names no vLLM."}
+ABSENT = {"llama.cpp": "llama-server was not found.", "vLLM": "QUANTFLEET_VLLM names no vLLM."}
 _MAX_LOADER_KL = 0.005
 _MAX_SIMULATION_KL = 1  # Two roundings of activations soon drift apart.
 
@@ -142,6 +142,8 @@ def _judge_served(evidence: Evidence, served: Served, record: RuntimeRecord) -> 
 
 
 def loader_check(trial: LoadingTrial, version: str) -> Check:
+    if trial.error:
+        return verdict("runtime", False, trial.error)
     if trial.unsupported:
         return not_run("runtime", trial.unsupported)
     said = f"Loader check only: vLLM {version} took every tensor on a CPU, and served nothing."
@@ -166,7 +168,7 @@ def judge_runtime(
     options: Vllm,
 ) -> Judged:
     if evidence is None:
-        absent = _ABSENT[variant.container.runtime]
+        absent = ABSENT[variant.container.runtime]
         why_not = f"{SKIPPED} the runtime." if "runtime" in variant.gates.skip else absent
         return runtime_checks([], why_not), None
     trial, runtime = evidence.trial, evidence.runtime

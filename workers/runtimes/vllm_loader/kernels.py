@@ -27,6 +27,7 @@ from vllm.model_executor.layers.quantization import modelopt
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
 from vllm.platforms import PlatformEnum
 from vllm.utils.torch_utils import LayerName
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 from . import rounding, weights
 from .weights import decode_integers, decode_matrix, decode_nvfp4
@@ -211,6 +212,8 @@ def install() -> None:
     _replace(choices.__name__, "MarlinNvFp4LinearKernel", WeightOnlyNvfp4Kernel)
     _replace(layer_utils.__name__, "dispatch_cpu_unquantized_gemm", _use_plain_matmul)
     Attention.forward = _attend
+    # Whether a real cache could be FP8 depends on the CPU, and this attention has none.
+    CPUAttentionBackend.supports_kv_cache_dtype = lambda _: True
     _replace(f"{_LAYERS}.mamba.ops.cpu.gdn_attention", "cpu_gdn_attention_core", _delta_rule)
     compressed_tensors_embedding.CompressedTensorsEmbeddingWNA16Int.embedding = _look_up
     # It is ModelOpt's GPU kernels that want 16 bits, not its loader.

@@ -1,0 +1,62 @@
+"""The runtime gate of a repack: vLLM's loader check, on the files as they lie in the store."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+
+from cluster.sizes import format_size
+from cluster.store import Store
+from cluster.store.folder import explain_disk_errors
+from jobs.graphs import needs
+from jobs.planner.plan import Plan
+from jobs.releases.gates import not_run
+from jobs.releases.manifest import SKIPPED, Check, File, RuntimeRecord
+from jobs.releases.runtime_gates import ABSENT, loader_check
+from jobs.tracking.monitor import Monitor
+from workers.runtimes.runtime import Runtime
+from workers.runtimes.vllm import check_loading, find_vllm
+from workers.stages.verify import loading_trial
+
+_TOKENS = (1, 2, 3)
+
+
+def loader_for(plan: Plan) -> Runtime | str:
+    """The vLLM that will load it, or why none will."""
+    gates, needed = plan.inputs.request.recipe.gates, needs.loading_in_vllm(2 * plan.model.parameters).memory
+    if gates and "runtime" in gates.skip:
+        return f"{SKIPPED} the runtime."
+    if (runtime := find_vllm()) and needed > psutil.virtual_memory().total:
+        return f"Loading it takes {format_size(needed)} of memory, which the job's driver does not have."
+    return runtime or ABSENT["vLLM"]
+
+
+def _chunks(store: Store, key: str, size: int, monitor: Monitor) -> Iterator[bytes]:
+    for chunk in store.stream(key, size):
+        monitor.check_cancelled()
+        yield chunk
+
+
+def try_in_vllm(
+    plan: Plan, runtime: Runtime | str, store: Store, folder: str, files: Sequence[File], monitor: Monitor
+) -> tuple[Check, RuntimeRecord | None]:
+    if isinstance(runtime, str):
+        return not_run("runtime", runtime), None
+    monitor.note("Loading it in vLLM")
+    plugins = options.plugins if (options := plan.inputs.request.recipe.vllm) else ()
+    (scratch := store.scratch_folder()).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".quantfleet-", dir=scratch) as root:
+        for file in files:
+            with explain_disk_errors(path := Path(root, file.path)):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as copy:
+                    copy.writelines(_chunks(store, f"{folder}/{file.path}", file.size, monitor))
+        checkpoint = Path(root, files[0].path).parent
+        (found,) = check_loading(runtime, [checkpoint], _TOKENS, plugins=plugins)
+    found.no_logits_because = found.no_logits_because or "They are finite, and a repack has no others."
+    trial = loading_trial(found, checkpoint)
+    record = RuntimeRecord(
+        name=runtime.name, version=runtime.version, kind="loader check", plugins=list(plugins)
+    )
+    return loader_check(trial, runtime.version), None if trial.error or trial.unsupported else record
