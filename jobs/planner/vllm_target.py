@@ -1,15 +1,13 @@
 """Safetensors with a target size: the schemes that each of vLLM's modules may have, and the room for them."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from jobs.planner.solvers import VariantPlanner
 from jobs.planner.target import check_method, header_bytes, reserve_for_parts, wanted_size
 from jobs.planner.variants import PlannedVariant, Target
 from jobs.policy.rules import Choice
-from jobs.policy.safetensors import can_hold
 from quantfleet_kernels.formats import GROUP_SIZES
-from workers.containers.safetensors.container import Safetensors
+from workers.containers.safetensors.container import Safetensors, has_no_shape
 from workers.tensors import stored_bytes
 
 _LONGER_OFFSETS = 4  # Bytes that wider types can add to an entry's line in the header.
@@ -37,6 +35,8 @@ def plan_vllm_target(planner: VariantPlanner) -> PlannedVariant:
     def sizes(members: list[str]) -> dict[str, int]:
         slots = [stacks[name][0] for name in members]
         kinds = [*measured, f"INT8_G{variant.group_columns}", model.source_type(slots[0].spec)]
+        if has_no_shape(members[0]):  # vLLM loads gpt-oss's experts in no other scheme.
+            kinds = [kinds[0], kinds[-1]]
         return {
             kind: sum(
                 stored_bytes(stored, shape)
@@ -44,7 +44,6 @@ def plan_vllm_target(planner: VariantPlanner) -> PlannedVariant:
                 for stored, shape, _ in container.entries(slot, Choice(kind, ""), model.dtype).values()
             )
             for kind in kinds
-            if can_hold(members[0], kind)
         }
 
     def all_in(kind: str) -> PlannedVariant:
@@ -62,7 +61,7 @@ def plan_vllm_target(planner: VariantPlanner) -> PlannedVariant:
     spare = size - reserve_for_parts(planner, size) - headers - (least.size - header_bytes(least))
     budget = int(total(measured[0])) + max(spare, 0)
     folded_for = {name: measured[1] for members in modules.values() for name in members}
-    target = Target(size, budget, options, {}, dict.fromkeys(modules, measured), "", modules, folded_for)
-    kinds: Mapping[str, int] = next(iter(options.values()), {measured[0]: 0})
-    fitting = [kind for kind in kinds if total(kind) <= budget]
+    encoded = {module: [kind for kind in measured if kind in own] for module, own in options.items()}
+    target = Target(size, budget, options, {}, encoded, modules=modules, folded_for=folded_for)
+    fitting = [kind for kind in next(iter(options.values()), measured) if total(kind) <= budget]
     return replace(all_in(fitting[-1]), folds=least.folds, target=target)

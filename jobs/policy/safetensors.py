@@ -21,10 +21,6 @@ from workers.tensors import FLOAT_TYPES
 _MOST_PROTECTED = 0.45  # Of the matrices. More would leave the variant too near its source's size.
 
 
-def can_hold(name: str, kind: str) -> bool:
-    return not (kind.startswith("INT8_G") and has_no_shape(name))
-
-
 def widest_group(model: Model) -> int:
     """The largest group size that fits every matrix that any does."""
     widths = (spec.shape[-1] for spec in model.tensors if spec.role == Role.MATRIX and spec.is_reached)
@@ -104,8 +100,10 @@ class SafetensorsPolicy:
         if naming and naming[0].type in FLOAT_TYPES:
             notes = () if naming[0].type == kept else (f"kept in the source's {kept}",)
             return replace(choice, type=kept, fallbacks=notes)
-        if not can_hold(name, fmt.name):
-            raise InputError(f"{name} cannot be {scheme.name}. Give the experts another scheme by a rule.")
+        if scheme.name == "W8A16" and has_no_shape(name):
+            raise InputError(
+                f"{name} cannot be W8A16, since vLLM takes no shape for it. Make the experts W4A16."
+            )
         # Where another group size would fit, this one is refused below, once all the widths are known.
         if columns % (GROUP_SIZES[0] if scheme.has_groups else fmt.block_size) == 0:
             return replace(choice, is_scaled=fmt.has_tensor_scale, activations=scheme.activations)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -81,8 +82,17 @@ DAMAGE = {
         lambda w: w["model.layers.0.self_attn.v_proj.weight_global_scale"].mul_(2),
         "qkv_proj",
     ),
+    "cache": ("llama mixed", lambda w: w.pop("model.layers.1.self_attn.v_scale"), "attn.v_scale"),
     "prefix": ("llama NVFP4A16", prefixed, "language_model"),
 }
+# These load, and only the logits show them.
+WRONG_SCALES = {f"llama {name}": "model.layers.1.mlp.down_proj" for name in EVERY_KIND}
+WRONG_SCALES |= {f"qwen3_moe {name}": "model.layers.0.mlp.experts.1.down_proj" for name in EVERY_KIND}
+
+
+def double_a_scale(module, weights):
+    scale = weights[f"{module}.weight_scale"]
+    scale += scale if scale.is_floating_point() else 1  # MXFP4's are exponents.
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +104,7 @@ def tiny(small_data, tmp_path_factory):
         if name.startswith("qwen3_5"):
             add_mtp(model)
         data = small_data | {"eval_tokens": 0, "shard_windows": 8, "method": "awq"}
-        split = {"split_size": "300KB"} if "moe" in name else {}
+        split = {"split_size": "300KB"} if name in ("granitemoe", "qwen3_5_moe_text") else {}
         result = jobs.submit(
             jobs.load_recipe(model=str(model), variants=variants, **data | split), store=root / "store"
         )
@@ -106,6 +116,9 @@ def tiny(small_data, tmp_path_factory):
         folders[name] = folder_of(result.variants[0])
     for name, (case, change, _) in DAMAGE.items():
         edit_weights(folders.setdefault(name, shutil.copytree(folders[case], root / name)), change)
+    for case, module in WRONG_SCALES.items():
+        folders[f"wrong {case}"] = shutil.copytree(folders[case], root / f"wrong {case}")
+        edit_weights(folders[f"wrong {case}"], partial(double_a_scale, module))
     loaded = load_with_parameters(runtime, list(folders.values()), TOKENS, root)
     return dict(zip(folders, zip(folders.values(), loaded, strict=True), strict=True))
 
@@ -150,10 +163,25 @@ def test_the_loader_check_fails_on_damage(tiny, name):
     assert DAMAGE[name][2] in " ".join(tiny[name][1].problems)
 
 
+@pytest.mark.parametrize("case", WRONG_SCALES)
+def test_a_wrong_scale_shows_in_the_logits(tiny, case):
+    sound, (_, wrong) = tiny[case][0], tiny[f"wrong {case}"]
+    assert kl_from(model_holding(sound, decoded(sound)), TOKENS, wrong.unrounded_logits) > GATE
+
+
+@pytest.mark.parametrize("name", [*EVERY_KIND, "mixed"])
+def test_transformers_predicts_as_vllm_does_with_activations_rounded(tiny, name):
+    folder, loaded = tiny[f"llama {name}"]
+    model = load(folder)
+    model(torch.tensor([TOKENS]))  # This decompresses it.
+    assert kl_from(torch.nn.Module.float(model), TOKENS, loaded.logits) < (0.5 if name == "mixed" else 0.02)
+
+
 @pytest.fixture(scope="module")
 def smollm(texts, tmp_path_factory):
     keys = {"calibration": str(texts / "calibration.txt"), "calibration_tokens": 128, "eval_tokens": 0}
-    recipe = jobs.load_recipe(model=SMOLLM, variants=ON_A_REAL_MODEL, method="imatrix", group_size=64, **keys)
+    variants = [ON_A_REAL_MODEL[0], {"type": ON_A_REAL_MODEL[1], "tensor_types": "self_attn=W8A8"} | CACHED]
+    recipe = jobs.load_recipe(model=SMOLLM, variants=variants, method="imatrix", group_size=64, **keys)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANTFLEET_VLLM", str(required_vllm().program))
         return jobs.submit(recipe, store=tmp_path_factory.mktemp("smollm"))
@@ -164,8 +192,8 @@ def test_the_job_records_a_loader_check_of_every_variant_of_a_real_model(smollm)
         checks = {check.name: check for check in variant.checks}
         assert (checks["runtime"].status, checks["stops"].status) == ("passed", "not run")
         assert variant.runtime.kind == "loader check"
-        limit = "from our simulation" if SCHEMES[variant.type].activations else "against a limit of 0.005"
-        assert limit in checks["runtime"].detail
+        assert f"against a limit of {GATE}" in checks["runtime"].detail
+        assert ("from our simulation" in checks["runtime"].detail) == bool(SCHEMES[variant.type].activations)
 
 
 def load(folder):

@@ -5,8 +5,9 @@ import pytest
 
 from cluster.store.folder import FolderStore
 from tests.support.checkpoints import config_of, folder_of, omni_model, raw, tensors_in
-from tests.support.models import edit_json, make_model
+from tests.support.models import edit_json, edit_weights, make_model
 from tests.support.runs import cli, cli_json, manifest_of, published
+from tests.support.vllm import required_vllm
 
 NESTED = "model.language_model."
 
@@ -38,6 +39,19 @@ def test_a_quantized_checkpoint_loses_its_tower_and_equals_a_text_only_build(qua
     assert cli("releases", "verify", result["release"]).exit_code == 0
     again = repack(nested, "--text-only")
     assert (again["release"], again["is_new"]) == (result["release"], False)
+
+
+def test_a_repack_that_vllm_cannot_load_is_refused(model, repack, monkeypatch):
+    edit_weights(
+        model, lambda weights: weights.update({f"wrapper.{n}": weights.pop(n) for n in list(weights)})
+    )
+    unchecked = repack(model, "--rename", "wrapper.=")["release"]
+    monkeypatch.setenv("QUANTFLEET_VLLM", str(required_vllm().program))
+    checked = repack(model, "--rename", "wrapper.=")["release"]
+    before, after = (manifest_of(release).variants[0] for release in (unchecked, checked))
+    assert (before.checks[-1].status, after.checks[-1].status) == ("not run", "passed")
+    assert after.runtime.kind == "loader check"
+    assert "runtime failed" in repack(model, "--rename", "wrapper.=other.", exit_code=3)["error"]
 
 
 def test_a_rename_reaches_patterns_in_the_ignore_list(repack, s3_uri, tmp_path):

@@ -29,7 +29,7 @@ def plan(tmp_path):
 
 
 def test_our_evaluation_is_what_compressed_tensors_computes(model, quantize):
-    variants = ["W4A16_ASYM", "NVFP4A16", "NVFP4A4", "W4A16", "FP8_DYNAMIC"]
+    variants = ["W4A16_ASYM", "NVFP4A16", "NVFP4A4", "W4A16", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "MXFP4A16"]
     result = quantize(model, *variants, eval_tokens=1024, shard_windows=16)
     tokens = torch.tensor(bpe_tokenizer().encode(EVALUATION_TEXT).ids[:1024]).view(-1, 64)
 
@@ -44,7 +44,7 @@ def test_our_evaluation_is_what_compressed_tensors_computes(model, quantize):
         theirs = (source.exp() * (source - predictions(folder_of(variant)))).sum(-1).mean().item()
         assert variant.kl_mean == pytest.approx(theirs, rel=0.1), variant.name
     assert result.variants[2].kl_mean > 1.5 * result.variants[1].kl_mean
-    assert [each.method for each in manifest_of(result.release).variants] == [*["standard"] * 4, "rtn"]
+    assert {each.method for each in manifest_of(result.release).variants} == {"standard"}
 
 
 def test_three_containers_hold_one_nvfp4_encoding_with_one_scale_for_a_fused_group(quantize, tmp_path):

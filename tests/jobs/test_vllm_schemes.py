@@ -106,7 +106,7 @@ def test_tiles_that_do_not_fit_give_way_to_rows_and_a_ladder_leaves_out_what_doe
         plan(narrow, ladder="vllm", tensor_types="nothing=BF16")
 
 
-def test_a_plan_says_where_each_variant_can_be_served(plan, moe, tmp_path):
+def test_a_plan_says_where_each_variant_can_be_served(plan, tmp_path):
     sizes = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128, "intermediate_size": 512}
     model = make_model(tmp_path / "wide", **sizes)
     variants = ["W4A16", {"type": "W4A16", "name": "fine", "group_size": 32}, "W8A8", "FP8_BLOCK", "MXFP4A16"]
@@ -117,7 +117,13 @@ def test_a_plan_says_where_each_variant_can_be_served(plan, moe, tmp_path):
         ("Turing", "Blackwell"),
         ("Ampere", "Blackwell"),
     ]
-    assert "--enable-expert-parallel" in plan(moe, "W4A16").variants[0].hardware.notes[0]
+    experts = (
+        plan(make_model(tmp_path / "moe", "qwen3_moe", moe_intermediate_size=128), "W4A16")
+        .variants[0]
+        .hardware
+    )
+    assert experts.tensor_parallel_sizes == [1]
+    assert experts.notes == ["With --enable-expert-parallel, its groups also allow 2."]
     flags = ["--variant", "W8A8,Q8_0", "--kv-cache", "FP8", "--dry-run", "--store", tmp_path / "store"]
     said = cli("submit", "quantize", "--model", model, *flags).stdout
     assert (
