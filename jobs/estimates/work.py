@@ -231,7 +231,7 @@ class Costs:
         weights, columns = len(batch.tensors) * math.prod(output.shape), batch.columns
         size = len(batch.tensors) * stored_bytes(output.format, output.shape)
         work.read(batch, 2 * weights, weights)
-        work.store(size + 200 * len(batch.tensors), math.ceil(size / PACK_BYTES))
+        work.store(size * (1 + output.keeps_rows) + 200 * len(batch.tensors), math.ceil(size / PACK_BYTES))
         if ALL_FORMATS[output.format].is_float:
             return
         searching = self._search_seconds(weights, output.format, device)

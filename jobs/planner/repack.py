@@ -81,13 +81,23 @@ def _side_files(inputs: Inputs, config: dict[str, Any], renaming: _Renaming) -> 
     return files
 
 
-def _as_matrices(entries: dict[str, TensorEntry]) -> Iterator[TensorEntry]:
+def _integer_bits(config: dict[str, Any]) -> dict[str, int]:
+    """By compressed-tensors' targets. Shapes alone cannot tell packed bytes from pairs of four bits."""
+    try:
+        groups = config["quantization_config"]["config_groups"].values()
+        return {
+            name: 8 if each["weights"]["num_bits"] == 8 else 4 for each in groups for name in each["targets"]
+        }
+    except (KeyError, TypeError, AttributeError):
+        return {}
+
+
+def _as_matrices(entries: dict[str, TensorEntry], bits: dict[str, int]) -> Iterator[TensorEntry]:
     """For counting parameters: packed codes as the weights that they stand for, and no scales."""
     for name, entry in entries.items():
         module, _, part = name.rpartition(".")
-        shape = unpacked_shape(
-            {each: entries[f"{module}.{each}"] for each in WEIGHT_PARTS if f"{module}.{each}" in entries}
-        )
+        parts = {each: entries[f"{module}.{each}"] for each in WEIGHT_PARTS if f"{module}.{each}" in entries}
+        shape = unpacked_shape(parts, bits.get(entry.name.rpartition(".")[0], bits.get("Linear", 4)))
         if shape is None or part == "bias":
             yield entry
         elif part in ("weight", "weight_packed"):
@@ -139,7 +149,9 @@ def plan_repack(inputs: Inputs) -> tuple[Model, Repack]:
             "The config still declares a multimodal class, which may need nested names. See --text-only."
         )
     checkpoint = Checkpoint(
-        [spec_from_name(entry) for entry in _as_matrices(entries)], found, dropped=dropped
+        [spec_from_name(entry) for entry in _as_matrices(entries, _integer_bits(config))],
+        found,
+        dropped=dropped,
     )
     return Model(source, side_files(inputs), checkpoint, {}, config), Repack(
         shards, entries, beside, warnings

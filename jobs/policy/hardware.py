@@ -11,7 +11,7 @@ from workers.containers.base import Slot, TensorType
 from workers.model.config import language_config
 
 _PARALLEL_SIZES = (1, 2, 4, 8, 16)
-_GPUS_WITH_AN_FP8_CACHE = GPUS[1:]
+_GPUS_WITH_AN_FP8_CACHE = GPUS[2:]  # On Ampere, only some of vLLM's attention backends take E4M3.
 # Each GPU gets some of the columns of these, and some of the rows of the others.
 _WRITERS = re.compile(r"\.(o_proj|out_proj|down_proj|wo|w2|dense|dense_4h_to_h|c_proj|fc2|output_linear)[._]")
 _KEYS_AND_VALUES = re.compile(r"\.[kv]_proj\.")

@@ -41,6 +41,13 @@ def test_a_quantized_checkpoint_loses_its_tower_and_equals_a_text_only_build(qua
     assert (again["release"], again["is_new"]) == (result["release"], False)
 
 
+def test_packed_codes_are_counted_as_the_weights_that_they_stand_for(model, quantize, repack):
+    mixed = {"type": "W8A16", "tensor_types": ["o_proj=W4A16", "down_proj=W8A8", "gate|up=MXFP4"]}
+    made = quantize(model, mixed, method="rtn", eval_tokens=0)
+    planned = repack(folder_of(made.variants[0]), "--rename", "model.=other.", "--dry-run")
+    assert planned["parameters"] == manifest_of(made.release).source.parameters
+
+
 def test_a_repack_that_vllm_cannot_load_is_refused(model, repack, monkeypatch):
     edit_weights(
         model, lambda weights: weights.update({f"wrapper.{n}": weights.pop(n) for n in list(weights)})

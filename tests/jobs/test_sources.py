@@ -69,7 +69,9 @@ def test_any_architecture_works_with_an_imatrix_or_without_data(quantize, texts,
 
 
 def test_a_quantized_source_is_refused_unless_allowed_and_then_decoded_rightly(model, quantize):
-    made = quantize(model, "NVFP4", "W4A16_ASYM", "W4A16_NVFP4", "FP8_DYNAMIC", method="rtn", eval_tokens=0)
+    made = quantize(
+        model, "NVFP4", "W4A16_ASYM", "W4A16_NVFP4", "FP8_DYNAMIC", "MXFP4A16", method="rtn", eval_tokens=0
+    )
     name = "model.layers.1.mlp.down_proj.weight"
     for variant in made.variants:
         source = variant.files[0] if variant.name == "NVFP4" else folder_of(variant)
@@ -80,7 +82,7 @@ def test_a_quantized_source_is_refused_unless_allowed_and_then_decoded_rightly(m
         ours = gguf_tensors(result.variants[0].files[0])["blk.1.ffn_down.weight"].data
         np.testing.assert_allclose(ours, decoded(folder_of(same_weights))[name], rtol=1e-6)
         assert manifest_of(result.release).source.is_quantized
-        kind = {"W4A16_ASYM": "INT4", "FP8_DYNAMIC": "FP8"}.get(variant.name, "NVFP4")
+        kind = {"W4A16_ASYM": "INT4", "FP8_DYNAMIC": "FP8", "MXFP4A16": "MXFP4"}.get(variant.name, "NVFP4")
         said = f"KL was measured from this .*{kind}.* source, and not from the original weights"
         assert re.search(said, Path(result.release, "README.md").read_text())
 

@@ -126,9 +126,7 @@ def test_a_plan_says_where_each_variant_can_be_served(plan, tmp_path):
     assert experts.notes == ["With --enable-expert-parallel, its groups also allow 2."]
     flags = ["--variant", "W8A8,Q8_0", "--kv-cache", "FP8", "--dry-run", "--store", tmp_path / "store"]
     said = cli("submit", "quantize", "--model", model, *flags).stdout
-    assert (
-        "W8A8 serves on Ampere, Ada, Hopper, at tensor-parallel size 1, 2, 4, 8. Its KV cache is FP8." in said
-    )
+    assert "W8A8 serves on Ada, Hopper, at tensor-parallel size 1, 2, 4, 8. Its KV cache is FP8." in said
     assert "Q8_0 serves" not in said
 
 
@@ -147,7 +145,7 @@ def test_a_cache_is_scaled_to_the_folded_model_and_its_rounding_is_measured(mode
         assert 448 / 5 < layer.values.abs().max() / values < 448 / 1.5
     record = manifest_of(result.release).variants[0]
     assert record.kv_cache == "fp8" and "rounding of the KV cache is simulated" in record.quality.method
-    assert "W8A16: serves on Ampere, Ada, Hopper, Blackwell" in Path(result.release, "README.md").read_text()
+    assert "W8A16: serves on Ada, Hopper, Blackwell" in Path(result.release, "README.md").read_text()
 
 
 def test_a_cache_that_cannot_be_calibrated_is_refused(plan, tmp_path):

@@ -44,14 +44,14 @@ def _is_in_blocks(kind: str, shape: tuple[int, ...], tiles: tuple[int, ...]) -> 
     return kind == "F8_E4M3" and tiles == tuple(-(-size // _FP8_BLOCK) for size in shape)
 
 
-def unpacked_shape(parts: Mapping[str, TensorEntry]) -> tuple[int, int] | None:
+def unpacked_shape(parts: Mapping[str, TensorEntry], integer_bits: int = 4) -> tuple[int, int] | None:
     """The matrix that a module's tensors stand for, or None if they are not in a form that is read here."""
     codes = parts.get("weight_packed") or parts.get("weight")
     scales = parts.get("weight_scale") or parts.get("weight_scale_inv")
     if not (codes and scales) or len(codes.shape) != 2 or 0 in (*codes.shape, *scales.shape):
         return None
-    per_item = {"I32": 8, "U8": 2, "F8_E4M3": 1}.get(codes.type)
-    if per_item is None or scales.type not in (*FLOAT_TYPES, "F8_E4M3") or len(scales.shape) > 2:
+    per_item = {"I32": 32 // integer_bits, "U8": 2, "I8": 1, "F8_E4M3": 1}.get(codes.type)
+    if per_item is None or scales.type not in (*FLOAT_TYPES, "F8_E4M3", "U8") or len(scales.shape) > 2:
         return None
     rows, columns = codes.shape[0], codes.shape[1] * per_item
     down, across = (*scales.shape, 1, 1)[:2]
