@@ -18,6 +18,7 @@ from quantfleet_kernels.formats import ALL_FORMATS, tensor_scale
 from workers.containers.base import Cached, Slot
 from workers.containers.gguf.names import gguf_slots
 from workers.containers.gguf.transforms import column_order
+from workers.model.config import language_config
 from workers.model.specs import Fold, Role, TensorSpec, kind_of, module_of
 from workers.stages.quantize import Encode
 from workers.stages.smooth import Consumer, Norm, SearchScales
@@ -239,5 +240,9 @@ class VariantEncoding:
         producers = (f"{fold.producer}.weight" for fold in folds if spec.module in fold.consumers)
         matrices = (name for name in producers if self.variant.tensor(name).spec.role == Role.MATRIX)
         folded = next((self._produces[name][0] for name in matrices), None)
-        scale = partial(ScaleCache, attention=module_of(spec.module), of=of, folded=folded)
+        # Layers that read one cache must agree on its scale, so there only what they share may decide it.
+        covers_queries = of == "keys" and not language_config(self._model.config).get("num_kv_shared_layers")
+        scale = partial(
+            ScaleCache, attention=module_of(spec.module), of=of, folded=folded, covers_queries=covers_queries
+        )
         return self._add_static_scale(spec.block, scale)

@@ -22,6 +22,7 @@ from jobs.planner.variants import PlannedVariant
 from jobs.planner.vllm_target import plan_vllm_target
 from jobs.planner.warnings import REQUANTIZED, plan_warnings
 from jobs.policy.gguf import GgufPolicy
+from jobs.policy.ladder import Unsuitable
 from jobs.policy.methods import EFFORTS, IMATRIX, RTN
 from jobs.policy.mixes import MIXES
 from jobs.policy.rules import search_all
@@ -92,7 +93,7 @@ def _settled(recipe: Recipe, model: Model, variant: Variant, llama_cpp: LlamaCpp
     if settled.is_fine_without_data and not (model.can_run or settled.imatrix):
         return settled.model_copy(update={"method": RTN.name})
     if isinstance(model.runnable, Unstreamable) and settled.uses_data and not settled.imatrix:
-        raise InputError(f"{model.runnable} Without data, --method rtn can still make a weight-only variant.")
+        raise Unsuitable(f"{model.runnable} Without data, --method rtn can still make a weight-only variant.")
     has_data = settled.calibration or settled.imatrix
     if settled.scheme and variant.is_measured and not model.can_run:
         raise InputError(f"{settled.label} needs to run the model. {model.runnable} Choose a fixed variant.")
@@ -122,7 +123,7 @@ def _check_mostly_quantized(planned: PlannedVariant) -> None:
     if share > 0.5 and planned.settings.type not in FLOAT_TYPES:
         largest = max(kept, key=planned.parameters)
         why = "; ".join([largest.choice.rule, *largest.choice.fallbacks])
-        raise InputError(
+        raise Unsuitable(
             f"{planned.name} would leave {share:.0%} of the blocks' weights unquantized, "
             f"such as {largest.slot.name} ({why}). Choose another variant."
         )
@@ -163,12 +164,12 @@ def _statistics(
     if variant.imatrix and not needs_inputs:
         return inputs.request.imatrices[variant.imatrix]
     if variant.imatrix:
-        raise InputError(
+        raise Unsuitable(
             f"{variant.label} needs calibration text for the scales of activations, not an imatrix."
         )
     if not calibrate:
         way_out = "Pass --imatrix or" if model.header else "Make a weight-only variant by"
-        raise InputError(f"{variant.label} needs to run the model. {model.runnable} {way_out} --method rtn.")
+        raise Unsuitable(f"{variant.label} needs to run the model. {model.runnable} {way_out} --method rtn.")
     scaled = (tensor for tensor in planned.tensors.values() if tensor.choice.activations == "nvfp4")
     if unreached := next((tensor for tensor in scaled if not tensor.spec.is_reached), None):
         raise InputError(
@@ -204,7 +205,8 @@ def _plan_variants(
     recipe, variants, left_out = inputs.request.recipe, list[PlannedVariant](), dict[str, InputError]()
     map_tensors = cache(lambda container, text_only: container.map_tensors(model, text_only=text_only))
     searched: set[object] = set()  # Variants mostly share their rules.
-    for variant in (_settled(recipe, model, variant, llama_cpp) for variant in recipe.variants):
+
+    def plan(variant: Variant) -> PlannedVariant | None:
         tensor_map = map_tensors(variant.written_as, bool(variant.text_only))
         patterns = [rule.pattern for rule in variant.rules]
         if patterns and (search := (variant.written_as, bool(variant.text_only), *patterns)) not in searched:
@@ -212,18 +214,20 @@ def _plan_variants(
             searched.add(search)
         planner = VariantPlanner.of(inputs, model, variant, tensor_map)
         if variant.if_suitable and not (variant.scheme or suits_the_model(planner)):
-            continue
+            return None
+        planned = _typed(planner)
+        _check_gates(recipe, model, planned, calibrate is not None)
+        attachments = _attachments(inputs, planned)
+        statistics = _statistics(inputs, model, planned, calibrate)
+        return replace(planned, statistics=statistics, attachments=attachments)
+
+    for variant in recipe.variants:
         try:
-            planned = _typed(planner)
-            statistics = _statistics(inputs, model, planned, calibrate)
-        except InputError as refusal:
+            variants += filter(None, [plan(_settled(recipe, model, variant, llama_cpp))])
+        except Unsuitable as refusal:
             if not (variant.if_suitable and variant.scheme):
                 raise
             left_out[variant.label] = refusal
-            continue
-        _check_gates(recipe, model, planned, calibrate is not None)
-        attachments = _attachments(inputs, planned)
-        variants.append(replace(planned, statistics=statistics, attachments=attachments))
     for label, why in left_out.items():
         if not (rung := next((each for each in variants if each.settings.if_suitable), None)):
             raise why

@@ -35,8 +35,8 @@ def plan_vllm_target(planner: VariantPlanner) -> PlannedVariant:
     def sizes(members: list[str]) -> dict[str, int]:
         slots = [stacks[name][0] for name in members]
         kinds = [*measured, f"INT8_G{variant.group_columns}", model.source_type(slots[0].spec)]
-        if has_no_shape(members[0]):  # vLLM loads gpt-oss's experts in no other scheme.
-            kinds = [kinds[0], kinds[-1]]
+        if has_no_shape(members[0]):  # vLLM loads gpt-oss's experts in no other form.
+            del kinds[1:]
         return {
             kind: sum(
                 stored_bytes(stored, shape)
@@ -59,7 +59,9 @@ def plan_vllm_target(planner: VariantPlanner) -> PlannedVariant:
     headers = header_bytes(most_entries) + _LONGER_OFFSETS * len(most_entries.layout.contents)
     size = wanted_size(planner, least, headers)
     spare = size - reserve_for_parts(planner, size) - headers - (least.size - header_bytes(least))
-    budget = int(total(measured[0])) + max(spare, 0)
+    # However much room there is, some module stays quantized.
+    widest = sum(max(own.values()) for own in options.values())
+    budget = max(min(int(total(measured[0])) + spare, widest - 1), int(total(measured[0])))
     folded_for = {name: measured[1] for members in modules.values() for name in members}
     encoded = {module: [kind for kind in measured if kind in own] for module, own in options.items()}
     target = Target(size, budget, options, {}, encoded, modules=modules, folded_for=folded_for)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from cluster.errors import InputError
 from jobs.policy.mixes import MIXES
 from workers.tensors import FLOAT_TYPES
 
@@ -15,6 +16,10 @@ RUNGS = (  # From the largest down.
 VLLM_RUNGS = ("W4A16", "NVFP4A16", "NVFP4A4", "W8A16", "W8A8", "FP8_DYNAMIC", "FP8_BLOCK")
 _LEAST_STEP = 0.02  # Of a file's size.
 _LEAST_PARAMETERS_FOR_IQ1 = 20 * 10**9
+
+
+class Unsuitable(InputError):
+    """The model cannot have this scheme, though nothing is wrong with the recipe. A ladder does without."""
 
 
 def distinct_rungs(sizes: Mapping[str, int]) -> list[str]:

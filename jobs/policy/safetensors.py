@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cluster.errors import InputError
+from jobs.policy.ladder import Unsuitable
 from jobs.policy.rules import Choice, TypeRule, matches_nothing
 from jobs.policy.schemes import SCHEMES, Scheme, scheme_for_rule, scheme_of
 from quantfleet_kernels.formats import ALL_FORMATS, GROUP_SIZES, TILE
@@ -100,10 +101,8 @@ class SafetensorsPolicy:
         if naming and naming[0].type in FLOAT_TYPES:
             notes = () if naming[0].type == kept else (f"kept in the source's {kept}",)
             return replace(choice, type=kept, fallbacks=notes)
-        if scheme.name == "W8A16" and has_no_shape(name):
-            raise InputError(
-                f"{name} cannot be W8A16, since vLLM takes no shape for it. Make the experts W4A16."
-            )
+        if scheme.name != "W4A16" and has_no_shape(name):
+            raise Unsuitable(f"vLLM loads {name} only as W4A16. Add the rule experts=W4A16.")
         # Where another group size would fit, this one is refused below, once all the widths are known.
         if columns % (GROUP_SIZES[0] if scheme.has_groups else fmt.block_size) == 0:
             return replace(choice, is_scaled=fmt.has_tensor_scale, activations=scheme.activations)
@@ -157,7 +156,7 @@ class SafetensorsPolicy:
         wanted = parameters(self.specs[name] for members in tiled for name in members)
         if 2 * parameters(map(self.specs.__getitem__, changed)) > wanted:
             name, choice = next(iter(changed.items()))
-            raise InputError(
+            raise Unsuitable(
                 f"{choice.fallbacks[0]}, so it does not fit {name}, nor most of the weights that are to have "
                 "it. Use FP8_DYNAMIC."
             )

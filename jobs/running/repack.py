@@ -33,9 +33,7 @@ def _release_id(plan: Plan, repack: Repack, runtime: Runtime | str) -> str:
     beside = {name: sha256_hex(data) for name, data in repack.side_files.items()}
     words = request.recipe.model_dump(mode="json", include={"description", "license", "gates"})
     # A release never changes, so one that vLLM has judged is another.
-    judge = (
-        [] if isinstance(runtime, str) else [runtime.version, request.recipe.model_dump(mode="json")["vllm"]]
-    )
+    judge = [] if isinstance(runtime, str) else [runtime.version]
     return fingerprint([request.name, weights, beside, words, *judge])[:16]
 
 
@@ -65,7 +63,7 @@ def _copy(
     for name, data in repack.side_files.items():
         side_files.append(file_record(f"{VARIANT}/{name}", Blob.of(data)))
         store.write(f"{folder}/{VARIANT}/{name}", [data])
-    loaded, record = try_in_vllm(plan, runtime, store, folder, [*files, *side_files], monitor)
+    loaded, record = try_in_vllm(runtime, store, folder, [*files, *side_files], monitor)
     variant = VariantRecord(
         name=VARIANT,
         type=VARIANT,

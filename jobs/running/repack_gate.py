@@ -24,9 +24,11 @@ _TOKENS = (1, 2, 3)
 
 def loader_for(plan: Plan) -> Runtime | str:
     """The vLLM that will load it, or why none will."""
-    gates, needed = plan.inputs.request.recipe.gates, needs.loading_in_vllm(2 * plan.model.parameters).memory
-    if gates and "runtime" in gates.skip:
+    recipe, needed = plan.inputs.request.recipe, needs.loading_in_vllm(2 * plan.model.parameters).memory
+    if recipe.gates and "runtime" in recipe.gates.skip:
         return f"{SKIPPED} the runtime."
+    if recipe.vllm and recipe.vllm.plugins:
+        return "It needs vLLM plugins, and a repack attaches no wheels."
     if (runtime := find_vllm()) and needed > psutil.virtual_memory().total:
         return f"Loading it takes {format_size(needed)} of memory, which the job's driver does not have."
     return runtime or ABSENT["vLLM"]
@@ -39,12 +41,11 @@ def _chunks(store: Store, key: str, size: int, monitor: Monitor) -> Iterator[byt
 
 
 def try_in_vllm(
-    plan: Plan, runtime: Runtime | str, store: Store, folder: str, files: Sequence[File], monitor: Monitor
+    runtime: Runtime | str, store: Store, folder: str, files: Sequence[File], monitor: Monitor
 ) -> tuple[Check, RuntimeRecord | None]:
     if isinstance(runtime, str):
         return not_run("runtime", runtime), None
     monitor.note("Loading it in vLLM")
-    plugins = options.plugins if (options := plan.inputs.request.recipe.vllm) else ()
     (scratch := store.scratch_folder()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".quantfleet-", dir=scratch) as root:
         for file in files:
@@ -53,10 +54,8 @@ def try_in_vllm(
                 with path.open("wb") as copy:
                     copy.writelines(_chunks(store, f"{folder}/{file.path}", file.size, monitor))
         checkpoint = Path(root, files[0].path).parent
-        (found,) = check_loading(runtime, [checkpoint], _TOKENS, plugins=plugins)
+        (found,) = check_loading(runtime, [checkpoint], _TOKENS)
     found.no_logits_because = found.no_logits_because or "They are finite, and a repack has no others."
     trial = loading_trial(found, checkpoint)
-    record = RuntimeRecord(
-        name=runtime.name, version=runtime.version, kind="loader check", plugins=list(plugins)
-    )
+    record = RuntimeRecord(name=runtime.name, version=runtime.version, kind="loader check")
     return loader_check(trial, runtime.version), None if trial.error or trial.unsupported else record

@@ -56,7 +56,8 @@ MODELS = {
         ],
     ),
 }
-LOADED_WITHOUT_LOGITS = ["gpt_oss", "granitemoehybrid"]
+RESPELLED = {"granitemoehybrid": "mamba.out_proj=FP8", "exaone": r"h\.1\.=FP8"}  # vLLM has other names.
+LOADED_WITHOUT_LOGITS = ["gpt_oss", *RESPELLED]
 ON_A_REAL_MODEL = ["W4A16_ASYM", "NVFP4A4"]
 NEED_A_GPU = ["glm_moe_dsa", "nemotron_h"]
 CASES = [
@@ -112,6 +113,7 @@ def tiny(small_data, tmp_path_factory):
     for name in LOADED_WITHOUT_LOGITS + NEED_A_GPU:
         save_tiny_model(name, root / name)
         keys = {"variants": "W4A16", "group_size": 32, "method": "rtn", "eval_tokens": 0}
+        keys |= {"tensor_types": RESPELLED[name]} if name in RESPELLED else {}
         result = jobs.submit(jobs.load_recipe(model=str(root / name), **keys), store=root / "store")
         folders[name] = folder_of(result.variants[0])
     for name, (case, change, _) in DAMAGE.items():

@@ -102,8 +102,10 @@ def test_tiles_that_do_not_fit_give_way_to_rows_and_a_ladder_leaves_out_what_doe
     ]
     assert types_of(ladder.variants[0]) == {"INT4_G64"}
     assert ladder.warnings[0].startswith("The ladder has no FP8_BLOCK.")
-    with pytest.raises(jobs.InputError, match="matches no tensor"):
-        plan(narrow, ladder="vllm", tensor_types="nothing=BF16")
+    with pytest.raises(jobs.InputError, match="must have one scheme"):
+        plan(narrow, ladder="vllm", tensor_types="q_proj=FP8")
+    save_tiny_model("gpt_oss", tmp_path / "oss")
+    assert [each.name for each in plan(tmp_path / "oss", ladder="vllm").variants] == ["W4A16"]
 
 
 def test_a_plan_says_where_each_variant_can_be_served(plan, tmp_path):
@@ -146,6 +148,22 @@ def test_a_cache_is_scaled_to_the_folded_model_and_its_rounding_is_measured(mode
     record = manifest_of(result.release).variants[0]
     assert record.kv_cache == "fp8" and "rounding of the KV cache is simulated" in record.quality.method
     assert "W8A16: serves on Ada, Hopper, Blackwell" in Path(result.release, "README.md").read_text()
+
+
+def test_layers_that_read_one_cache_agree_on_its_scales(quantize, tmp_path):
+    save_tiny_model("gemma4_text", model := tmp_path / "shared")
+    edit_weights(model, lambda weights: weights["model.layers.2.self_attn.q_norm.weight"].mul_(8))
+    result = quantize(model, "FP8", kv_cache="fp8", method="rtn", eval_tokens=0)
+    scales = tensors_in(folder_of(result.variants[0]))
+    assert "model.layers.2.self_attn.k_proj.weight" not in scales
+    for of in "kv":
+        assert (
+            scales[f"model.layers.0.self_attn.{of}_scale"] == scales[f"model.layers.2.self_attn.{of}_scale"]
+        )
+
+
+def test_a_target_that_the_source_fits_still_gets_a_quantized_checkpoint(plan, tiny_llama):
+    assert types_of(plan(tiny_llama, target_bpw=17, **FOR_VLLM).variants[0]) == {"INT8_G128"}
 
 
 def test_a_cache_that_cannot_be_calibrated_is_refused(plan, tmp_path):

@@ -38,11 +38,12 @@ class ScaleCache(Output):
     attention: str
     of: Cached
     folded: Folding | None  # What the values are divided by.
+    covers_queries: bool  # vLLM may round them too, and for ModelOpt under the keys' scale.
 
     def make(self, context: Context) -> StaticScale:
         sums = load_sums(self.sums, context)
         peaks = sums[f"{self.attention}.{self.of}"].peaks
         peak = (peaks / self.folded.load(0, context) if self.folded else peaks).max()
-        if self.of == "keys":  # vLLM may round the queries too, and for ModelOpt under the keys' scale.
+        if self.covers_queries:
             peak = max(peak, sums[f"{self.attention}.queries"].peaks.max())
         return StaticScale(number=cache_scale(float(peak)))

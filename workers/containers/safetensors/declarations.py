@@ -40,6 +40,18 @@ def _scales_cache(slots: Slots) -> bool:
     return any(kind.scales_cache for kind in slots.values())
 
 
+def _looked_up_as(module: str) -> str:
+    """vLLM looks Granite's Mamba layers up under another name than it loads them by."""
+    return module.replace(".mamba.", ".mixer.")
+
+
+def _targets(slot: Slot) -> list[str]:
+    """Where a checkpoint has names of its own for a block's modules, a runtime may go by the model's."""
+    saved, held = module_of(slot.name), slot.spec.module
+    is_respelled = saved.rpartition(f".{slot.spec.block}.")[2] != held.rpartition(f".{slot.spec.block}.")[2]
+    return list(dict.fromkeys([saved, _looked_up_as(saved), held if is_respelled else saved]))
+
+
 def _unquantized(slots: Slots) -> dict[str, Role]:
     """Every module with a matrix that was written unquantized, and a tied head, which was not written."""
     kept = {
@@ -47,8 +59,7 @@ def _unquantized(slots: Slots) -> dict[str, Role]:
         for slot, kind in slots.items()
         if not is_quantized(kind) and slot.name.endswith(".weight") and len(slot.shape) > 1
     }
-    # vLLM looks Granite's Mamba layers up under another name than it loads them by.
-    kept |= {module.replace(".mamba.", ".mixer."): role for module, role in kept.items()}
+    kept |= {_looked_up_as(module): role for module, role in kept.items()}
     has_head = any(slot.spec.role == Role.HEAD for slot in slots)
     return kept if has_head else kept | {"lm_head": Role.HEAD}
 
@@ -61,7 +72,7 @@ def _groups(slots: Slots, describe: Callable[[TensorType], dict[str, Any]]) -> d
             by_type.setdefault(TensorType(kind.type, activations=kind.activations), []).append(slot)
     groups = {}
     for number, (kind, own) in enumerate(sorted(by_type.items(), key=lambda pair: -len(pair[1]))):
-        named = [module_of(slot.name) for slot in own if number or slot.spec.role == Role.HEAD]
+        named = [name for slot in own if number or slot.spec.role == Role.HEAD for name in _targets(slot)]
         groups[f"group_{number}"] = {"targets": named if number else ["Linear", *named], **describe(kind)}
     return groups
 
