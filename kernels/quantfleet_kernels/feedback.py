@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from quantfleet_kernels.codec import FeedbackCodec
-from quantfleet_kernels.encode import codec_for
+from quantfleet_kernels.encode import codec_for, encode
 from quantfleet_kernels.formats import UNSCALED, Format
 from quantfleet_kernels.moments import InputMoments
 from quantfleet_kernels.panels import Panel, decompose, noise_gain, split_hessian, sweep_order
@@ -23,6 +23,9 @@ _DEFAULT_SHRINKAGE = 0.4  # The least that is tried without held-out tokens.
 # Its unit is the median energy, and a column's energy is the sum of its squared inputs.
 _LEAST_RIDGE, _MOST_RIDGE = 0.2, 1.5
 _LOOKUP_RIDGE = 1.0  # Added for an embedding, whose plain error reaches the model too.
+# A row whose squared error is so many times its own square has about doubled in size. That happens where a
+# coarse grid misses a weight on a massive input, and each column that makes up for it adds a larger error.
+_RUNAWAY = 3.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Factor:
     shrinkage: float  # The multiple of each column's energy that was added to the Hessian's diagonal.
     sketch: Tensor | None  # [n, columns] in the weight's own order: stands for the held-out tokens.
     lookup_cost: float  # What plain squared error costs, in the units of the sketch.
+
+    def importance(self) -> NDArray[np.float32]:
+        """What each column's squared error costs, in the weight's own order."""
+        return torch.cat([panel.importance for panel in self.panels])[self.order.argsort()].cpu().numpy()
 
 
 def _ridge(columns: int, tokens: int) -> float:
@@ -108,21 +115,24 @@ def encode_with_feedback(
     residuals = weight.new_zeros(rows + -rows % codec.rows_at_once, columns)
     torch.gather(weight, 1, factor.order.expand(rows, columns), out=residuals[:rows])
     residuals.mul_(1 / tensor_scale).clamp_(-codec.largest_value(), codec.largest_value())
-    swept = []
+    swept, most_errors = [], _RUNAWAY**0.5 * residuals[:rows].norm(dim=1)
     for panel in factor.panels:
         own = residuals[:, panel.columns]
         values = torch.addmm(own, residuals[:, : panel.columns.start], panel.incoming)
         codes, decoded = codec.round(values, panel.carry, panel.importance, factor.order[panel.columns])
         own -= decoded
         swept.append(codes)
-    return codec.pack(torch.cat(swept, dim=1), factor.order.cpu().numpy())[:rows]
+    packed = codec.pack(torch.cat(swept, dim=1), factor.order.cpu().numpy())[:rows]
+    if (ran_away := residuals[:rows].norm(dim=1) > most_errors).any():
+        gpu, own_rows = str(weight.device) if weight.is_cuda else None, weight[ran_away].cpu().numpy()
+        packed[ran_away.cpu().numpy()] = encode(own_rows, fmt, factor.importance(), tensor_scale, gpu)
+    return packed
 
 
 def _under_row_scales(weight: Tensor, codec: RowCodec, factor: Factor) -> NDArray[np.uint8]:
     """A row's scale must be known before any column is rounded. The sweep then has only codes to choose."""
     assert codec.fmt.row_scale is not None
-    importance = torch.cat([panel.importance for panel in factor.panels])[factor.order.argsort()]
-    scales = codec.scales(weight.cpu().numpy(), importance.cpu().numpy())
+    scales = codec.scales(weight.cpu().numpy(), factor.importance())
     codes = UNSCALED[codec.fmt.row_scale.codes]
     return codec.join(encode_with_feedback(weight / weight.new_tensor(scales), codes, factor), scales)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from quantfleet_kernels.encode import encode
-from quantfleet_kernels.feedback import InputMoments, encode_with_feedback, factorize, held_out_errors
+from quantfleet_kernels.feedback import Factor, InputMoments, encode_with_feedback, factorize, held_out_errors
 from quantfleet_kernels.formats import FORMATS, TABLE_POINTS, tensor_scale
 from tests.kernels.test_encode import decode, degenerate_rows, heavy_tailed, log_normal, squared_error
 
@@ -254,3 +254,16 @@ def test_a_hessian_and_its_factor_are_freed_without_the_garbage_collector():
         assert hessian() is None and panel() is None
     finally:
         gc.enable()
+
+
+def test_a_row_that_feedback_would_swell_is_rounded_without_it(factor):
+    weight, fmt, (first, second, *rest) = heavy_tailed(16, COLUMNS), FORMATS["MXFP4"], factor.panels
+    weight[1:, factor.order[first.columns]] = 0  # So only the first row has errors to pass on.
+    # They reach the next panel a hundredfold, as those on a massive input can.
+    second = second._replace(incoming=100 * torch.eye(*second.incoming.shape))
+    steep = Factor(factor.order, [first, second, *rest], factor.shrinkage, None, 0)
+    swept, plain = (
+        encode_with_feedback(torch.from_numpy(weight), fmt, steep),
+        encode(weight, fmt, steep.importance()),
+    )
+    assert (swept == plain).all(axis=1).tolist() == [True] + [False] * 15
