@@ -19,7 +19,8 @@ from workers.tokenizer import SourceTokenizer
 
 ABSENT = {"llama.cpp": "llama-server was not found.", "vLLM": "QUANTFLEET_VLLM names no vLLM."}
 _MAX_LOADER_KL = 0.005
-_MAX_SIMULATION_KL = 1  # Two roundings of activations soon drift apart.
+# Two roundings of activations soon drift apart, until each adds its own error. So the limit grows with that.
+_MAX_SIMULATION_KL, _MAX_ROUNDINGS = 1, 3
 
 
 def _template_check(asked: TryInLlamaCpp, rendered: str, tokenizer: SourceTokenizer) -> Check:
@@ -153,10 +154,11 @@ def loader_check(trial: LoadingTrial, version: str) -> Check:
     detail = (
         f"{said} Its logits are at KL {trial.kl:.2g} from our decode, against a limit of {_MAX_LOADER_KL}."
     )
+    limit = max(_MAX_SIMULATION_KL, _MAX_ROUNDINGS * trial.rounding_kl)
     if (rounded := trial.rounded_kl) is not None:
-        detail += f" With activations rounded they are at {rounded:.2g} from our simulation"
-        detail += f", against {_MAX_SIMULATION_KL}."
-    return verdict("runtime", trial.kl <= _MAX_LOADER_KL and (rounded or 0) <= _MAX_SIMULATION_KL, detail)
+        detail += f" Rounding activations moves ours by {trial.rounding_kl:.2g}, and its are then at"
+        detail += f" {rounded:.2g} from our simulation, against {limit:.2g}."
+    return verdict("runtime", trial.kl <= _MAX_LOADER_KL and (rounded or 0) <= limit, detail)
 
 
 def judge_runtime(

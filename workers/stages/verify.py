@@ -146,6 +146,7 @@ class LoadingTrial(Trial):
     unsupported: str | None
     kl: float | None  # From our decode to vLLM's logits, with no activation rounded on either side.
     rounded_kl: float | None = None  # The same with them rounded, if any are.
+    rounding_kl: float = 0  # What our rounding alone does: from our side rounded to vLLM's unrounded.
     no_kl_because: str | None
 
 
@@ -162,7 +163,7 @@ def loading_trial(found: Loaded, folder: Path) -> LoadingTrial:
 class LoadInVllm(InVllm):
     """A task's outputs have the same tokens, plugins and wheels, and share one process to spare imports."""
 
-    revision = 2
+    revision = 3
 
     tokens: tuple[int, ...]
     ours: OurDecode | None
@@ -182,6 +183,7 @@ class LoadInVllm(InVllm):
                 for name, ours, logits in (
                     ("kl", output.ours, found.unrounded_logits),
                     ("rounded_kl", output.ours_rounded, found.logits),
+                    ("rounding_kl", output.ours_rounded, found.unrounded_logits),
                 )
                 if ours and logits is not None
             }
