@@ -73,8 +73,8 @@ def test_gguf_variants_share_their_scales_and_eight_bits_keeps_the_sources_norms
     ("keys", "methods"),
     [
         ({}, ["standard", "standard", "rtn"]),
-        ({"effort": "Best"}, ["best", "best", "rtn"]),
-        ({"method": "gptq"}, ["gptq", "gptq", "rtn"]),
+        ({"effort": "Best"}, ["best"] * 3),
+        ({"method": "gptq"}, ["gptq"] * 3),
     ],
 )
 def test_an_effort_is_the_method_of_whatever_uses_data(keys, methods, model, tmp_path):

@@ -93,7 +93,7 @@ def test_a_ladder_adds_to_variants_and_a_flag_replaces_it(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--ladder", "all"], "The only one is gguf"),
+        (["--ladder", "all"], "The ladders are gguf and vllm"),
         (["--variant", "QF-Q4_KM"], "Did you mean QF-Q4_K_M"),
         (["--variant", "QF-W4A16"], "measured GGUF mixes such as"),
         (["--variant", ","], "unknown variant"),

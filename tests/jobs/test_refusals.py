@@ -107,7 +107,7 @@ def test_a_damaged_model_is_not_taken_for_one_that_we_cannot_run(model, tmp_path
         (["--tensor-type", "ffn_down=Q9"], "unknown type"),
         (["--tensor-type", "ffn_down=FP8"], "GGUF has no type FP8"),
         (["--variant", "W4A16", "--tensor-type", "down_proj=Q8_0"], "W4A16 cannot hold Q8_0"),
-        (["--variant", "W4A16", "--tensor-type", "q_proj=BF16"], "so both must be quantized or neither"),
+        (["--variant", "W4A16", "--tensor-type", "q_proj=BF16"], "so both must have one scheme"),
         (["--variant", "W4A16", "--tensor-type", "embed_tokens=INT4"], "only what W4A16 cannot quantize"),
         (["--variant", "W4A16", "--group-size", "48"], "groups of 32, 64, 128"),
         (["--drop-tensors", "^layers"], "matches no tensor. Did you mean model.layers"),

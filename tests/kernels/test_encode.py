@@ -72,12 +72,12 @@ def test_error_is_no_higher_than_ggmls(fmt, size, spread, ggml):
 
 
 @quantized_formats
-def test_importance_helps_exactly_the_formats_that_claim_it(fmt):
+def test_importance_helps_every_quantized_format(fmt):
     weight, importance = heavy_tailed(), log_normal(spread=2)
     informed = squared_error(weight, round_trip(weight, fmt, importance), importance)
     blind = squared_error(weight, round_trip(weight, fmt), importance)
     gain = 0.99 if fmt.name == "MXFP4" else 0.9  # Powers of two leave little to choose from.
-    assert informed < gain * blind if fmt.uses_importance else informed == blind
+    assert informed < gain * blind
 
 
 @quantized_formats
