@@ -34,7 +34,7 @@ class Codec(ABC):
 
 
 class FeedbackCodec(Codec):
-    """One that rounds a few columns at a time, as that of any format that `takes_feedback` must."""
+    """One that rounds a few columns at a time, which error feedback needs."""
 
     rows_at_once = 1
 
