@@ -108,10 +108,8 @@ class VariantPlanner:
         """`choices` are by Slot.name. The files' names end in `tag`."""
         request, container, label = self.inputs.request, self.variant.written_as, self.variant.label
         label += f"-{tag}" if tag and label.upper().rpartition("-")[2] != tag else ""
-        stacks, outputs = (
-            self.tensor_map.stacks,
-            self._attention_outputs() if self.variant.scales_cache else (),
-        )
+        stacks = self.tensor_map.stacks
+        outputs = self._attention_outputs() if self.variant.scales_cache else ()
         choices = {**choices, **{name: replace(choices[name], scales_cache=True) for name in outputs}}
         tensors = {name: self.tensor(stack[0], choices[name]) for name, stack in stacks.items()}
         naming = Naming(request.name, label, request.recipe.split_size, file_type)

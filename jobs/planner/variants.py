@@ -48,9 +48,7 @@ class PlannedTensor(NamedTuple):
 class Target:
     size: int  # Of the files together.
     budget: int  # What that leaves for the tensors that have options.
-    options: dict[
-        str, dict[str, int]
-    ]  # By Slot.name or module: each type that it may take, and its size then.
+    options: dict[str, dict[str, int]]  # By Slot.name or module: each type that it may take, and its size.
     floor: dict[str, int]  # Their sizes in the largest fixed mix that fits, if one does.
     measured: dict[str, list[str]]  # The options that are encoded and compared. Wider ones are extrapolated.
     tag: str = ""  # The mix that its GGUF files are named after.

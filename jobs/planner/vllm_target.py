@@ -60,8 +60,8 @@ def plan_vllm_target(planner: VariantPlanner) -> PlannedVariant:
     size = wanted_size(planner, least, headers)
     spare = size - reserve_for_parts(planner, size) - headers - (least.size - header_bytes(least))
     # However much room there is, some module stays quantized.
-    widest = sum(max(own.values()) for own in options.values())
-    budget = max(min(int(total(measured[0])) + spare, widest - 1), int(total(measured[0])))
+    fewest, most = (sum(pick(own.values()) for own in options.values()) for pick in (min, max))
+    budget = max(fewest, min(fewest + spare, most - 1))
     folded_for = {name: measured[1] for members in modules.values() for name in members}
     encoded = {module: [kind for kind in measured if kind in own] for module, own in options.items()}
     target = Target(size, budget, options, {}, encoded, modules=modules, folded_for=folded_for)

@@ -147,8 +147,9 @@ class SafetensorsPolicy:
         for members in tiled:
             sides = [(self.specs[name].shape[-1], "columns") for name in members]
             sides += [(self.specs[name].shape[0], "rows") for name in members[:-1]]
-            for size, side in [each for each in sides if each[0] % TILE][:1]:
-                note = f"FP8_BLOCK needs a multiple of {TILE} {side}, not {size}"
+            misfits = (f"{TILE} {side}, not {size}" for size, side in sides if size % TILE)
+            if misfit := next(misfits, None):
+                note = f"FP8_BLOCK needs a multiple of {misfit}"
                 for name in members:
                     changed[name] = replace(
                         choices[name], type=by_row.weights, activations=by_row.activations, fallbacks=(note,)

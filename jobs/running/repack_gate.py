@@ -1,7 +1,7 @@
 """The runtime gate of a repack: vLLM's loader check, on the files as they lie in the store."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -11,6 +11,7 @@ from cluster.store import Store
 from cluster.store.folder import explain_disk_errors
 from jobs.graphs import needs
 from jobs.planner.plan import Plan
+from jobs.releases.download import fetch, sole_writer
 from jobs.releases.gates import not_run
 from jobs.releases.manifest import SKIPPED, Check, File, RuntimeRecord
 from jobs.releases.runtime_gates import ABSENT, loader_check
@@ -34,12 +35,6 @@ def loader_for(plan: Plan) -> Runtime | str:
     return runtime or ABSENT["vLLM"]
 
 
-def _chunks(store: Store, key: str, size: int, monitor: Monitor) -> Iterator[bytes]:
-    for chunk in store.stream(key, size):
-        monitor.check_cancelled()
-        yield chunk
-
-
 def try_in_vllm(
     runtime: Runtime | str, store: Store, folder: str, files: Sequence[File], monitor: Monitor
 ) -> tuple[Check, RuntimeRecord | None]:
@@ -48,11 +43,9 @@ def try_in_vllm(
     monitor.note("Loading it in vLLM")
     (scratch := store.scratch_folder()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".quantfleet-", dir=scratch) as root:
-        for file in files:
-            with explain_disk_errors(path := Path(root, file.path)):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("wb") as copy:
-                    copy.writelines(_chunks(store, f"{folder}/{file.path}", file.size, monitor))
+        with explain_disk_errors(Path(root)), sole_writer(Path(root)):
+            for file in files:
+                fetch(store, f"{folder}/{file.path}", Path(root), file, lambda _: monitor.check_cancelled())
         checkpoint = Path(root, files[0].path).parent
         (found,) = check_loading(runtime, [checkpoint], _TOKENS)
     found.no_logits_because = found.no_logits_because or "They are finite, and a repack has no others."

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from quantfleet_kernels.formats import E2M1, E4M3, TILE, Grid, integers
+from quantfleet_kernels.formats import E2M1, E4M3, SYMMETRIC_INT8, TILE, Grid
 
 _NVFP4_GROUP = 16
-_INT8 = integers(-127, 127)
 
 
 def _snap(values: Tensor, grid: Grid) -> Tensor:
@@ -35,7 +34,7 @@ def round_to_fp8_groups(inputs: Tensor) -> Tensor:
 
 def round_to_int8(inputs: Tensor) -> Tensor:
     """inputs: [..., columns]. Each token has a scale of its own."""
-    return _under_its_peak(inputs, _INT8)
+    return _under_its_peak(inputs, SYMMETRIC_INT8)
 
 
 def round_to_fp8_cache(states: Tensor, scale: float) -> Tensor:

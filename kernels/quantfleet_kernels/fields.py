@@ -5,19 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantfleet_kernels.formats import E4M3, EITHER_HALF, TILE, Format
+from quantfleet_kernels.formats import E4M3, TILE, Format
 from quantfleet_kernels.points import grid_points
-from quantfleet_kernels.row_scaled import nearest
+from quantfleet_kernels.row_scaled import nearest, read_halves
 
 
 class Fields(NamedTuple):
     codes: NDArray[np.uint8]  # [rows, bytes]. Four-bit codes are in pairs, the even column's in the low half.
     scales: NDArray[Any]  # [rows, groups], or one for each tile: float32, or for FP4 their own bytes.
     zero_points: NDArray[np.uint8] | None = None  # [rows, groups]
-
-
-def _halves(pairs: NDArray[np.uint8]) -> NDArray[np.float32]:
-    return grid_points(np.ascontiguousarray(pairs).view("<u2"), EITHER_HALF).reshape(len(pairs), -1)
 
 
 def _in_tiles(codes: NDArray[np.uint8], scales: NDArray[np.float32]) -> Fields:
@@ -31,13 +27,11 @@ def _in_tiles(codes: NDArray[np.uint8], scales: NDArray[np.float32]) -> Fields:
 def split_rows(rows: NDArray[np.uint8], fmt: Format) -> Fields:
     """rows: uint8 [rows, row_bytes] of NVFP4, MXFP4 or one of VLLM_FORMATS. Tiles start at the first."""
     if fmt.row_scale:
-        return (_in_tiles if fmt.row_scale.in_tiles else Fields)(rows[:, :-2], _halves(rows[:, -2:]))
+        return (_in_tiles if fmt.row_scale.in_tiles else Fields)(rows[:, :-2], read_halves(rows[:, -2:]))
     assert fmt.grids is not None
     blocks, size = rows.reshape(len(rows), -1, fmt.block_bytes), fmt.grids.group_size
-    if fmt.name in (
-        "NVFP4",
-        "MXFP4",
-    ):  # In ggml scales come first, and a byte's codes are half a group apart.
+    if fmt.name in ("NVFP4", "MXFP4"):
+        # In ggml scales come first, and a byte's codes are half a group apart.
         start = fmt.block_size // size
         groups = blocks[:, :, start:].reshape(len(rows), -1, size // 2)
         codes = np.concatenate([groups & 15, groups >> 4], axis=2).reshape(len(rows), -1)
@@ -47,4 +41,4 @@ def split_rows(rows: NDArray[np.uint8], fmt: Format) -> Fields:
     codes = blocks[:, :, :end].reshape(len(rows), -1)
     codes = codes ^ np.uint8(128) if fmt.code_bits == 8 else codes  # From two's complement to a bias.
     zero_points = blocks[:, :, -1] if fmt.grids.has_zero_points else None
-    return Fields(codes, _halves(blocks[:, :, end : end + 2]), zero_points)
+    return Fields(codes, read_halves(blocks[:, :, end : end + 2]), zero_points)

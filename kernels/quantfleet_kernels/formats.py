@@ -28,6 +28,7 @@ def integers(low: int, high: int, bias: int = 0) -> Grid:
     return Grid(float(low), float(high), bias=float(bias))
 
 
+SYMMETRIC_INT8 = integers(-127, 127)
 FP16 = Grid(-65504.0, 65504.0, 2.0**-24, 2.0**-10, sign_bit=2.0**15)
 # The numbers that float16 and bfloat16 share, so that a scale is exact whichever of them a runtime uses.
 EITHER_HALF = Grid(-65280.0, 65280.0, 2.0**-24, 2.0**-7, sign_bit=2.0**15)
@@ -139,7 +140,7 @@ FORMATS: dict[str, Format] = {
         Format("F16", 1, 2, codec="float"),
         Format("BF16", 1, 2, codec="float"),
         # -128 is left out: ggml's x86 dot products negate codes.
-        Format("Q8_0", 32, 34, Grids(32, integers(-127, 127), FP16)),
+        Format("Q8_0", 32, 34, Grids(32, SYMMETRIC_INT8, FP16)),
         Format("Q4_0", 32, 18, Grids(32, integers(-8, 7, bias=8), FP16)),
         Format("Q4_1", 32, 20, Grids(32, _FOUR_BITS, FP16, FP16)),
         Format("Q5_0", 32, 22, Grids(32, integers(-16, 15, bias=16), FP16)),
@@ -180,9 +181,8 @@ def _in_rows(name: str, row_scale: RowScale) -> Format:
     return Format(name, 1, 1, codec="row", row_scale=row_scale)
 
 
-_INT8 = integers(-127, 127)
 _BY_ROW = (
-    _in_rows("INT8", RowScale(_INT8, tuple(1 - step / 64 for step in range(8)))),
+    _in_rows("INT8", RowScale(SYMMETRIC_INT8, tuple(1 - step / 64 for step in range(8)))),
     # A float grid repeats when it is doubled, and is no finer for being clipped.
     _in_rows("FP8", RowScale(E4M3, tuple(1 + step / 8 for step in range(8)))),
     _in_rows("FP8_BLOCK", RowScale(E4M3, (1,), in_tiles=True)),
@@ -190,7 +190,7 @@ _BY_ROW = (
 # What is left to round once a row is divided by its scale, by the grid of its codes.
 UNSCALED = {
     codes: Format(name, ROW_RUN, ROW_RUN, Grids(ROW_RUN, codes, integers(1, 1)))
-    for name, codes in (("INT8 codes", _INT8), ("FP8 codes", E4M3))
+    for name, codes in (("INT8 codes", SYMMETRIC_INT8), ("FP8 codes", E4M3))
 }
 
 # The types that ggml lacks, for safetensors. `fields.split_rows` takes their rows apart.

@@ -48,8 +48,7 @@ class RowCodec(Codec):
         return self.join(nearest(weight / scales, self._row.codes).astype(np.uint8), scales)
 
     def decode(self, packed: NDArray[np.uint8]) -> Floats:
-        scales = grid_points(np.ascontiguousarray(packed[:, -2:]).view("<u2"), EITHER_HALF)
-        return grid_points(packed[:, :-2], self._row.codes) * scales
+        return grid_points(packed[:, :-2], self._row.codes) * read_halves(packed[:, -2:])
 
     def decode_tensor(self, packed: "Tensor") -> "Tensor":
         import torch
@@ -58,6 +57,11 @@ class RowCodec(Codec):
         scales = halves[packed[:, -2].int() | (packed[:, -1].int() << 8)]
         codes = packed[:, :-2].view(torch.float8_e4m3fn if self.fmt.is_fp8 else torch.int8)
         return codes.float().mul_(scales[:, None])
+
+
+def read_halves(pairs: NDArray[np.uint8]) -> Floats:
+    """Return the scales [rows, n] that pairs of bytes [rows, ..., 2] stand for."""
+    return grid_points(np.ascontiguousarray(pairs).view("<u2"), EITHER_HALF).reshape(len(pairs), -1)
 
 
 def _in_vectors(values: Floats) -> Floats:
